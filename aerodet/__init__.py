@@ -1,0 +1,15 @@
+"""Tiny and oriented object detection in aerial images, on Detectron2."""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+
+def __getattr__(name: str) -> Any:
+    """Resolve `aerodet.load` and `aerodet.geometry` on first use, so importing stays cheap."""
+    if name == "load":
+        return import_module("aerodet.api").load
+    if name == "geometry":
+        return import_module("aerodet.geometry")
+    raise AttributeError(f"module 'aerodet' has no attribute {name!r}")

@@ -1,0 +1,78 @@
+"""The one record type for labels and detections."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from aerodet.geometry.boxes import Floats, boxes_to_corners, corners_to_boxes
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """The labels or the detections of one image. Index it as you would an array.
+
+    Attributes:
+        corners: (N, 4, 2) pixel coordinates.
+        classes: (N,) class names. Names, because tools disagree about the classes' order.
+        scores: (N,) confidences; 1 for labels.
+        difficult: (N,) DOTA's flag: 0 ordinary, 1 difficult, 2 cut by a patch.
+    """
+
+    corners: Floats
+    classes: NDArray[np.str_]
+    scores: Floats
+    difficult: NDArray[np.uint8]
+
+    @classmethod
+    def from_corners(
+        cls,
+        corners: ArrayLike,
+        classes: ArrayLike,
+        scores: ArrayLike = 1.0,
+        difficult: ArrayLike = 0,
+    ) -> "Objects":
+        """Build from (N, 4, 2) or (N, 8) corners. The other values are given once or per row."""
+        points = np.asarray(corners, np.float64).reshape(-1, 4, 2)
+
+        def column(values: ArrayLike, dtype: type) -> NDArray[Any]:
+            return np.broadcast_to(np.asarray(values, dtype), len(points)).copy()
+
+        return cls(points, column(classes, str), column(scores, float), column(difficult, np.uint8))
+
+    @classmethod
+    def from_boxes(
+        cls,
+        boxes: ArrayLike,
+        classes: ArrayLike,
+        scores: ArrayLike = 1.0,
+        difficult: ArrayLike = 0,
+    ) -> "Objects":
+        """Build from (N, 5) boxes: cx, cy, w, h, degrees counter-clockwise."""
+        return cls.from_corners(boxes_to_corners(boxes), classes, scores, difficult)
+
+    @classmethod
+    def empty(cls) -> "Objects":
+        return cls.from_corners([], [])
+
+    @classmethod
+    def concatenate(cls, parts: Iterable["Objects"]) -> "Objects":
+        columns = zip(*(vars(part).values() for part in [cls.empty(), *parts]), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+    @property
+    def boxes(self) -> Floats:
+        """The (N, 5) minimum-area rectangles, with w >= h and an angle in [-90, 90)."""
+        return corners_to_boxes(self.corners)
+
+    def with_corners(self, corners: Floats) -> "Objects":
+        return replace(self, corners=corners)
+
+    def __len__(self) -> int:
+        return len(self.corners)
+
+    def __getitem__(self, rows: Any) -> "Objects":
+        rows = [rows] if isinstance(rows, int | np.integer) else rows
+        return Objects(*(column[rows] for column in vars(self).values()))

@@ -1,0 +1,22 @@
+# What aerodet needs from conda-forge. `make env` builds .conda/ from this file. The solver takes
+# the CUDA builds of PyTorch and Detectron2 where it finds a driver, and the CPU builds elsewhere.
+name: aerodet
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pip
+  - detectron2=0.6
+  - pytorch>=2.6
+  - timm>=1.0.15
+  - safetensors
+  - scipy
+  - shapely>=2.1
+  - py-opencv
+  - rasterio>=1.4
+  - matplotlib-base
+  - pycocotools
+  - tensorboard
+  - click>=8.2
+  - rich
