@@ -1,0 +1,1 @@
+"""Scoring protocols, and the Detectron2 evaluator that applies them."""

@@ -1,0 +1,1 @@
+"""Scenes of any size: reading them by window, tiling them and merging the tiles' detections."""

@@ -1,0 +1,108 @@
+"""Merging the detections of a scene's tiles into one set."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from aerodet.errors import AerodetError
+from aerodet.geometry.boxes import Floats, Indices, boxes_to_corners, corners_to_boxes, envelopes
+from aerodet.geometry.nms import polygon_nms
+from aerodet.geometry.objects import Objects
+from aerodet.geometry.polygons import areas, clip, intersection_areas, touching_pairs
+from aerodet.scenes.tiles import Window
+
+STRATEGIES = ("seams", "nms")
+
+# A box that comes this close to a seam, in pixels, may be a piece of something longer.
+_MARGIN = 3
+# Two boxes show one object if, where both tiles see, they overlap this much...
+_SAME_IOU = 0.3
+# ...or if one is a piece and this much of it lies in the other.
+_SAME_PART = 0.6
+# A box with less than this share of its object's best score has no say in the object's outline.
+_CREDIBLE = 0.5
+
+
+def merge_tiles(
+    tiles: Sequence[tuple[Window, Objects]], strategy: str = "seams", nms_iou: float = 0.1
+) -> Objects:
+    """Merge detections, each in its own window's pixels, into the scene's; best score first.
+
+    `seams` gives one box per object and never compares two boxes of one tile, so close neighbours
+    survive. `nms` is the DOTA protocols' per-class suppression at `nms_iou`.
+    """
+    if strategy not in STRATEGIES:
+        raise AerodetError(f"Unknown merge '{strategy}'. Choose from: {', '.join(STRATEGIES)}.")
+    found = Objects.concatenate(
+        part.with_corners(part.corners + window[:2]) for window, part in tiles
+    )
+    if strategy == "nms":
+        return found[polygon_nms(found.corners, found.scores, nms_iou, found.classes)]
+    if len(tiles) > 1:
+        tile_of = np.repeat(np.arange(len(tiles)), [len(part) for _, part in tiles])
+        found = _close_seams(found, np.array([window for window, _ in tiles], float), tile_of)
+    return found[np.argsort(-found.scores, kind="stable")]
+
+
+def _close_seams(found: Objects, windows: Floats, tile_of: Indices) -> Objects:
+    cut = _at_seam(found.corners, windows, tile_of)
+    corners, scores = found.corners.copy(), found.scores.copy()
+    kept = np.ones(len(found), bool)
+    for members in _gather(_same_objects(found, windows, tile_of, cut), tile_of):
+        best = scores[members].max()
+        credible = members[scores[members] >= _CREDIBLE * best]
+        whole = credible[~cut[credible]]
+        keeper = whole[scores[whole].argmax()] if len(whole) else credible[0]
+        if not len(whole):
+            corners[keeper] = _enclose(corners[credible])
+        kept[members] = members == keeper
+        scores[keeper] = best
+    return replace(found, corners=corners, scores=scores)[kept]
+
+
+def _at_seam(corners: Floats, windows: Floats, tile_of: Indices) -> NDArray[np.bool_]:
+    """Which boxes reach an edge of their window that is not an edge of the scene."""
+    scene = np.concatenate([windows[:, :2].min(0), windows[:, 2:].max(0)])
+    clearance = (envelopes(corners) - windows[tile_of]) * [1, 1, -1, -1]
+    return ((clearance < _MARGIN) & (windows != scene)[tile_of]).any(1)
+
+
+def _same_objects(
+    found: Objects, windows: Floats, tile_of: Indices, cut: NDArray[np.bool_]
+) -> Indices:
+    """Return the (P, 2) pairs of boxes from two tiles that show one object, surest first."""
+    i, j = touching_pairs(found.corners, found.corners)
+    rivals = (tile_of[i] < tile_of[j]) & (found.classes[i] == found.classes[j])
+    i, j = i[rivals], j[rivals]
+    first, second = windows[tile_of[i]], windows[tile_of[j]]
+    both_see = np.hstack([np.maximum(first, second)[:, :2], np.minimum(first, second)[:, 2:]])
+    (a, a_shown), (b, b_shown) = clip(found.corners[i], both_see), clip(found.corners[j], both_see)
+
+    shared = intersection_areas(a, b) * ((a_shown > 0) & (b_shown > 0))
+    a_area, b_area = np.maximum(areas(a), 1e-300), np.maximum(areas(b), 1e-300)
+    overlap = shared / (a_area + b_area - shared)
+    part = np.maximum(cut[i] * shared / a_area, cut[j] * shared / b_area)
+    sureness = overlap * np.minimum(found.scores[i], found.scores[j])
+    same = np.flatnonzero((overlap > _SAME_IOU) | (part > _SAME_PART))
+    return np.column_stack([i, j])[same[np.argsort(-sureness[same], kind="stable")]]
+
+
+def _gather(pairs: Indices, tile_of: Indices) -> list[Indices]:
+    """Chain pairs into groups that hold at most one box of any tile."""
+    group_of: dict[int, dict[int, int]] = {}  # box -> its group, as tile -> box
+    for pair in pairs.tolist():
+        a, b = (group_of.get(box) or {int(tile_of[box]): box} for box in pair)
+        if a.keys().isdisjoint(b):
+            joined = a | b
+            group_of.update(dict.fromkeys(joined.values(), joined))
+    groups = {id(group): group for group in group_of.values()}
+    return [np.array(list(group.values())) for group in groups.values()]
+
+
+def _enclose(pieces: Floats) -> Floats:
+    """Return the corners of the smallest rectangle around (N, 4, 2) pieces."""
+    hull = shapely.get_coordinates(shapely.multipoints(pieces.reshape(-1, 2)).convex_hull)
+    return boxes_to_corners(corners_to_boxes(hull[None]))[0]

@@ -1,0 +1,172 @@
+"""The one image reader, for training, prediction and drawing alike."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import rasterio
+from numpy.typing import NDArray
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+
+from aerodet.errors import AerodetError
+from aerodet.scenes.tiles import Window
+
+Pixels = NDArray[np.uint8]
+"""Rows x columns x (red, green, blue)."""
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".vrt")
+
+# For each EXIF orientation: whether the stored image is transposed, then mirrored in x and in y.
+_ORIENTATIONS = {
+    "2": (False, True, False),
+    "3": (False, True, True),
+    "4": (False, False, True),
+    "5": (True, False, False),
+    "6": (True, True, False),
+    "7": (True, True, True),
+    "8": (True, False, True),
+}
+_RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
+
+
+def is_image(path: Path) -> bool:
+    """Whether `path` is named like an image. Hidden files, such as macOS's `._x.png`, are not."""
+    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
+
+
+class Raster:
+    """An image file, read window by window as upright 8-bit RGB. Use it in a `with` block.
+
+    Args:
+        bands: the one or three bands to show as red, green and blue, counted from 1.
+        value_range: the values that become 0 and 255. By default 8-bit data stays as it is, and
+            deeper data is stretched between the 0.5th and 99.5th percentiles of the whole scene.
+    """
+
+    def __init__(
+        self,
+        path: Path | str,
+        bands: Sequence[int] = (),
+        value_range: tuple[float, float] | None = None,
+    ) -> None:
+        self.path = Path(path)
+        if not self.path.is_file():
+            raise AerodetError(f"{path}: no such image file.")
+        with self._reading(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", NotGeoreferencedWarning)
+            self._file = rasterio.open(self.path)
+            orientation = self._file.tags().get("EXIF_Orientation", "1").strip()
+        self._transposed, self._mirror_x, self._mirror_y = _ORIENTATIONS.get(
+            orientation, (False, False, False)
+        )
+        self.height, self.width = self._file.shape[:: -1 if self._transposed else 1]
+        self._bands = self._choose_bands(list(bands))
+        self._given_range = value_range
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
+        """Return a window, by default the whole image. Pixels without data are black."""
+        values, valid = self._read_values(window or Window(0, 0, self.width, self.height), shrink)
+        if self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette:
+            values = self._palette[values[..., 0]]
+        elif self._value_range:
+            low, high = self._value_range
+            scaled = (values.astype(np.float32) - low) * (255 / (high - low))
+            values = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
+        if valid is not None:
+            values = values * valid[..., None]
+        return np.ascontiguousarray(values.repeat(3, 2) if values.shape[2] == 1 else values)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        # Listing a folder of thousands of images would cost more than decoding one of them.
+        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=True):
+            try:
+                yield
+            except RasterioError as error:
+                cause = error.__cause__ or error
+                raise AerodetError(f"{self.path}: cannot be read as an image: {cause}") from None
+
+    def _choose_bands(self, bands: list[int]) -> list[int]:
+        file = self._file
+        if not file.count or file.dtypes[0].startswith("complex"):
+            raise AerodetError(
+                f"{self.path}: holds no real-valued band. Convert complex radar data to amplitude, "
+                "or extract one subdataset, first."
+            )
+        if not bands:
+            if all(colour in file.colorinterp for colour in _RGB):
+                return [file.colorinterp.index(colour) + 1 for colour in _RGB]
+            return [1, 2, 3] if file.count >= 3 else [1]
+        if len(bands) not in (1, 3) or not all(1 <= band <= file.count for band in bands):
+            raise AerodetError(
+                f"{self.path}: give one or three of its bands 1 to {file.count}, not {bands}."
+            )
+        return bands
+
+    def _read_values(self, window: Window, shrink: float) -> tuple[NDArray, NDArray | None]:
+        """Return the upright values, and which pixels hold data (None if all of them do)."""
+        x0, y0, x1, y1 = window
+        columns = (self.width - x1, self.width - x0) if self._mirror_x else (x0, x1)
+        rows = (self.height - y1, self.height - y0) if self._mirror_y else (y0, y1)
+        stored = (columns, rows) if self._transposed else (rows, columns)
+        shape = (len(self._bands), *(max(1, round((b - a) / shrink)) for a, b in stored))
+
+        def upright(planes: NDArray) -> NDArray:
+            image = planes.transpose((2, 1, 0) if self._transposed else (1, 2, 0))
+            return image[:: -1 if self._mirror_y else 1, :: -1 if self._mirror_x else 1]
+
+        valid = None
+        with self._reading():
+            values = upright(self._file.read(self._bands, window=stored, out_shape=shape))
+            if MaskFlags.all_valid not in self._file.mask_flag_enums[self._bands[0] - 1]:
+                masks = self._file.read_masks(self._bands, window=stored, out_shape=shape)
+                valid = upright(masks).any(2)
+        if values.dtype.kind == "f":
+            valid = np.isfinite(values).all(2) & (True if valid is None else valid)
+        return values, valid
+
+    @cached_property
+    def _palette(self) -> Pixels:
+        colours = self._file.colormap(self._bands[0])
+        table = np.zeros((np.iinfo(self._file.dtypes[0]).max + 1, 3), np.uint8)
+        table[list(colours)] = [colour[:3] for colour in colours.values()]
+        return table
+
+    @cached_property
+    def _value_range(self) -> tuple[float, float] | None:
+        if self._given_range or self._file.dtypes[0] == "uint8":
+            return self._given_range
+        shrink = max(1, max(self.width, self.height) / 1024)
+        values, valid = self._read_values(Window(0, 0, self.width, self.height), shrink)
+        sample = values if valid is None else values[valid]
+        low, high = np.percentile(sample, [0.5, 99.5]).tolist() if sample.size else (0, 0)
+        return low, high if high > low else low + 1
+
+
+class ArrayRaster:
+    """An image in memory, with the interface of `Raster`."""
+
+    def __init__(self, pixels: NDArray) -> None:
+        if pixels.ndim == 2:
+            pixels = pixels[..., None]
+        if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,)) or not pixels.size:
+            raise AerodetError(
+                "An image array must be uint8, rows x columns (grey) or rows x columns x 3 (RGB). "
+                f"Got {pixels.dtype} {pixels.shape}."
+            )
+        self.height, self.width = pixels.shape[:2]
+        self._pixels = np.broadcast_to(pixels, (self.height, self.width, 3))
+
+    def read(self, window: Window) -> Pixels:
+        return self._pixels[window.y0 : window.y1, window.x0 : window.x1].copy()

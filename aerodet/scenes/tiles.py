@@ -1,0 +1,45 @@
+"""The grid of overlapping windows that covers a scene."""
+
+from typing import NamedTuple
+
+from aerodet.errors import AerodetError
+
+
+class Window(NamedTuple):
+    """An upright part of a scene, in pixels. The far edges x1 and y1 are excluded."""
+
+    x0: int
+    y0: int
+    x1: int
+    y1: int
+
+    @property
+    def width(self) -> int:
+        return self.x1 - self.x0
+
+    @property
+    def height(self) -> int:
+        return self.y1 - self.y0
+
+
+def check_tiling(size: int, overlap: int) -> None:
+    if not 0 <= overlap < size:
+        raise AerodetError(
+            f"The overlap ({overlap}) must be at least 0 and smaller than the tile ({size})."
+        )
+
+
+def tile_origins(length: int, size: int, overlap: int) -> list[int]:
+    """Return where the tiles start along one axis. The last one slides back to the edge."""
+    check_tiling(size, overlap)
+    last = max(length - size, 0)
+    return [*range(0, last, size - overlap), last]
+
+
+def tile_grid(width: int, height: int, size: int, overlap: int) -> list[Window]:
+    """Return the windows row by row. They are smaller than `size` only if the scene is."""
+    return [
+        Window(x, y, min(x + size, width), min(y + size, height))
+        for y in tile_origins(height, size, overlap)
+        for x in tile_origins(width, size, overlap)
+    ]
