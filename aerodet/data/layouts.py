@@ -8,6 +8,7 @@ from pathlib import Path
 from aerodet.errors import AerodetError
 from aerodet.formats import dota
 from aerodet.formats.records import Split
+from aerodet.geometry.objects import Objects
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def training_splits(root: Path) -> tuple[Split, Split | None]:
 def scoring_split(root: Path, classes: Sequence[str] | None = None) -> Split:
     """Return the split to score: val if there is one, else test, else the only one."""
     splits = find_splits(root)
-    name = next(name for name in ("val", "test", "all", "train") if name in splits)
+    name = _split_to_score(splits)
     if name != "all":
         logger.info("Using the %s split of %s.", name, root)
     return dota.read_split(splits[name], classes)
@@ -65,3 +66,22 @@ def _hold_out(split: Split) -> tuple[Split, Split | None]:
     count = max(1, round(_HELD_OUT * len(images)))
     logger.info("No val split: holding out %d of %d whole images.", count, len(images))
     return Split(images[count:], split.classes), Split(images[:count], split.classes)
+
+
+def read_labels(path: Path) -> dict[str, Objects]:
+    """Return the labels, by image id, in a file, a folder of them, a split or a whole data set."""
+    if path.is_file():
+        return {path.stem: dota.read_labels(path)}
+    try:
+        splits = find_splits(path)
+        folder = dota.label_folder(splits[_split_to_score(splits)]) or path
+    except AerodetError:
+        folder = path
+    files = dota.find_label_files(folder)
+    if not files:
+        raise AerodetError(f"{path}: no label files found.")
+    return {name: dota.read_labels(file) for name, file in files.items()}
+
+
+def _split_to_score(splits: dict[str, Path]) -> str:
+    return next(name for name in ("val", "test", "all", "train") if name in splits)

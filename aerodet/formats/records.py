@@ -1,7 +1,8 @@
 """What every label reader returns, and the checks that they all share."""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,11 +41,35 @@ class Split:
 
 def find_images(folder: Path) -> dict[str, Path]:
     """Return the images in and below `folder` by id: the relative path without its suffix."""
+    return _by_id(sorted(filter(is_image, folder.rglob("*"))), folder)
+
+
+def collect_images(inputs: Sequence[Path]) -> dict[str, Path]:
+    """Return the given images and those in the given folders, by id.
+
+    If two would share an id, every id becomes the path from the folder that they all are in.
+    """
+    found: dict[Path, str] = {}
+    for path in inputs:
+        if not path.exists():
+            raise AerodetError(f"{path}: no such file or folder.")
+        images = find_images(path) if path.is_dir() else {path.stem: path}
+        if not images:
+            raise AerodetError(f"{path}: no images found.")
+        found |= {Path(os.path.normpath(file.absolute())): name for name, file in images.items()}
+    if len(set(found.values())) == len(found):
+        return {name: file for file, name in found.items()}
+    return _by_id(found, Path(os.path.commonpath(list(found))))
+
+
+def _by_id(paths: Iterable[Path], folder: Path) -> dict[str, Path]:
     images: dict[str, Path] = {}
-    for path in sorted(filter(is_image, folder.rglob("*"))):
+    for path in paths:
         name = path.relative_to(folder).with_suffix("").as_posix()
         if name in images:
-            raise AerodetError(f"{images[name]} and {path} would share the id '{name}'. Rename one.")
+            raise AerodetError(
+                f"{images[name]} and {path} would share the id '{name}'. Rename one."
+            )
         images[name] = path
     return images
 

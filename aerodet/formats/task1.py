@@ -24,8 +24,12 @@ def file_name(class_name: str) -> str:
 
 def write_detections(
     folder: Path, detections: Iterable[tuple[str, Objects]], classes: Sequence[str]
-) -> None:
-    """Write one file per class, as the images come. Earlier files stay until all are written."""
+) -> int:
+    """Write one file per class, as the images come, and return the number of detections.
+
+    Earlier files stay as they are until all the new ones are complete.
+    """
+    count = 0
     ours = {folder / file_name(name): name for name in classes}
     for path in sorted(set(folder.glob(f"{_PREFIX}*.txt")) - ours.keys()):
         raise AerodetError(
@@ -40,9 +44,11 @@ def write_detections(
             for path, name in ours.items()
         }
         for image, found in detections:
+            count += len(found)
             corners = found.corners.reshape(-1, 8).tolist()
             for name, score, row in zip(found.classes, found.scores, corners, strict=True):
                 files[name].write(f"{image} {score:.9g} {' '.join(f'{v:.2f}' for v in row)}\n")
+    return count
 
 
 def read_detections(folder: Path) -> dict[str, Objects]:

@@ -141,6 +141,8 @@ def clip(corners: Floats, bounds: ArrayLike) -> tuple[Floats, Floats]:
         axes = box_axes(corners_to_boxes(corners[cut])[:, 4])
         along = (axes[owners] @ points[..., None])[..., 0]
         left, starts = np.unique(owners, return_index=True)
-        extents = np.hstack([np.minimum.reduceat(along, starts), np.maximum.reduceat(along, starts)])
+        extents = np.hstack(
+            [np.minimum.reduceat(along, starts), np.maximum.reduceat(along, starts)]
+        )
         result[cut[left]] = envelopes_to_corners(extents) @ axes[left]
     return result, fractions

@@ -1,0 +1,165 @@
+"""The Python interface: names a model, builds its config and passes it to the engine."""
+
+import logging
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode, get_cfg
+from detectron2.data import DatasetCatalog
+from detectron2.utils.file_io import PathManager
+
+from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
+from aerodet.data import layouts
+from aerodet.data.catalog import register
+from aerodet.engine.devices import build_model
+from aerodet.engine.model_file import ModelFile
+from aerodet.engine.predictor import Predictor, Progress, quietly
+from aerodet.engine.testing import build_evaluator, run_evaluator
+from aerodet.engine.trainer import Trainer
+from aerodet.errors import AerodetError
+from aerodet.evaluation.report import Report
+from igoformer import add_igoformer_config
+
+logger = logging.getLogger(__name__)
+
+AnyPath = str | PathLike[str]
+
+MODELS = {
+    "igoformer": "igoformer/r50.yaml",
+    "igoformer-small": "igoformer/small.yaml",
+    "igoformer-tiny": "igoformer/tiny.yaml",
+}
+
+# Otherwise iopath prints a traceback from its telemetry when Detectron2 first opens a file.
+PathManager.set_logging(False)
+
+
+def default_config() -> CfgNode:
+    """Return Detectron2's config with the keys of aerodet and its models."""
+    cfg = get_cfg()
+    add_igoformer_config(cfg)
+    return cfg
+
+
+def get_config(model: AnyPath, overrides: Sequence[Any] = ()) -> CfgNode:
+    """Return the config of a model name or a YAML file, with `KEY, VALUE, ...` overrides."""
+    shipped = CONFIGS / MODELS.get(str(model), str(model))
+    path = Path(model) if Path(model).is_file() and model not in MODELS else shipped
+    if not path.is_file():
+        raise AerodetError(f"'{model}' is neither a YAML file nor one of: {', '.join(MODELS)}.")
+    cfg = default_config()
+    merge_file(cfg, path)
+    merge_overrides(cfg, overrides)
+    return cfg
+
+
+def _saved_config(file: ModelFile) -> CfgNode:
+    cfg = default_config()
+    known = dict(flatten(cfg))
+    for key, value in file.config.items():
+        if key in known:
+            set_key(cfg, key, value)
+        else:  # a key that the user's own extension added
+            *parents, leaf = key.split(".")
+            node = cfg
+            for parent in parents:
+                node = node.setdefault(parent, CfgNode())
+            node[leaf] = value
+    return cfg
+
+
+def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()) -> Predictor:
+    """Open a model file, on the best device present unless one is given."""
+    file = ModelFile.open(Path(path))
+    cfg = _saved_config(file)
+    merge_overrides(cfg, [*(["MODEL.DEVICE", str(device)] if device else []), *overrides])
+    return load_weights(cfg, file)
+
+
+def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
+    """Build the model that `cfg` describes, with a model file's weights and classes."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.WEIGHTS, cfg.MODEL.NUM_CLASSES = str(file.path), len(file.classes)
+    cfg.freeze()
+    model = build_model(cfg)
+    file.load_into(model)
+    return Predictor(cfg, model.eval(), file.classes)
+
+
+def train(
+    data: AnyPath,
+    out: AnyPath,
+    model: AnyPath | CfgNode | None = None,
+    *,
+    epochs: float | None = None,
+    weights: AnyPath | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    overrides: Sequence[Any] = (),
+    progress: Progress = quietly,
+) -> Report | None:
+    """Train on a folder or a registered data set, and leave `out/model.safetensors`.
+
+    Return the score on the validation split, if there is one. Without `model`, train the one in
+    `weights`, or else the one that suits the device.
+    """
+    settings = ["OUTPUT_DIR", str(out)]
+    settings += ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0] if epochs else []
+    settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
+    cfg = _training_config(model, weights, overrides)
+    merge_overrides(cfg, [*settings, *overrides])
+    if str(data) in DatasetCatalog and not Path(data).exists():
+        cfg.DATASETS.TRAIN = (str(data),)
+    else:
+        use_folder(cfg, Path(data))
+    reports = Trainer(cfg, resume=resume, overwrite=overwrite, progress=progress).train()
+    return next(iter(reports.values()), None)
+
+
+def _training_config(
+    model: AnyPath | CfgNode | None, weights: AnyPath | None, overrides: Sequence[Any]
+) -> CfgNode:
+    if model is not None:
+        return model.clone() if isinstance(model, CfgNode) else get_config(model)
+    if weights:
+        cfg = _saved_config(ModelFile.open(Path(weights)))
+        # The schedule was sized for other data.
+        fresh = default_config().SOLVER
+        for key in "MAX_ITER", "STEPS", "WARMUP_ITERS":
+            cfg.SOLVER[key] = fresh[key]
+        return cfg
+    device = get_config("igoformer", overrides).MODEL.DEVICE
+    name = "igoformer-small" if device == "cpu" else "igoformer"
+    logger.info("No model was named. On %s the default is %s.", device, name)
+    return get_config(name)
+
+
+def use_folder(cfg: CfgNode, folder: Path) -> None:
+    """Register a folder's splits and make them the config's DATASETS.TRAIN and TEST."""
+    train, val = layouts.training_splits(folder)
+    name = folder.resolve().name
+    register(f"{name}/train", lambda: train)
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{name}/train",), ()
+    if val:
+        register(f"{name}/val", lambda: val)
+        cfg.DATASETS.TEST = (f"{name}/val",)
+
+
+def evaluate(
+    predictor: Predictor, data: AnyPath, *, iou: float = 0.5, progress: Progress = quietly
+) -> Report:
+    """Score a model on a folder or a registered data set, under its config's TEST.PROTOCOL."""
+    name = str(data)
+    if name not in DatasetCatalog or Path(data).exists():
+        split = layouts.scoring_split(Path(data), predictor.classes)
+        name = str(Path(data).resolve())
+        register(name, lambda: split)
+    evaluator = build_evaluator(predictor, name, iou)
+    if any(evaluator.labels.values()):
+        run_evaluator(predictor, evaluator, progress)
+    if evaluator.report is None:
+        raise AerodetError(f"{data} has no labelled objects to score against.")
+    return evaluator.report

@@ -1,0 +1,22 @@
+"""The `aerodet` command. Each subcommand imports what it needs when it runs, so help is instant."""
+
+import click
+
+from aerodet import __version__
+from aerodet.cli.console import reporting
+from aerodet.cli.demo import demo
+from aerodet.cli.evaluate import evaluate
+from aerodet.cli.predict import predict
+from aerodet.cli.train import train
+from aerodet.cli.visualize import visualize
+
+
+@click.group(
+    commands=[demo, train, evaluate, predict, visualize],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
+)
+@click.version_option(__version__)
+@click.pass_context
+def main(context: click.Context) -> None:
+    """Find tiny and oriented objects in aerial images. Start with `aerodet demo --out DIR`."""
+    context.with_resource(reporting())

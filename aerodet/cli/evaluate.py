@@ -1,0 +1,47 @@
+"""`aerodet evaluate`."""
+
+from pathlib import Path
+
+import click
+
+from aerodet.cli import options
+from aerodet.cli.console import progress
+
+
+@click.command()
+@click.argument("model", type=options.PATH)
+@click.argument("data")
+@click.argument("overrides", nargs=-1, metavar="[KEY VALUE ...]")
+@options.protocol
+@options.iou
+@options.json_file
+@options.device
+@options.batch
+@options.bands
+def evaluate(
+    model: Path,
+    data: str,
+    overrides: tuple[str, ...],
+    protocol: str | None,
+    iou: float,
+    json_file: Path | None,
+    device: str | None,
+    batch: int | None,
+    bands: tuple[int, ...],
+) -> None:
+    """Score MODEL on the whole images of DATA.
+
+    DATA is one split, a folder whose val/ split is used, or a registered name.
+
+    \b
+    aerodet evaluate runs/first/model.safetensors my_data --protocol dota-v1.0
+    """
+    from aerodet import api
+
+    given = options.settings(TEST__PROTOCOL=protocol, TEST__BATCH=batch, INPUT__BANDS=bands)
+    predictor = api.load(model, device, [*given, *overrides])
+    with progress() as show:
+        report = api.evaluate(predictor, data, iou=iou, progress=show)
+    click.echo(report)
+    if json_file:
+        report.save(json_file)

@@ -1,0 +1,52 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+
+import click
+
+PATH = click.Path(path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+def _parse_bands(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...]:
+    try:
+        return tuple(int(band) for band in text.split(",")) if text else ()
+    except ValueError:
+        raise click.BadParameter("give band numbers such as 3,2,1.") from None
+
+
+model = click.option(
+    "--model",
+    metavar="NAME_OR_YAML",
+    help="igoformer, igoformer-small, igoformer-tiny or a config file.",
+)
+device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the best present]")
+batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")
+bands = click.option(
+    "--bands",
+    callback=_parse_bands,
+    metavar="R,G,B",
+    help="The raster bands to use as red, green and blue, counted from 1.",
+)
+protocol = click.option(
+    "--protocol",
+    metavar="NAME",
+    help="The scoring rules: default, dota-v1.0, dota-v1.5 or dior-r.  [default: the data set's]",
+)
+iou = click.option(
+    "--iou",
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    default=0.5,
+    help="The IoU threshold of mAP.",
+)
+json_file = click.option("--json", "json_file", type=FILE, help="Also write the result as JSON.")
+overwrite = click.option(
+    "--overwrite", is_flag=True, help="Replace a training run that is already in the folder."
+)
+
+
+def settings(**values: object) -> list[object]:
+    """Turn the options that were given into config overrides. `A__B` stands for the key `A.B`."""
+    given = {key.replace("__", "."): v for key, v in values.items() if v not in (None, ())}
+    return [part for pair in given.items() for part in pair]

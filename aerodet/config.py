@@ -1,0 +1,173 @@
+"""The config keys that all models share, and reading configs without running code."""
+
+import ast
+import difflib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from detectron2.config import CfgNode
+
+from aerodet.errors import AerodetError
+from aerodet.files import read_text
+
+CONFIGS = Path(__file__).parent / "configs"
+
+
+def add_aerodet_config(cfg: CfgNode) -> None:
+    """Add the shared keys, and replace those of Detectron2's defaults that suit only COCO."""
+    if "TILES" in cfg:
+        return
+    gpu = torch.cuda.is_available()
+    cfg.SEED = 0
+
+    cfg.MODEL.DEVICE = "cuda" if gpu else "cpu"
+    # False selects the ordinary implementation: the oracle of the tests, the baseline for speed.
+    cfg.MODEL.FAST_PATH = True
+    # "bf16", "fp32", or "auto": bf16 on the fast path where the hardware has it.
+    cfg.MODEL.PRECISION = "auto"
+    # Training sets this from the data set.
+    cfg.MODEL.NUM_CLASSES = 15
+    # The most objects that one pass over a tile can find.
+    cfg.MODEL.NUM_QUERIES = 500
+    cfg.MODEL.PIXEL_MEAN = [123.675, 116.28, 103.53]
+    cfg.MODEL.PIXEL_STD = [58.395, 57.12, 57.375]
+
+    cfg.MODEL.TIMM = CfgNode()
+    cfg.MODEL.TIMM.NAME = "resnet50.tv_in1k"
+    # "pretrained" fetches NAME's weights from the Hugging Face hub, "" leaves them random, and
+    # anything else is a file. Not used when MODEL.WEIGHTS is set.
+    cfg.MODEL.TIMM.WEIGHTS = "pretrained"
+    cfg.MODEL.TIMM.FREEZE_NORMS = True
+
+    cfg.TILES = CfgNode()
+    cfg.TILES.SIZE = 1024
+    cfg.TILES.OVERLAP = 200
+    # Labels that a tile cuts: "clip" refits the visible piece, "mmrotate" keeps the whole box if
+    # 70% of it shows.
+    cfg.TILES.CUT_OBJECTS = "clip"
+    # "seams" compares only boxes from different tiles; "nms" suppresses at NMS_IOU.
+    cfg.TILES.MERGE = "seams"
+    cfg.TILES.NMS_IOU = 0.1
+    # Look again, in overlapping quarters, at a tile that uses up its queries.
+    cfg.TILES.SUBDIVIDE = True
+
+    cfg.INPUT.FORMAT = "RGB"
+    # The raster bands to use as red, green and blue, from 1; empty follows each file's own tags.
+    cfg.INPUT.BANDS = ()
+    # The raster values that become 0 and 255; empty stretches each scene that is not 8-bit.
+    cfg.INPUT.VALUE_RANGE = ()
+    # Training draws one of these, or none, with equal chances.
+    cfg.INPUT.FLIPS = ("horizontal", "vertical", "diagonal")
+    # "none", "quarter" for multiples of 90°, or "any".
+    cfg.INPUT.TURNS = "none"
+    # Training tiles are resized by a factor from this range.
+    cfg.INPUT.SCALE_RANGE = (1.0, 1.0)
+
+    cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False
+    cfg.DATALOADER.NUM_WORKERS = min(8, (os.cpu_count() or 2) // 2) if gpu else 0
+
+    cfg.SOLVER.IMS_PER_BATCH = 8
+    cfg.SOLVER.BASE_LR = 1e-4
+    cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
+    # The limit on the norm of all gradients together.
+    cfg.SOLVER.CLIP_NORM = 1.0
+    # EPOCHS sizes the schedule unless MAX_ITER is set. The rate drops by GAMMA at the shares
+    # DECAY_AT of it unless STEPS is set. The warm-up takes at most a tenth of it.
+    cfg.SOLVER.EPOCHS = 12.0
+    cfg.SOLVER.MAX_ITER = 0
+    cfg.SOLVER.DECAY_AT = (24 / 36, 33 / 36)
+    cfg.SOLVER.STEPS = ()
+    cfg.SOLVER.WARMUP_ITERS = 500
+    cfg.SOLVER.CHECKPOINT_PERIOD = 500
+
+    # Per tile, over all pairs of a query and a class.
+    cfg.TEST.DETECTIONS_PER_IMAGE = 500
+    cfg.TEST.MIN_SCORE = 0.01
+    # Tiles per step; 0 suits it to the device.
+    cfg.TEST.BATCH = 0
+    # Empty takes the data set's own protocol, or else "default".
+    cfg.TEST.PROTOCOL = ""
+
+
+def merge_file(cfg: CfgNode, path: Path, _including: tuple[Path, ...] = ()) -> None:
+    """Merge a YAML file, after the one or more files that it names as `_BASE_`.
+
+    A base is looked for beside the file, then among the configs that ship with aerodet.
+    """
+    if path.resolve() in _including:
+        raise AerodetError(f"{path}: is its own _BASE_.")
+    try:
+        values = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else path
+        raise AerodetError(f"{place}: not plain YAML: {getattr(error, 'problem', error)}") from None
+    if not isinstance(values, dict):
+        raise AerodetError(f"{path}: holds no config keys.")
+    bases = values.pop("_BASE_", [])
+    for base in map(str, bases if isinstance(bases, list) else [bases]):
+        shipped = not (path.parent / base).exists() and (CONFIGS / base).exists()
+        merge_file(cfg, (CONFIGS if shipped else path.parent) / base, (*_including, path.resolve()))
+    try:
+        for key, value in flatten(values):
+            set_key(cfg, key, value)
+    except AerodetError as error:
+        raise AerodetError(f"{path}: {error}") from None
+
+
+def merge_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
+    """Merge `KEY VALUE ...` pairs, as typed on a command line or as Python values."""
+    if len(overrides) % 2:
+        raise AerodetError(
+            f"Config settings come as KEY VALUE pairs. Got: {' '.join(map(str, overrides))}"
+        )
+    for key, value in zip(overrides[::2], overrides[1::2], strict=True):
+        set_key(cfg, key, value)
+
+
+def set_key(cfg: CfgNode, key: str, value: Any) -> None:
+    """Set a dotted key. Unlike yacs, take 1 for 1.0, 2024 for "2024" and `false` for False."""
+    *parents, leaf = key.split(".")
+    node = cfg
+    for parent in parents:
+        node = node[parent] if isinstance(node.get(parent), dict) else {}
+    if leaf not in node or isinstance(node[leaf], dict):
+        close = difflib.get_close_matches(key.upper(), [name for name, _ in flatten(cfg)], 1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise AerodetError(f"'{key}' is not a config key.{hint}")
+    kind = type(node[leaf])
+    if isinstance(value, str) and kind is not str:
+        with suppress(ValueError, SyntaxError):
+            value = ast.literal_eval(value.capitalize() if kind is bool else value)
+    accepted = {str: (str, int, float), float: (int, float), list: (list, tuple)}
+    if type(value) not in accepted.get(list if kind is tuple else kind, (kind,)):
+        raise AerodetError(f"{key} takes a value like {node[leaf]!r}, not {value!r}.")
+    node[leaf] = kind(value)
+
+
+def flatten(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted keys of a nested config with their values."""
+    for name, value in node.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def choice(key: str, value: str, choices: Sequence[str]) -> str:
+    """Return `value` if it is one of `choices`."""
+    if value not in choices:
+        raise AerodetError(f"{key} must be one of {', '.join(choices)}, not '{value}'.")
+    return value
+
+
+def positive(key: str, value: Any) -> Any:
+    """Return `value` if it is above zero."""
+    if not value > 0:
+        raise AerodetError(f"{key} must be above 0, not {value}.")
+    return value

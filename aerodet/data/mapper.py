@@ -1,0 +1,80 @@
+"""From a labelled tile to a model's input. Unlike Detectron2's mapper, it keeps the angles."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.data import transforms as T
+
+from aerodet.config import choice
+from aerodet.data.augmentation import build_augmentations
+from aerodet.data.catalog import Record, to_instances
+from aerodet.data.cutting import RULES, Tile, keep_visible
+from aerodet.errors import AerodetError
+from aerodet.geometry.objects import Objects
+from aerodet.geometry.polygons import visible_fractions
+from aerodet.scenes.raster import Pixels, Raster
+
+
+def raster_options(cfg: CfgNode) -> dict[str, Any]:
+    """Return the arguments of `Raster` under which a model sees its images."""
+    choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB",))
+    values = tuple(cfg.INPUT.VALUE_RANGE)
+    if values and (len(values) != 2 or values[0] >= values[1]):
+        raise AerodetError(f"INPUT.VALUE_RANGE must be two rising values, not {values}.")
+    return {"bands": tuple(cfg.INPUT.BANDS), "value_range": values or None}
+
+
+def to_tensor(pixels: Pixels) -> torch.Tensor:
+    """Return (3, H, W) uint8 that is still channels-last in memory."""
+    return torch.from_numpy(np.require(pixels, requirements="CW")).permute(2, 0, 1)
+
+
+class TileMapper:
+    """Reads a tile, applies any of Detectron2's augmentations and returns rotated `instances`."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        classes: Sequence[str],
+        augmentations: Sequence[T.Augmentation | T.Transform] = (),
+        cut_objects: str = "clip",
+        reading: dict[str, Any] | None = None,
+    ) -> None:
+        self.classes, self.cut_objects, self.reading = classes, cut_objects, reading or {}
+        self.augmentations = [T.AugmentationList([step]) for step in augmentations]
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            "augmentations": build_augmentations(cfg),
+            "cut_objects": choice("TILES.CUT_OBJECTS", cfg.TILES.CUT_OBJECTS, RULES),
+            "reading": raster_options(cfg),
+        }
+
+    def __call__(self, tile: Tile) -> Record:
+        with Raster(tile.file_name, **self.reading) as raster:
+            pixels = raster.read(tile.window)
+        pixels, objects = self.augment(pixels, tile.objects)
+        instances = to_instances(objects, self.classes, (pixels.shape[0], pixels.shape[1]))
+        return {"file_name": tile.file_name, "image": to_tensor(pixels), "instances": instances}
+
+    def augment(self, pixels: Pixels, objects: Objects) -> tuple[Pixels, Objects]:
+        """Transform an image and its labels. Labels that a step cuts follow the tiles' rule."""
+        for augmentation in self.augmentations:
+            before = visible_fractions(objects.corners, _bounds(pixels))
+            sample = T.AugInput(pixels)
+            points = augmentation(sample).apply_coords(objects.corners.reshape(-1, 2).copy())
+            pixels, objects = sample.image, objects.with_corners(points.reshape(-1, 4, 2))
+            cut = visible_fractions(objects.corners, _bounds(pixels)) < before - 1e-6
+            if cut.any():
+                pieces = keep_visible(objects[cut], _bounds(pixels), self.cut_objects)
+                objects = Objects.concatenate([objects[~cut], pieces])
+        return pixels, objects
+
+
+def _bounds(pixels: Pixels) -> tuple[int, int, int, int]:
+    return 0, 0, pixels.shape[1], pixels.shape[0]

@@ -1,0 +1,149 @@
+"""The model file: weights, config and class names in one safetensors file, which runs no code.
+
+Its metadata has one entry, `aerodet`, a JSON object with `format_version`, `classes` and `config`
+(dotted keys). Weights are the tensors named `model/...`. A checkpoint is a model file that also
+has `training` in that object and the optimiser's state as tensors named `optimizer/...`.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode, get_cfg
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from aerodet.config import add_aerodet_config, flatten
+from aerodet.errors import AerodetError
+from aerodet.files import replacing
+from aerodet.modeling.layers import ClassLayer
+
+FORMAT_VERSION = 1
+
+# These describe one machine or one run, not the model.
+_LOCAL_KEYS = (
+    "MODEL.DEVICE",
+    "MODEL.FAST_PATH",
+    "MODEL.PRECISION",
+    "MODEL.WEIGHTS",
+    "MODEL.TIMM.WEIGHTS",
+    "DATASETS.",
+    "DATALOADER.NUM_WORKERS",
+    "OUTPUT_DIR",
+    "SOLVER.CHECKPOINT_PERIOD",
+    "TEST.BATCH",
+    "TEST.EVAL_PERIOD",
+    "TEST.PROTOCOL",
+)
+
+
+def stored_config(cfg: CfgNode) -> dict[str, Any]:
+    """Return the keys that a model file keeps, as JSON gives them back.
+
+    Keys of Detectron2 that neither aerodet nor the user changed are left out: its builds differ in
+    which of them exist.
+    """
+    ours = get_cfg()
+    stock = dict(flatten(ours))
+    add_aerodet_config(ours)
+    defaults = dict(flatten(ours))
+    kept = {
+        key: value
+        for key, value in flatten(cfg)
+        if not key.startswith(_LOCAL_KEYS)
+        and not (key in stock and stock[key] == defaults[key] == value)
+    }
+    return json.loads(json.dumps(kept))
+
+
+def save_model(
+    path: Path,
+    model: nn.Module,
+    cfg: CfgNode,
+    classes: Sequence[str],
+    training: Mapping[str, Any] | None = None,
+    optimizer: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Write a model file or, with `training` and `optimizer`, a checkpoint."""
+    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
+    tensors |= {f"optimizer/{name}": value for name, value in (optimizer or {}).items()}
+    for name, value in tensors.items():
+        if not value.isfinite().all():
+            raise AerodetError(f"{path} was not written, because {name} is not finite.")
+    header = {"format_version": FORMAT_VERSION, "classes": list(classes)}
+    header |= {"config": stored_config(cfg)} | ({"training": training} if training else {})
+    tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # safetensors would make the file private to its owner
+        try:
+            save_file(tensors, partial, {"aerodet": json.dumps(header)})
+        except SafetensorError as error:
+            raise AerodetError(f"{path} could not be written: {error}") from None
+        partial.chmod(mode)
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """The header of a model file. The tensors are read when they are asked for."""
+
+    path: Path
+    classes: list[str]
+    config: dict[str, Any]
+    training: dict[str, Any] | None
+
+    @classmethod
+    def open(cls, path: Path) -> "ModelFile":
+        """Open a model file, or the one in a training run's folder."""
+        path = path / "model.safetensors" if path.is_dir() else path
+        if not path.is_file():
+            raise AerodetError(f"{path}: no such model file.")
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads((file.metadata() or {})["aerodet"])
+            if header["format_version"] > FORMAT_VERSION:
+                raise AerodetError(
+                    f"{path} has format version {header['format_version']}, but this aerodet reads "
+                    f"up to {FORMAT_VERSION}. Upgrade aerodet."
+                )
+            return cls(
+                path, list(header["classes"]), dict(header["config"]), header.get("training")
+            )
+        except (SafetensorError, KeyError, TypeError, ValueError):
+            raise AerodetError(
+                f"{path} is not an aerodet model file, or is damaged. Training writes one as "
+                "model.safetensors. A backbone's weights go in MODEL.TIMM.WEIGHTS."
+            ) from None
+
+    def tensors(self, group: str) -> dict[str, Tensor]:
+        """Return the tensors of `model` or of `optimizer`."""
+        with safe_open(self.path, "pt") as file:
+            names = [name for name in file.keys() if name.startswith(f"{group}/")]  # noqa: SIM118
+            return {name.partition("/")[2]: file.get_tensor(name) for name in names}
+
+    def load_into(self, model: nn.Module, *, new_classes: bool = False) -> list[str]:
+        """Load the weights, all of which must fit.
+
+        With `new_classes` the class layers keep their fresh values; their names are returned.
+        """
+        weights, own = self.tensors("model"), model.state_dict()
+        layers = [name for name, part in model.named_modules() if isinstance(part, ClassLayer)]
+        reset = layers if new_classes else []
+        weights |= {name: own[name] for name in own if name.rpartition(".")[0] in reset}
+        faults = [f"{name} is missing" for name in own if name not in weights]
+        faults += [f"{name} is not in the model" for name in weights if name not in own]
+        faults += [
+            f"{name} is {tuple(weights[name].shape)} but should be {tuple(value.shape)}"
+            for name, value in own.items()
+            if name in weights and weights[name].shape != value.shape
+        ]
+        if faults:
+            more = f", and {len(faults) - 1} more tensors differ" if len(faults) > 1 else ""
+            raise AerodetError(
+                f"{self.path} holds another model than the config describes: {faults[0]}{more}."
+            )
+        model.load_state_dict(weights)
+        return reset

@@ -1,0 +1,75 @@
+"""The folder of a training run: what is in it, and whether training may write there."""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from detectron2.config import CfgNode
+
+from aerodet.engine.model_file import ModelFile, stored_config
+from aerodet.errors import AerodetError
+from aerodet.files import write_text
+
+logger = logging.getLogger(__name__)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model.safetensors"
+        self.checkpoint = path / "checkpoint.safetensors"
+        self.metrics = path / "metrics.json"
+
+    def results(self, dataset: str) -> Path:
+        """Return the folder for a test set's detections and score."""
+        return self.path / "inference" / re.sub(r"[^\w.-]+", "_", dataset)
+
+    def starting_point(self, *, resume: bool, overwrite: bool) -> ModelFile | None:
+        """Return the checkpoint to continue from, or None to start. No run is lost unasked."""
+        if self.checkpoint.exists():
+            if resume:
+                return ModelFile.open(self.checkpoint)
+            if not overwrite:
+                raise AerodetError(
+                    f"{self.path} holds an unfinished run. Continue it with --resume, replace it "
+                    "with --overwrite, or choose another folder."
+                )
+        elif self.model.exists() and not overwrite:
+            raise AerodetError(
+                f"{self.path} holds a finished run. Replace it with --overwrite, or choose "
+                "another folder."
+            )
+        elif resume:
+            logger.info("%s holds no checkpoint, so training starts from the beginning.", self.path)
+        return None
+
+    def check_same_run(
+        self, checkpoint: ModelFile, cfg: CfgNode, classes: Sequence[str], tiles: int
+    ) -> None:
+        """Refuse to continue a run under other settings or on other data."""
+        then = checkpoint.config | {
+            "the classes": checkpoint.classes,
+            "the number of tiles": (checkpoint.training or {}).get("tiles"),
+        }
+        now = stored_config(cfg) | {"the classes": list(classes), "the number of tiles": tiles}
+        changes = [
+            f"{key} was {then[key]} and is now {now[key]}"
+            for key in then
+            if key in now and then[key] != now[key]
+        ]
+        if changes:
+            raise AerodetError(f"{self.path} cannot be resumed: {'; '.join(changes)}.")
+
+    def begin(self, cfg: CfgNode, *, fresh: bool) -> None:
+        """Write the config. A fresh run drops an earlier one's logs, which would mix with its own.
+
+        An earlier model file stays until the new one replaces it.
+        """
+        if fresh:
+            logs = [self.metrics, *self.path.glob("events.out.tfevents.*")]
+            results = [*self.path.glob("inference/*/Task1_*.txt")]
+            results += self.path.glob("inference/*/score.json")
+            for path in (self.checkpoint, *logs, *results):
+                path.unlink(missing_ok=True)
+        write_text(self.path / "config.yaml", cfg.dump())

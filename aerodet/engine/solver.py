@@ -1,0 +1,78 @@
+"""The optimiser and its schedule."""
+
+import math
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.solver import LRMultiplier, WarmupParamScheduler
+from detectron2.utils import comm
+from fvcore.common.param_scheduler import CosineParamScheduler, MultiStepParamScheduler
+from torch import Tensor, nn
+
+from aerodet.config import choice, positive
+from aerodet.errors import AerodetError
+from aerodet.modeling.backbone import TimmBackbone
+
+
+def size_schedule(cfg: CfgNode, tiles: int) -> None:
+    """Fill in SOLVER.MAX_ITER, STEPS and WARMUP_ITERS for a data set of so many tiles."""
+    solver, processes = cfg.SOLVER, comm.get_world_size()
+    if positive("SOLVER.IMS_PER_BATCH", solver.IMS_PER_BATCH) % processes:
+        raise AerodetError(f"SOLVER.IMS_PER_BATCH must be a multiple of the {processes} processes.")
+    if solver.MAX_ITER <= 0:
+        samples = positive("SOLVER.EPOCHS", solver.EPOCHS) * tiles
+        solver.MAX_ITER = math.ceil(samples / solver.IMS_PER_BATCH)
+    steps = solver.STEPS or [round(share * solver.MAX_ITER) for share in solver.DECAY_AT]
+    solver.STEPS = tuple(sorted({step for step in steps if 0 < step < solver.MAX_ITER}))
+    solver.WARMUP_ITERS = min(solver.WARMUP_ITERS, solver.MAX_ITER // 10)
+
+
+def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
+    """Return fused AdamW, with the pretrained network at its own rate."""
+    solver = cfg.SOLVER
+    backbones = [part for part in model.modules() if isinstance(part, TimmBackbone)]
+    pretrained = {parameter for part in backbones for parameter in part.parameters()}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    rate = positive("SOLVER.BASE_LR", solver.BASE_LR)
+    groups = [
+        {"params": [p for p in trained if p not in pretrained]},
+        {"params": [p for p in trained if p in pretrained], "lr": rate * solver.BACKBONE_LR_FACTOR},
+    ]
+    return torch.optim.AdamW(groups, rate, weight_decay=solver.WEIGHT_DECAY, fused=True)
+
+
+def build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer, start: int) -> LRMultiplier:
+    """Return Detectron2's step or cosine schedule with its warm-up, at iteration `start`."""
+    solver, kinds = cfg.SOLVER, ("WarmupMultiStepLR", "WarmupCosineLR")
+    if choice("SOLVER.LR_SCHEDULER_NAME", solver.LR_SCHEDULER_NAME, kinds) == "WarmupCosineLR":
+        shape = CosineParamScheduler(1, 0)
+    else:
+        factors = [solver.GAMMA**drops for drops in range(len(solver.STEPS) + 1)]
+        shape = MultiStepParamScheduler(factors, milestones=[*solver.STEPS, solver.MAX_ITER])
+    if solver.WARMUP_ITERS > 0:
+        length = solver.WARMUP_ITERS / solver.MAX_ITER
+        shape = WarmupParamScheduler(shape, solver.WARMUP_FACTOR, length, solver.WARMUP_METHOD)
+    for group in optimizer.param_groups:
+        group.setdefault("initial_lr", group["lr"])
+    return LRMultiplier(optimizer, shape, solver.MAX_ITER, last_iter=start - 1)
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Tensor]:
+    """Return the optimiser's tensors as `<parameter>/<name>`."""
+    return {
+        f"{name}/{key}": value
+        for name, parameter in model.named_parameters()
+        for key, value in optimizer.state.get(parameter, {}).items()
+    }
+
+
+def load_optimizer_state(
+    optimizer: torch.optim.Optimizer, model: nn.Module, tensors: dict[str, Tensor]
+) -> None:
+    parameters = dict(model.named_parameters())
+    for path, value in tensors.items():
+        name, _, key = path.rpartition("/")
+        parameter = parameters[name]
+        # The fused step needs each moment laid out in memory as its parameter is.
+        place = torch.empty_like(parameter) if value.ndim else parameter.new_empty(())
+        optimizer.state[parameter][key] = place.copy_(value)

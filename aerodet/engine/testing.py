@@ -1,0 +1,38 @@
+"""Scoring a model on a registered data set, through the predictor that users get."""
+
+from pathlib import Path
+
+from detectron2.data.samplers import InferenceSampler
+from detectron2.evaluation import inference_context
+
+from aerodet.engine.predictor import Predictor, Progress, quietly
+from aerodet.evaluation.evaluator import SceneEvaluator
+
+
+def build_evaluator(
+    predictor: Predictor, dataset: str, iou: float = 0.5, output_dir: Path | None = None
+) -> SceneEvaluator:
+    """Read and check the labels, and return an evaluator that suits the predictor's config."""
+    cfg = predictor.cfg
+    return SceneEvaluator(
+        dataset,
+        classes=predictor.classes,
+        protocol=cfg.TEST.PROTOCOL,
+        iou=iou,
+        merge=cfg.TILES.MERGE,
+        nms_iou=cfg.TILES.NMS_IOU,
+        output_dir=output_dir,
+    )
+
+
+def run_evaluator(
+    predictor: Predictor, evaluator: SceneEvaluator, progress: Progress = quietly
+) -> dict[str, dict[str, float]]:
+    """Predict this process's share of the evaluator's images and return its metrics."""
+    records = [evaluator.records[row] for row in InferenceSampler(len(evaluator.records))]
+    images = [(record["image_id"], record["file_name"]) for record in records]
+    evaluator.reset()
+    with inference_context(predictor.model):
+        for tile, output in predictor.run_tiles(images, progress):
+            evaluator.process([tile], [output])
+    return evaluator.evaluate()

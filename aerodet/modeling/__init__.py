@@ -1,0 +1,1 @@
+"""What query-based detectors share: backbones, layers, matching and losses."""

@@ -1,0 +1,149 @@
+"""timm's networks as Detectron2 backbones."""
+
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import timm
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
+from torch import Tensor, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+from aerodet.errors import AerodetError
+
+_STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
+
+
+class FoldedNorm(FrozenBatchNorm2d):
+    """A frozen norm that only holds its numbers. The `FoldingConv` before it applies them."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class FoldingConv(nn.Conv2d):
+    """A convolution that scales its few weights by a frozen norm, instead of its many outputs."""
+
+    def __init__(self, conv: nn.Conv2d, norm: FoldedNorm) -> None:
+        names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"
+        super().__init__(
+            **{name: getattr(conv, name) for name in (*names, "groups")}, bias=False, device="meta"
+        )
+        self.weight = conv.weight
+        self._norm = (norm,)  # in a tuple, so that the state dict keeps timm's names
+
+    def forward(self, x: Tensor) -> Tensor:
+        (norm,) = self._norm
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        shift = norm.bias - norm.running_mean * scale
+        return self._conv_forward(x, self.weight * scale[:, None, None, None], shift)
+
+
+def _fold_norms(resnet: nn.Module) -> None:
+    """Fold each frozen norm of a ResNet into the convolution that is declared just before it."""
+    for parent in list(resnet.modules()):
+        for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
+            if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is FrozenBatchNorm2d:
+                folded = FoldedNorm(conv.out_channels, norm.eps)
+                folded.load_state_dict(norm.state_dict())
+                setattr(parent, conv_name, FoldingConv(conv, folded))
+                setattr(parent, norm_name, folded)
+
+
+def _create(name: str, weights: str) -> nn.Module:
+    if ":" in name or not timm.is_model(name):
+        raise AerodetError(f"MODEL.TIMM.NAME: timm has no model '{name}'.")
+    options: dict[str, Any] = {"features_only": True, "out_indices": (-4, -3, -2, -1)}
+    if name.startswith("swin_"):
+        # Take images of any size, and shift the windows of the last stage as of the others.
+        options |= {"strict_img_size": False, "always_partition": True}
+    if weights not in ("", "pretrained"):
+        if not Path(weights).is_file():
+            raise AerodetError(f"MODEL.TIMM.WEIGHTS: {weights}: no such file.")
+        options["pretrained_cfg_overlay"] = {"file": weights}
+    try:
+        return timm.create_model(name, pretrained=bool(weights), **options)
+    except Exception as error:  # timm passes on whatever the hub or a file's reader raised
+        cause = " ".join(str(error).split())[:300]
+        raise AerodetError(
+            f"Could not build the backbone {name} with the weights '{weights}': {cause} ... "
+            "Set MODEL.TIMM.WEIGHTS to a file with this backbone's weights, or to '' for random."
+        ) from None
+
+
+class TimmBackbone(Backbone):
+    """Gives `res2` to `res5`, at strides 4 to 32.
+
+    Args:
+        weights: "pretrained", a file, or "" for random weights.
+        freeze_at: 1 freezes the stem, 2 also the first stage, and so on.
+        fold_norms: compute a ResNet's frozen norms inside its convolutions. The result and the
+            state dict stay the same.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        name: str,
+        weights: str = "",
+        freeze_at: int = 0,
+        freeze_norms: bool = False,
+        fold_norms: bool = False,
+    ) -> None:
+        super().__init__()
+        self.net: Any = _create(name, weights)
+        info = self.net.feature_info
+        if info.reduction() != list(_STRIDES.values()):
+            raise AerodetError(f"MODEL.TIMM.NAME: {name} has no stages at strides 4 to 32.")
+        self._out_features = list(_STRIDES)
+        self._out_feature_strides = _STRIDES
+        self._out_feature_channels = dict(zip(_STRIDES, info.channels(), strict=True))
+        self._channels_last = getattr(self.net, "output_fmt", None) == "NHWC"
+
+        if freeze_norms:
+            # Unlike Detectron2's, timm's routine keeps the activation that some norms hold.
+            timm.layers.freeze_batch_norm_2d(self.net)
+            if fold_norms and timm.models.is_model_in_modules(name, ["resnet"]):
+                _fold_norms(self.net)
+        stages = {module.replace(".", "_") for module in info.module_name()}
+        depth = 1
+        for child_name, child in self.net.named_children():
+            depth += child_name in stages
+            if depth <= freeze_at:
+                child.requires_grad_(False)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            "name": cfg.MODEL.TIMM.NAME,
+            "weights": "" if cfg.MODEL.WEIGHTS else cfg.MODEL.TIMM.WEIGHTS,
+            "freeze_at": cfg.MODEL.BACKBONE.FREEZE_AT,
+            "freeze_norms": cfg.MODEL.TIMM.FREEZE_NORMS,
+            "fold_norms": cfg.MODEL.FAST_PATH,
+        }
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return {
+            name: stage.permute(0, 3, 1, 2) if self._channels_last else stage
+            for name, stage in zip(_STRIDES, self.net(images), strict=True)
+        }
+
+    @property
+    def size_divisibility(self) -> int:
+        return 32
+
+
+@BACKBONE_REGISTRY.register()
+def build_timm_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    return TimmBackbone(cfg)
+
+
+@BACKBONE_REGISTRY.register()
+def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    """A timm network under Detectron2's FPN, which gives `p2` to `p5`."""
+    fpn = cfg.MODEL.FPN
+    levels = fpn.IN_FEATURES or list(_STRIDES)
+    return FPN(TimmBackbone(cfg), levels, fpn.OUT_CHANNELS, fpn.NORM, fuse_type=fpn.FUSE_TYPE)

@@ -1,0 +1,140 @@
+"""The edge of a query-based detector: Detectron2's inputs and outputs, and numeric precision."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.structures import Boxes, Instances
+from torch import Tensor, nn
+
+from aerodet.config import choice, positive
+from aerodet.modeling.structures import Predictions, Targets
+
+SIZE_DIVISIBILITY = 32
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether the hardware itself computes in bf16. Emulating it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def padded(length: int) -> int:
+    return -(-length // SIZE_DIVISIBILITY) * SIZE_DIVISIBILITY
+
+
+class QueryDetector(nn.Module):
+    """Runs a subclass's `detect` and `losses`, which see only tensors, as a Detectron2 model.
+
+    Both get normalised `images` (B, 3, H, W), padded at the right and bottom, and each image's own
+    `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's `box_type`.
+    """
+
+    box_type: type[Boxes]
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(
+        self,
+        *,
+        pixel_mean: Sequence[float],
+        pixel_std: Sequence[float],
+        max_detections: int,
+        fast_path: bool = True,
+        precision: str = "auto",
+    ) -> None:
+        super().__init__()
+        self.max_detections = max_detections
+        self.fast_path, self.precision = fast_path, precision
+        for name, values in ("pixel_mean", pixel_mean), ("pixel_std", pixel_std):
+            self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        return {
+            "pixel_mean": cfg.MODEL.PIXEL_MEAN,
+            "pixel_std": cfg.MODEL.PIXEL_STD,
+            "max_detections": positive("TEST.DETECTIONS_PER_IMAGE", cfg.TEST.DETECTIONS_PER_IMAGE),
+            "fast_path": cfg.MODEL.FAST_PATH,
+            "precision": choice("MODEL.PRECISION", cfg.MODEL.PRECISION, ("auto", "bf16", "fp32")),
+        }
+
+    def detect(self, images: Tensor, sizes: Tensor) -> Predictions:
+        """Return the last stage's predictions."""
+        raise NotImplementedError
+
+    def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return self.pixel_mean.device
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.fast_path else torch.contiguous_format
+
+    def autocast(self) -> torch.autocast:
+        """The context for the network. Box maths has no matrix product, so it stays in fp32."""
+        automatic = self.precision == "auto" and self.fast_path and has_bf16(self.device)
+        enabled = automatic or self.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16 if enabled else None, enabled)
+
+    def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
+        """Return named losses in training, and otherwise each image's `instances`."""
+        images, sizes = self.preprocess([item["image"] for item in batched_inputs])
+        if self.training:
+            targets = self._targets([item["instances"] for item in batched_inputs])
+            return self.losses(images, sizes, targets)
+        best = self.select(self.detect(images, sizes))
+        return [self._output(*parts) for parts in zip(batched_inputs, *best, strict=True)]
+
+    def preprocess(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Normalise (3, H, W) RGB images on the device and pad them with the mean colour."""
+        sizes = torch.tensor([(image.shape[2], image.shape[1]) for image in images])
+        width, height = map(padded, sizes.amax(0).tolist())
+        shape = len(images), 3, height, width
+        batch = torch.empty(shape, device=self.device, memory_format=self.memory_format).zero_()
+        for slot, image in zip(batch, images, strict=True):
+            pixels = image.to(self.device, non_blocking=True)
+            slot[:, : image.shape[1], : image.shape[2]] = (
+                pixels - self.pixel_mean
+            ) / self.pixel_std
+        return batch, sizes.float().to(self.device, non_blocking=True)
+
+    def select(self, predictions: Predictions) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the boxes, scores and classes of the best pairs of a query and a class."""
+        logits, boxes = predictions
+        pairs, classes = logits.flatten(1), logits.shape[2]
+        best, index = pairs.topk(min(self.max_detections, pairs.shape[1]))
+        queries = (index // classes)[..., None].expand(-1, -1, boxes.shape[2])
+        return boxes.gather(1, queries), best.sigmoid(), index % classes
+
+    def _targets(self, labels: Sequence[Instances]) -> Targets:
+        for item in labels:
+            if type(item.gt_boxes) is not self.box_type:
+                raise TypeError(
+                    f"{type(self).__name__} trains on {self.box_type.__name__}, not on "
+                    f"{type(item.gt_boxes).__name__}. Use aerodet's TileMapper."
+                )
+        counts = [len(item.gt_classes) for item in labels]
+        columns = (
+            torch.cat([item.gt_boxes.tensor for item in labels]),
+            torch.cat([item.gt_classes for item in labels]),
+            torch.arange(len(labels)).repeat_interleave(torch.tensor(counts)),
+        )
+        boxes, classes, images = (c.to(self.device, non_blocking=True) for c in columns)
+        return Targets(boxes, classes, images, counts)
+
+    def _output(
+        self, item: dict[str, Any], boxes: Tensor, scores: Tensor, classes: Tensor
+    ) -> dict[str, Instances]:
+        """By Detectron2's convention, boxes refer to the input's `height` and `width` if given."""
+        seen = tuple(item["image"].shape[1:])
+        size = item.get("height", seen[0]), item.get("width", seen[1])
+        found = self.box_type(boxes)
+        if size != seen:
+            found.scale(size[1] / seen[1], size[0] / seen[0])
+        return {"instances": Instances(size, pred_boxes=found, scores=scores, pred_classes=classes)}

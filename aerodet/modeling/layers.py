@@ -1,0 +1,108 @@
+"""Small layers that both decoders use."""
+
+import math
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from aerodet.errors import AerodetError
+
+
+class ExactLinear(nn.Linear):
+    """A last layer that stays in fp32, since bf16 would round many scores to one value."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return super().forward(x.float())
+
+
+class ClassLayer:
+    """Marks a module whose weights belong to particular classes, so fine-tuning resets it."""
+
+
+class Classifier(nn.Linear, ClassLayer):
+    """One logit per class, starting at a probability of 0.01."""
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.01)
+        nn.init.constant_(self.bias, -math.log(99))
+
+
+class ExactClassifier(Classifier, ExactLinear):
+    """A `Classifier` for the scores that users see."""
+
+
+def zeroed(layer: nn.Linear) -> nn.Linear:
+    """Start a layer at zero, so that a box head first leaves its boxes as they are."""
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    """Return linear layers with a ReLU between each two."""
+    layers = [part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU(True))]
+    return nn.Sequential(*layers[:-1])
+
+
+def offset_head(channels: int, outputs: int) -> nn.Sequential:
+    """Return three linear layers that start by predicting no offset."""
+    last = zeroed(ExactLinear(channels, outputs))
+    return nn.Sequential(*mlp(channels, channels, channels), nn.ReLU(True), last)
+
+
+def sine_embedding(values: Tensor, width: int, temperature: float = 10_000) -> Tensor:
+    """Encode (..., D) values in [0, 1] as (..., D * width) sines and cosines."""
+    exponents = torch.arange(0, width, 2, device=values.device) / width
+    phases = values[..., None] * (2 * math.pi / temperature**exponents)
+    return torch.stack([phases.sin(), phases.cos()], -1).flatten(-3)
+
+
+class SelfAttention(nn.Module):
+    """Attention among (B, N, C) queries, with a residual and a LayerNorm."""
+
+    def __init__(self, channels: int, heads: int) -> None:
+        super().__init__()
+        if heads < 1 or channels % heads:
+            raise AerodetError(f"{channels} channels cannot be shared among {heads} heads.")
+        self.heads = heads
+        self.query_key = nn.Linear(channels, 2 * channels)
+        self.value = nn.Linear(channels, channels)
+        self.output = nn.Linear(channels, channels)
+        self.norm = nn.LayerNorm(channels)
+
+    def forward(
+        self, x: Tensor, position: Tensor | None = None, allowed: Tensor | None = None
+    ) -> Tensor:
+        """`position` is added to queries and keys. `allowed[i, j]` lets query i see query j."""
+        parts = *self.query_key(x if position is None else x + position).chunk(2, -1), self.value(x)
+        query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(query, key, value, allowed)
+        return self.norm(x + self.output(mixed.transpose(1, 2).flatten(2)))
+
+
+class FeedForward(nn.Module):
+    """Two linear layers, with a residual and a LayerNorm."""
+
+    def __init__(self, channels: int, hidden: int) -> None:
+        super().__init__()
+        self.layers = mlp(channels, hidden, channels)
+        self.norm = nn.LayerNorm(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(x + self.layers(x))
+
+
+def xavier(*modules: nn.Module) -> None:
+    """Give every matrix in `modules` the initial values that both papers' baselines use."""
+    for module in modules:
+        for parameter in module.parameters():
+            if parameter.ndim > 1:
+                nn.init.xavier_uniform_(parameter)
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """Return the rows (B, N) of (B, L, C) values, as (B, N, C)."""
+    return values[torch.arange(len(index), device=index.device)[:, None], index]

@@ -1,0 +1,107 @@
+"""The costs and losses of set prediction, for any kind of box. Shapes are as in `structures`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aerodet.modeling.structures import Matches, Predictions, Targets
+
+ALPHA, GAMMA = 0.25, 2
+# Pairs of an object and a query per pass, which bounds the memory that crowded tiles take.
+_CHUNK = 1 << 20
+
+BoxMeasure = Callable[[Tensor, Tensor], Tensor]
+"""Compares predicted and true boxes (..., D) that broadcast, giving (...)."""
+
+
+def focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the sigmoid focal loss of each logit, for targets of 0 or 1."""
+    return (ALPHA * targets + (1 - ALPHA) * (1 - targets)) * quality_focal_loss(logits, targets)
+
+
+def quality_focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """Return the quality focal loss of each logit, for targets anywhere in [0, 1]."""
+    logits = logits.float()
+    entropy = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return entropy * (targets - logits.sigmoid()) ** GAMMA
+
+
+def focal_cost(logits: Tensor) -> Tensor:
+    """Return what the focal loss gains when a logit's target turns from 0 to 1."""
+    logits = logits.float()
+    p = logits.sigmoid()
+    as_object = ALPHA * (1 - p) ** GAMMA * F.softplus(-logits)
+    return as_object - (1 - ALPHA) * p**GAMMA * F.softplus(logits)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetLoss:
+    """A class term, a box distance and 1 - overlap, as matching costs and as losses.
+
+    Attributes:
+        cost_weights, loss_weights: for the three terms in that order.
+        iou_aware: a matched query's class target is its overlap, under the quality focal loss.
+    """
+
+    distance: BoxMeasure
+    overlap: BoxMeasure
+    cost_weights: tuple[float, float, float]
+    loss_weights: tuple[float, float, float]
+    iou_aware: bool = False
+
+    @torch.no_grad()
+    def costs(self, predictions: Predictions, targets: Targets) -> Tensor:
+        """Return the three weighted costs (3, S, G, N) of each object with its image's queries."""
+        stages, _, queries, _ = predictions.boxes.shape
+        by_class = focal_cost(predictions.logits).transpose(2, 3)
+        size = max(1, _CHUNK // (stages * queries))
+        parts = []
+        columns = targets.images, targets.classes, targets.boxes[:, None]
+        for images, classes, truth in zip(*(c.split(size) for c in columns), strict=True):
+            boxes = predictions.boxes[:, images]
+            terms = (
+                by_class[:, images, classes],
+                self.distance(boxes, truth),
+                1 - self.overlap(boxes, truth),
+            )
+            parts.append(
+                torch.stack([w * t for w, t in zip(self.cost_weights, terms, strict=True)])
+            )
+        return torch.cat(parts, 2)
+
+    def losses(
+        self,
+        predictions: Predictions,
+        targets: Targets,
+        matches: Matches,
+        prefix: str = "loss",
+        normaliser: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """Return the three weighted losses, summed over the stages."""
+        normaliser = targets.normaliser if normaliser is None else normaliser
+        stages = torch.arange(len(matches.queries), device=matches.queries.device)[:, None]
+        place = stages, targets.images[matches.objects], matches.queries
+        losses, overlap = self.box_losses(
+            predictions.boxes[place], targets.boxes[matches.objects], 1 / normaliser, prefix
+        )
+        wanted = torch.zeros_like(predictions.logits)
+        wanted[*place, targets.classes[matches.objects]] = overlap if self.iou_aware else 1
+        return {f"{prefix}_cls": self.class_loss(predictions.logits, wanted) / normaliser} | losses
+
+    def class_loss(self, logits: Tensor, wanted: Tensor) -> Tensor:
+        loss = quality_focal_loss if self.iou_aware else focal_loss
+        return self.loss_weights[0] * loss(logits, wanted).sum()
+
+    def box_losses(
+        self, boxes: Tensor, truth: Tensor, weight: Tensor, prefix: str
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the two box losses, summed under a `weight` per pair, and each pair's quality."""
+        overlap = self.overlap(boxes, truth)
+        losses = {
+            f"{prefix}_box": self.loss_weights[1] * (weight * self.distance(boxes, truth)).sum(),
+            f"{prefix}_iou": self.loss_weights[2] * (weight * (1 - overlap)).sum(),
+        }
+        return losses, overlap.detach().clamp(min=0)

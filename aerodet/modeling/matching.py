@@ -1,0 +1,57 @@
+"""Hungarian matching for all stages and images, with one copy from the device."""
+
+import logging
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from aerodet.modeling.structures import Matches
+
+logger = logging.getLogger(__name__)
+
+_WORST = 1e8
+
+
+@cache
+def _warn_crowded(objects: int, queries: int) -> None:
+    logger.warning(
+        "A tile has %d objects but the model has %d queries, so only %d of them are matched at a "
+        "time. Raise MODEL.NUM_QUERIES or lower TILES.SIZE if many tiles are so full.",
+        *(objects, queries, queries),
+    )
+
+
+def match(costs: Tensor, counts: Sequence[int]) -> Matches:
+    """Pair objects with queries at the least total cost. The result is on the host.
+
+    Args:
+        costs: (S, G, N), for each object against the queries of its own image.
+        counts: how many of the G objects each image has.
+    """
+    table = costs.cpu().numpy()
+    if not np.isfinite(table).all():
+        logger.warning("Some matching costs are not finite; those pairs are chosen last.")
+        table = np.nan_to_num(table, nan=_WORST, posinf=_WORST, neginf=_WORST)
+    if max(counts) > table.shape[2]:
+        _warn_crowded(max(counts), table.shape[2])
+    bounds = np.cumsum([0, *counts])
+    pairs = []
+    for stage in table:
+        solved = [linear_sum_assignment(image) for image in np.split(stage, bounds[1:-1])]
+        objects = [rows + first for (rows, _), first in zip(solved, bounds, strict=False)]
+        pairs.append([np.concatenate([columns for _, columns in solved]), np.concatenate(objects)])
+    return Matches(*torch.from_numpy(np.array(pairs, np.int64)).unbind(1))
+
+
+def identity_shift(matches: Matches) -> float | None:
+    """Return how often an object's query differs from the one it had a stage earlier."""
+    if len(matches.objects) < 2 or not matches.objects.numel():
+        return None
+    query_of = torch.full((len(matches.objects), int(matches.objects.max()) + 1), -1)
+    query_of.scatter_(1, matches.objects, matches.queries)
+    before = query_of[:-1].gather(1, matches.objects[1:])
+    return (before != matches.queries[1:]).float().mean().item()

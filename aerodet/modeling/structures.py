@@ -1,0 +1,74 @@
+"""The tensors that pass between a detector, its matcher and its losses.
+
+Shapes: S stages, B images, N queries, K classes, G objects in the whole batch, D values per box.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from detectron2.utils import comm
+from torch import Tensor
+
+
+class Predictions(NamedTuple):
+    """`logits` (..., B, N, K) and `boxes` (..., B, N, D), in fp32, of one stage or of S."""
+
+    logits: Tensor
+    boxes: Tensor
+
+    @classmethod
+    def stack(cls, stages: Sequence["Predictions"]) -> "Predictions":
+        return cls(*(torch.stack(parts) for parts in zip(*stages, strict=True)))
+
+    def stages(self, which: int | slice) -> "Predictions":
+        return Predictions(self.logits[which], self.boxes[which])
+
+    def queries(self, which: slice) -> "Predictions":
+        return Predictions(self.logits[..., which, :], self.boxes[..., which, :])
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The objects of a batch, image after image: one crowded image does not pad the others.
+
+    Attributes:
+        boxes: (G, D).
+        classes: (G,).
+        images: (G,) the image that each object is in.
+        counts: the number of objects in each image, known without waiting for the device.
+    """
+
+    boxes: Tensor
+    classes: Tensor
+    images: Tensor
+    counts: list[int]
+
+    @cached_property
+    def normaliser(self) -> Tensor:
+        """What summed losses are divided by: the mean G of all processes."""
+        return mean_count(self.boxes.new_full((), len(self.boxes)))
+
+
+def mean_count(count: Tensor) -> Tensor:
+    """Return a count's mean over all processes, as if their joint batch held at least one."""
+    processes, total = comm.get_world_size(), count.float().clone()
+    if processes > 1:
+        dist.all_reduce(total)
+    return total.clamp(min=1) / processes
+
+
+class Matches(NamedTuple):
+    """P pairs per stage: `queries` (S, P) within their image, `objects` (S, P) within the batch."""
+
+    queries: Tensor
+    objects: Tensor
+
+    def stages(self, which: slice) -> "Matches":
+        return Matches(self.queries[which], self.objects[which])
+
+    def to(self, device: torch.device) -> "Matches":
+        return Matches(*(part.to(device, non_blocking=True) for part in self))

@@ -1,0 +1,1 @@
+"""The weighted gather, and the sampling operations that are built on it."""

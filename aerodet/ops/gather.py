@@ -1,0 +1,75 @@
+"""Sum a few weighted rows of a table: the one operation under pooling and deformable sampling.
+
+Shapes: the table is (R, C); `index` and `weight` are (P, K); the result is (P, C).
+"""
+
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class TorchKernels:
+    """The gather and its gradients in PyTorch. `gather_triton` has the same three functions."""
+
+    @staticmethod
+    def forward(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+        return F.embedding_bag(index, table, mode="sum", per_sample_weights=weight.to(table.dtype))
+
+    @staticmethod
+    def table_gradient(grad: Tensor, index: Tensor, weight: Tensor, rows: int) -> Tensor:
+        # The transposed gather. Unlike `embedding_bag`'s own backward pass it sums in fp32, which
+        # matters because thousands of samples fall on each row under a tiny object.
+        targets, order = index.flatten().sort(stable=True)
+        starts = torch.searchsorted(targets, torch.arange(rows).to(targets))
+        weight = weight.flatten()[order].to(grad.dtype)
+        sources = order.div(index.shape[1], rounding_mode="trunc")
+        return F.embedding_bag(sources, grad, starts, mode="sum", per_sample_weights=weight)
+
+    @staticmethod
+    def weight_gradient(grad: Tensor, table: Tensor, index: Tensor) -> Tensor:
+        with torch.enable_grad():
+            weight = torch.zeros(index.shape, device=index.device, requires_grad=True)
+            result = TorchKernels.forward(table.detach().float(), index, weight)
+        return torch.autograd.grad(result, weight, grad.float())[0]
+
+
+class Gather(torch.autograd.Function):
+    """`Gather.apply(table, index, weight, kernels)` runs the given kernels under autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, index: Tensor, weight: Tensor, kernels: Any) -> Tensor:
+        ctx.save_for_backward(table, index, weight)
+        ctx.kernels = kernels
+        return kernels.forward(table, index, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        table, index, weight = ctx.saved_tensors
+        grad, for_table, for_weight = grad.contiguous(), None, None
+        if ctx.needs_input_grad[0]:
+            for_table = ctx.kernels.table_gradient(grad, index, weight, len(table))
+        if ctx.needs_input_grad[2]:
+            for_weight = ctx.kernels.weight_gradient(grad, table, index)
+        return for_table, None, for_weight, None
+
+
+@cache
+def _kernels(device: torch.device) -> Any:
+    suitable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    if suitable and find_spec("triton"):
+        return import_module("aerodet.ops.gather_triton")
+    return TorchKernels
+
+
+def gather(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """Return out[p] = sum over k of weight[p, k] * table[index[p, k]], in the table's dtype.
+
+    Every index must be a row of the table. Gradients flow to the table and to the weights.
+    """
+    inputs = (tensor.contiguous() for tensor in (table, index, weight))
+    return Gather.apply(*inputs, _kernels(table.device))

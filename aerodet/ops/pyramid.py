@@ -1,0 +1,67 @@
+"""A feature pyramid, as maps and as one flat table."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Layout(NamedTuple):
+    """Where the levels lie in a table of L positions. It depends on the maps' shapes alone.
+
+    Per level: `strides`, `heights`, `widths` and `starts`, its first position in the table.
+    Per position: `levels`, and `centres` (L, 2) in pixels.
+    """
+
+    strides: Tensor
+    heights: Tensor
+    widths: Tensor
+    starts: Tensor
+    levels: Tensor
+    centres: Tensor
+
+
+@lru_cache(maxsize=16)
+@torch.inference_mode(False)
+def _layout(levels: tuple[tuple[int, int, int], ...], device: torch.device) -> Layout:
+    strides, heights, widths = torch.tensor(levels, dtype=torch.int32).T
+    counts = heights * widths
+    centres = [
+        (torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1) + 0.5) * stride
+        for stride, height, width in levels
+    ]
+    starts = counts.cumsum(0, dtype=torch.int32) - counts
+    owners = torch.arange(len(levels)).repeat_interleave(counts)
+    parts = strides, heights, widths, starts, owners, torch.cat(centres)
+    return Layout(*(part.to(device) for part in parts))
+
+
+class Pyramid:
+    """(B, C, H, W) feature maps from fine to coarse, with their strides in pixels."""
+
+    def __init__(self, maps: Sequence[Tensor], strides: Sequence[int]) -> None:
+        self.maps, self.strides = list(maps), list(strides)
+        self.shapes = [(level.shape[2], level.shape[3]) for level in maps]
+        levels = tuple((s, *shape) for s, shape in zip(strides, self.shapes, strict=True))
+        self.layout = _layout(levels, maps[0].device)
+
+    @cached_property
+    def table(self) -> Tensor:
+        """All positions of all levels, (B, L, C), level by level and row by row."""
+        return torch.cat([level.flatten(2).transpose(1, 2) for level in self.maps], 1)
+
+    def split(self, values: Tensor) -> list[Tensor]:
+        """Turn (B, L, C) values back into (B, C, H, W) maps."""
+        parts = values.split([height * width for height, width in self.shapes], 1)
+        return [
+            part.transpose(1, 2).unflatten(2, shape)
+            for part, shape in zip(parts, self.shapes, strict=True)
+        ]
+
+    def inside(self, sizes: Tensor) -> Tensor:
+        """Return (B, L): which positions cover some of their image, given (B, 2) as (w, h)."""
+        layout = self.layout
+        origins = layout.centres - layout.strides[layout.levels, None] / 2
+        return (origins < sizes[:, None]).all(-1)

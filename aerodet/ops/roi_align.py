@@ -1,0 +1,78 @@
+"""Rotated RoIAlign over a pyramid, on the gather or on Detectron2's operator.
+
+Both take (B, N, 5) boxes and return (B, N, size * size, C). No gradient reaches the boxes.
+"""
+
+import math
+
+import torch
+from detectron2.layers import ROIAlignRotated
+from torch import Tensor
+
+from aerodet.ops.gather import gather
+from aerodet.ops.pyramid import Pyramid
+
+_SAMPLES = 2  # per bin and axis
+
+
+def _prepare(pyramid: Pyramid, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return boxes that are safe to pool, and their levels: FPN's rule, 224 px at stride 16."""
+    # A diverged model must end in a non-finite loss, not in a read outside the maps.
+    boxes = boxes.detach().float().nan_to_num(0).clamp(-1e6, 1e6)
+    boxes = torch.cat([boxes[..., :2], boxes[..., 2:4].clamp(min=0), boxes[..., 4:]], -1)
+    size = (boxes[..., 2] * boxes[..., 3]).sqrt()
+    level = (4 + torch.log2(size / 224 + 1e-8)).floor() - math.log2(pyramid.strides[0])
+    return boxes, level.clamp(0, len(pyramid.strides) - 1).long()
+
+
+def _neighbours(position: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the cells on both sides of a sample along one axis, and their weights.
+
+    As in RoIAlign, a sample up to one cell outside the map takes the border's value.
+    """
+    near = (position >= -1) & (position <= length)
+    position = position.clamp(min=0).minimum(length - 1)
+    low = position.int()
+    beyond = position - low
+    return low, (low + 1).minimum(length - 1), (1 - beyond) * near, beyond * near
+
+
+def roi_align_gather(pyramid: Pyramid, boxes: Tensor, size: int) -> Tensor:
+    """Pool each bin as a weighted sum of 16 rows of the pyramid's table."""
+    boxes, level = _prepare(pyramid, boxes)
+    layout, table, level = pyramid.layout, pyramid.table, level[..., None]
+    batch, positions, channels = table.shape
+    stride, height, width = layout.strides[level], layout.heights[level], layout.widths[level]
+
+    # The samples in a unit box, ordered by bin row, bin column, then place in the bin.
+    count = size * _SAMPLES
+    steps = ((torch.arange(count, device=boxes.device) + 0.5) / count - 0.5).view(size, _SAMPLES)
+    v, u = (t.flatten() for t in torch.broadcast_tensors(steps[:, None, :, None], steps[:, None]))
+    cx, cy, w, h = (boxes[..., :4] / stride).split(1, -1)
+    angle = torch.deg2rad(boxes[..., 4:])
+    cos, sin = angle.cos(), angle.sin()
+    x0, x1, left, right = _neighbours(cx - 0.5 + w * cos * u + h * sin * v, width)
+    y0, y1, upper, lower = _neighbours(cy - 0.5 - w * sin * u + h * cos * v, height)
+
+    images = torch.arange(batch, device=boxes.device, dtype=torch.int32)[:, None, None]
+    first = layout.starts[level] + images * positions
+    y0, y1 = first + y0 * width, first + y1 * width
+    upper, lower = upper / _SAMPLES**2, lower / _SAMPLES**2
+    index = torch.stack([y0 + x0, y0 + x1, y1 + x0, y1 + x1], -1)
+    weight = torch.stack([upper * left, upper * right, lower * left, lower * right], -1)
+    taps = 4 * _SAMPLES**2
+    pooled = gather(table.flatten(0, 1), index.view(-1, taps), weight.view(-1, taps))
+    return pooled.view(*boxes.shape[:2], size * size, channels)
+
+
+def roi_align_plain(pyramid: Pyramid, boxes: Tensor, size: int) -> Tensor:
+    """Pool level by level with Detectron2's `ROIAlignRotated`, which needs fp32."""
+    boxes, level = _prepare(pyramid, boxes)
+    channels = pyramid.maps[0].shape[1]
+    pooled = boxes.new_zeros(*boxes.shape[:2], channels, size, size)
+    for number, (features, stride) in enumerate(zip(pyramid.maps, pyramid.strides, strict=True)):
+        image, query = (level == number).nonzero(as_tuple=True)
+        rois = torch.cat([image[:, None], boxes[image, query]], 1)
+        align = ROIAlignRotated((size, size), 1 / stride, _SAMPLES)
+        pooled[image, query] = align(features.float(), rois)
+    return pooled.flatten(3).transpose(2, 3)

@@ -1,0 +1,22 @@
+# What `aerodet demo` lays over any model's config: random weights, small tiles, a short schedule.
+VERSION: 2
+MODEL:
+  NUM_QUERIES: 24
+  BACKBONE:
+    FREEZE_AT: 0
+  TIMM:
+    WEIGHTS: ""
+    FREEZE_NORMS: False
+TILES:
+  SIZE: 160
+  OVERLAP: 64
+INPUT:
+  TURNS: quarter
+SOLVER:
+  IMS_PER_BATCH: 8
+  BASE_LR: 0.001
+  BACKBONE_LR_FACTOR: 1.0
+  EPOCHS: 6
+  DECAY_AT: [0.8, 0.95]
+TEST:
+  DETECTIONS_PER_IMAGE: 36

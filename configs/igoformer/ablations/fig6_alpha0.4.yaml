@@ -1,0 +1,7 @@
+# Fig. 6: alpha = 0.4.
+_BASE_: full.yaml
+VERSION: 2
+MODEL:
+  IGOFORMER:
+    MATCHING:
+      ALPHA: 0.4

@@ -1,0 +1,6 @@
+# Table IV: MG and MBM.
+_BASE_: full.yaml
+VERSION: 2
+MODEL:
+  IGOFORMER:
+    INTERACTIONS: [MDI]

@@ -1,0 +1,6 @@
+# Table VI: M = 2.
+_BASE_: full.yaml
+VERSION: 2
+MODEL:
+  IGOFORMER:
+    NUM_GROUPS: 2

@@ -1,0 +1,74 @@
+"""Moving rotated boxes and measuring how far apart they are. A box is (cx, cy, w, h, degrees)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_MAX_LOG_GROWTH = math.log(1000 / 16)
+_SIZE_RANGE = (0.1, 1e5)
+# Smooth-L1 is quadratic within about a pixel of a 1024 tile.
+_BETA = 1e-3
+
+
+def wrap(degrees: Tensor, period: float = 180) -> Tensor:
+    """Return the equivalent angle that is nearest to zero."""
+    return degrees - period * (degrees / period).round()
+
+
+def apply_deltas(boxes: Tensor, deltas: Tensor) -> Tensor:
+    """Move boxes in their own frames, by (..., 5) deltas.
+
+    The deltas are the shifts along the width and the height in halves of those sides, the
+    logarithms of the two sides' growth, and the turn in radians.
+    """
+    cx, cy, w, h, degrees = boxes.unbind(-1)
+    along, across, turn = deltas[..., 0] * w / 2, deltas[..., 1] * h / 2, deltas[..., 4]
+    cos, sin = torch.deg2rad(degrees).cos(), torch.deg2rad(degrees).sin()
+    growth = deltas[..., 2:4].clamp(-_MAX_LOG_GROWTH, _MAX_LOG_GROWTH).exp()
+    w, h = (boxes[..., 2:4] * growth).clamp(*_SIZE_RANGE).unbind(-1)
+    cx, cy = cx + along * cos + across * sin, cy - along * sin + across * cos
+    return torch.stack([cx, cy, w, h, wrap(degrees + torch.rad2deg(turn))], -1)
+
+
+def _spellings(boxes: Tensor, truth: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """The truth's sides, and the angle error, as (w, h, θ) and as (h, w, θ + 90°)."""
+    turn = boxes[..., 4:] - truth[..., 4:]
+    return [(truth[..., 2:4], wrap(turn)), (truth[..., 2:4].flip(-1), wrap(turn + 90))]
+
+
+def tile_distance(boxes: Tensor, truth: Tensor, tile: int) -> Tensor:
+    """The paper's Smooth-L1, on lengths in tiles and angles in half turns, however spelled."""
+
+    def smooth_l1(error: Tensor) -> Tensor:
+        return F.smooth_l1_loss(error, torch.zeros_like(error), reduction="none", beta=_BETA).sum(
+            -1
+        )
+
+    shapes = [
+        smooth_l1((boxes[..., 2:4] - sides) / tile) + smooth_l1(turn / 180)
+        for sides, turn in _spellings(boxes, truth)
+    ]
+    return smooth_l1((boxes[..., :2] - truth[..., :2]) / tile) + torch.minimum(*shapes)
+
+
+def relative_distance(boxes: Tensor, truth: Tensor) -> Tensor:
+    """L1 on the centre in object sizes, the log sides and the angle in radians, however spelled."""
+    size = (truth[..., 2] * truth[..., 3]).sqrt()
+    shapes = [
+        (boxes[..., 2:4] / sides).log().abs().sum(-1) + torch.deg2rad(turn[..., 0]).abs()
+        for sides, turn in _spellings(boxes, truth)
+    ]
+    return (boxes[..., :2] - truth[..., :2]).abs().sum(-1) / size + torch.minimum(*shapes)
+
+
+def jitter(boxes: Tensor) -> Tensor:
+    """Move boxes by up to a quarter of each side, scale the sides by e^±0.4 and turn by ±35°."""
+    # Real queries start at angle 0, so they reach an object in its spelling nearest to that.
+    degrees = wrap(boxes[..., 4:], 90)
+    swapped = wrap(boxes[..., 4:] - degrees).abs() > 45
+    sides = torch.where(swapped, boxes[..., 2:4].flip(-1), boxes[..., 2:4])
+    shift, growth, turn = (2 * torch.rand_like(boxes) - 1).split([2, 2, 1], -1)
+    deltas = torch.cat([0.5 * shift, 0.4 * growth, math.radians(35) * turn], -1)
+    return apply_deltas(torch.cat([boxes[..., :2], sides, degrees], -1), deltas)

@@ -1,0 +1,98 @@
+"""IGOFormer's label assignment and losses (Section III-E, Eq. 17)."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.utils.events import get_event_storage
+from torch import Tensor
+
+from aerodet.geometry.box_iou import iou
+from aerodet.modeling.losses import SetLoss
+from aerodet.modeling.matching import identity_shift, match
+from aerodet.modeling.structures import Predictions, Targets, mean_count
+from igoformer.boxes import relative_distance, tile_distance
+from igoformer.momentum import Momentum
+
+# Matching each stage by itself as well, only to log how unsteady that is, costs a second solve.
+_COMPARE_PERIOD = 10
+
+
+class Criterion:
+    """The losses of the decoder, of the proposal network and of the noisy queries."""
+
+    @configurable
+    def __init__(self, *, terms: SetLoss, momentum: Momentum) -> None:
+        self.terms, self.momentum = terms, momentum
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        model = cfg.MODEL.IGOFORMER
+        weights = model.CLASS_WEIGHT, model.BOX_WEIGHT, model.IOU_WEIGHT
+        by_tile = partial(tile_distance, tile=cfg.TILES.SIZE)
+        terms = SetLoss(
+            distance=relative_distance if model.RELATIVE_BOX_LOSS else by_tile,
+            overlap=iou,
+            cost_weights=weights,
+            loss_weights=weights,
+            iou_aware=model.IOU_AWARE,
+        )
+        return {"terms": terms, "momentum": Momentum(cfg)}
+
+    def matched_losses(
+        self, stages: Predictions, proposals: Predictions | None, targets: Targets
+    ) -> dict[str, Tensor]:
+        """Match the decoder's stages with momentum, and the (1, B, N) proposals, if given, without.
+
+        Logs `identity_shift`, the share of objects that change their query between two stages,
+        and beside it the share under stage-wise matching.
+        """
+        storage, count = get_event_storage(), len(stages.boxes)
+        costs = self.terms.costs(stages, targets)
+        problems = [self.momentum(costs, stages, targets.images)]
+        if proposals is not None:
+            problems.append(self.terms.costs(proposals, targets).sum(0))
+        logged = {}
+        if storage.iter % _COMPARE_PERIOD == 0:
+            problems.append(costs.sum(0))
+            logged = {
+                "identity_shift": slice(count),
+                "identity_shift_stagewise": slice(-count, None),
+            }
+        matches = match(torch.cat(problems), targets.counts)
+        for name, part in logged.items():
+            if (rate := identity_shift(matches.stages(part))) is not None:
+                storage.put_scalar(name, rate)
+
+        matches = matches.to(costs.device)
+        losses = self.terms.losses(stages, targets, matches.stages(slice(count)))
+        if proposals is not None:
+            own = matches.stages(slice(count, count + 1))
+            losses |= self.terms.losses(proposals, targets, own, "loss_proposal")
+        return losses
+
+    def dense_losses(
+        self, logits: Tensor, boxes: Tensor, positions: Tensor, distances: Tensor, targets: Targets
+    ) -> dict[str, Tensor]:
+        """Supervise all (B, L, K) logits, and the `boxes` at each object's (G, k) `positions`."""
+        # A position that two objects want goes to the nearer one.
+        slots = targets.images[:, None] * logits.shape[1] + positions
+        nearest = distances.new_full((logits.shape[0] * logits.shape[1],), torch.inf)
+        nearest.scatter_reduce_(0, slots.flatten(), distances.flatten(), "amin")
+        owned = distances.isfinite() & (distances == nearest[slots])
+        count = mean_count(owned.sum())
+
+        losses, overlap = self.terms.box_losses(
+            boxes, targets.boxes[:, None], owned / count, "loss_proposal"
+        )
+        quality = overlap * owned if self.terms.iou_aware else owned.float()
+        cells = slots * logits.shape[2] + targets.classes[:, None]
+        wanted = torch.zeros_like(logits).flatten()
+        wanted.scatter_reduce_(0, cells.flatten(), quality.flatten(), "amax")
+        class_loss = self.terms.class_loss(logits, wanted.view_as(logits)) / count
+        return {"loss_proposal_cls": class_loss} | losses
+
+    def noisy_losses(self, boxes: Tensor, truth: Tensor, real: Tensor) -> dict[str, Tensor]:
+        """The box losses of the (S, B, n) noisy queries, where `real` says they copy an object."""
+        return self.terms.box_losses(boxes, truth, real / mean_count(real.sum()), "loss_noisy")[0]
