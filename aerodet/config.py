@@ -72,6 +72,9 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.DATALOADER.NUM_WORKERS = min(8, (os.cpu_count() or 2) // 2) if gpu else 0
 
     cfg.SOLVER.IMS_PER_BATCH = 8
+    # A process takes its share of the batch in passes of this many tiles, to save memory; the
+    # gradient is the same. 0 takes it in one.
+    cfg.SOLVER.IMS_PER_PASS = 0
     cfg.SOLVER.BASE_LR = 1e-4
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
     # The limit on the norm of all gradients together.

@@ -11,7 +11,7 @@ from torch import Tensor
 from aerodet.geometry.box_iou import iou
 from aerodet.modeling.losses import SetLoss
 from aerodet.modeling.matching import identity_shift, match
-from aerodet.modeling.structures import Predictions, Targets, mean_count
+from aerodet.modeling.structures import Predictions, Targets
 from igoformer.boxes import relative_distance, tile_distance
 from igoformer.momentum import Momentum
 
@@ -20,7 +20,7 @@ _COMPARE_PERIOD = 10
 
 
 class Criterion:
-    """The losses of the decoder, of the proposal network and of the noisy queries."""
+    """Matches predictions to objects and returns their losses."""
 
     @configurable
     def __init__(self, *, terms: SetLoss, momentum: Momentum) -> None:
@@ -71,28 +71,3 @@ class Criterion:
             own = matches.stages(slice(count, count + 1))
             losses |= self.terms.losses(proposals, targets, own, "loss_proposal")
         return losses
-
-    def dense_losses(
-        self, logits: Tensor, boxes: Tensor, positions: Tensor, distances: Tensor, targets: Targets
-    ) -> dict[str, Tensor]:
-        """Supervise all (B, L, K) logits, and the `boxes` at each object's (G, k) `positions`."""
-        # A position that two objects want goes to the nearer one.
-        slots = targets.images[:, None] * logits.shape[1] + positions
-        nearest = distances.new_full((logits.shape[0] * logits.shape[1],), torch.inf)
-        nearest.scatter_reduce_(0, slots.flatten(), distances.flatten(), "amin")
-        owned = distances.isfinite() & (distances == nearest[slots])
-        count = mean_count(owned.sum())
-
-        losses, overlap = self.terms.box_losses(
-            boxes, targets.boxes[:, None], owned / count, "loss_proposal"
-        )
-        quality = overlap * owned if self.terms.iou_aware else owned.float()
-        cells = slots * logits.shape[2] + targets.classes[:, None]
-        wanted = torch.zeros_like(logits).flatten()
-        wanted.scatter_reduce_(0, cells.flatten(), quality.flatten(), "amax")
-        class_loss = self.terms.class_loss(logits, wanted.view_as(logits)) / count
-        return {"loss_proposal_cls": class_loss} | losses
-
-    def noisy_losses(self, boxes: Tensor, truth: Tensor, real: Tensor) -> dict[str, Tensor]:
-        """The box losses of the (S, B, n) noisy queries, where `real` says they copy an object."""
-        return self.terms.box_losses(boxes, truth, real / mean_count(real.sum()), "loss_noisy")[0]

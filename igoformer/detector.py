@@ -9,7 +9,8 @@ from detectron2.structures import RotatedBoxes
 from torch import Tensor
 
 import aerodet.modeling.backbone  # noqa: F401  (registers the timm backbones)
-from aerodet.modeling.denoising import assign_slots, within_groups
+from aerodet.modeling.denoising import copy_objects, within_groups
+from aerodet.modeling.dense import dense_losses, nearest_positions
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.layers import pick
 from aerodet.modeling.structures import Predictions, Targets
@@ -17,7 +18,7 @@ from aerodet.ops.pyramid import Pyramid
 from igoformer.boxes import jitter
 from igoformer.criterion import Criterion
 from igoformer.decoder import Decoder
-from igoformer.proposals import ProposalNetwork, Proposals, nearest_positions
+from igoformer.proposals import ProposalNetwork, Proposals
 
 
 @META_ARCH_REGISTRY.register()
@@ -82,8 +83,8 @@ class IGOFormer(QueryDetector):
         )
         with self.autocast():
             boxes = self.proposal_network.boxes_at(pyramid, targets.images[:, None], positions)
-        losses |= self.criterion.dense_losses(
-            proposals.logits, boxes, positions, distances, targets
+        losses |= dense_losses(
+            self.criterion.terms, proposals.logits, boxes, positions, distances, targets
         )
         return losses | self.criterion.matched_losses(stages, None, targets)
 
@@ -96,9 +97,8 @@ class IGOFormer(QueryDetector):
         self, pyramid: Pyramid, proposals: Proposals, targets: Targets
     ) -> tuple[Predictions, dict[str, Tensor]]:
         """Decode jittered labels beside the proposals, unseen by them, and score their repair."""
-        objects, real = assign_slots(targets.counts, self.noisy_queries, self.device)
-        truth = torch.cat([targets.boxes, targets.boxes.new_ones(1, 5)])[objects]
-        noisy = jitter(truth)
+        copies = copy_objects(targets, self.noisy_queries, repeat=True)
+        noisy = jitter(copies.boxes)
         features = pick(pyramid.table, nearest_positions(pyramid.layout, noisy, 1)[0][..., 0])
         count = proposals.queries.shape[1]
         stages = self.decoder(
@@ -108,4 +108,6 @@ class IGOFormer(QueryDetector):
             within_groups([count, self.noisy_queries], self.device),
         )
         repaired = stages.queries(slice(count, None)).boxes
-        return stages.queries(slice(count)), self.criterion.noisy_losses(repaired, truth, real)
+        terms = self.criterion.terms
+        losses, _ = terms.box_losses(repaired, copies.boxes, copies.weights, "loss_noisy")
+        return stages.queries(slice(count)), losses

@@ -7,20 +7,15 @@ linear layer is the paper's 1x1 convolution shared over the levels.
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
 from aerodet.config import positive
+from aerodet.modeling.dense import STRIDES_PER_OBJECT, best_positions
 from aerodet.modeling.layers import Classifier, offset_head, pick
 from aerodet.modeling.structures import Predictions
 from aerodet.ops.pyramid import Layout, Pyramid
 from igoformer.boxes import apply_deltas
-
-# A position's prior is an upright square of this many strides.
-_PRIOR_STRIDES = 4
-# Taken off a logit to rank its position after all the wanted ones.
-_DEMOTION = 1e3
 
 
 class Proposals(NamedTuple):
@@ -66,12 +61,7 @@ class ProposalNetwork(nn.Module):
 
     def forward(self, pyramid: Pyramid, sizes: Tensor) -> Proposals:
         logits = self.classifier(pyramid.table).float()
-        rank = logits.detach().amax(-1) - 2 * _DEMOTION * ~pyramid.inside(sizes)
-        if self.peaks_only:
-            levels = pyramid.split(rank[..., None])
-            around = torch.cat([F.max_pool2d(level, 3, 1, 1).flatten(1) for level in levels], 1)
-            rank = rank - _DEMOTION * (rank < around)
-        best = rank.topk(min(self.queries, rank.shape[1])).indices
+        best = best_positions(pyramid, logits, pyramid.inside(sizes), self.queries, self.peaks_only)
         queries = pick(pyramid.table, best)
         deltas = self.deltas(queries) if self.fast_path else pick(self.deltas(pyramid.table), best)
         boxes = apply_deltas(_priors(pyramid.layout, best), deltas)
@@ -84,27 +74,6 @@ class ProposalNetwork(nn.Module):
 
 
 def _priors(layout: Layout, positions: Tensor) -> Tensor:
-    side = _PRIOR_STRIDES * layout.strides[layout.levels[positions]][..., None].float()
+    """A position's prior is an upright square of four strides."""
+    side = STRIDES_PER_OBJECT * layout.strides[layout.levels[positions]][..., None].float()
     return torch.cat([layout.centres[positions], side, side, torch.zeros_like(side)], -1)
-
-
-def nearest_positions(layout: Layout, boxes: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return the `count` positions nearest to each box, on the level whose prior suits its size.
-
-    Also return their distances in strides, infinite where the level has too few positions.
-    """
-    size = (boxes[..., 2:3] * boxes[..., 3:4]).sqrt()
-    level = (size / (_PRIOR_STRIDES * layout.strides)).log().abs().argmin(-1, keepdim=True)
-    centre = boxes[..., :2] / layout.strides[level]
-    limit = torch.cat([layout.widths[level], layout.heights[level]], -1)[..., None, :]
-    reach = int(count**0.5)
-    steps = torch.arange(-reach, reach + 1, device=boxes.device)
-    home = centre.floor().long()[..., None, :].clamp(min=0).minimum(limit - 1)
-    cells = home + torch.cartesian_prod(steps, steps)
-    exists = ((cells >= 0) & (cells < limit)).all(-1)
-    distance = (cells + 0.5 - centre[..., None, :]).norm(dim=-1).where(exists, torch.inf)
-    positions = (
-        layout.starts[level] + cells[..., 1] * layout.widths[level] + cells[..., 0]
-    ) * exists
-    distance, nearest = distance.topk(count, largest=False)
-    return positions.gather(-1, nearest), distance

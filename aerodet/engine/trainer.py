@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -144,18 +145,15 @@ class Trainer(TrainerBase):
         seeds = np.random.SeedSequence([self.cfg.SEED, self.iter, comm.get_rank()])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
 
-        losses = self._parallel_model(batch)
-        values = torch.stack(list(losses.values()))
         self.optimizer.zero_grad()
-        values.sum().backward()
+        values = self._accumulate(batch)
         limit = self.cfg.SOLVER.CLIP_NORM or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
         # A fused optimiser skips its step on this flag, and the host need not wait to know.
         self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
         self.optimizer.step()
 
-        self._loss_names = list(losses)
-        self._unlogged.append(torch.cat([values.detach(), norm[None]]))
+        self._unlogged.append(torch.cat([values, norm[None]]))
         done = self.iter + 1
         if done % _LOG_PERIOD == 0 or done in (self.start_iter + 1, self.max_iter):
             self._log_losses()
@@ -169,6 +167,21 @@ class Trainer(TrainerBase):
             for name, evaluator in self.evaluators.items()
         }
         return next(iter(results.values())) if len(results) == 1 else results
+
+    def _accumulate(self, batch: list[Record]) -> Tensor:
+        """Add up the batch's gradient in passes of SOLVER.IMS_PER_PASS, and return its losses."""
+        size = self.cfg.SOLVER.IMS_PER_PASS or len(batch)
+        # With the whole step's count as their normaliser, the passes add up to one large batch.
+        step = {"step_objects": sum(len(item["instances"].gt_classes) for item in batch)}
+        passes = []
+        for start in range(0, len(batch), size):
+            hold = start + size < len(batch) and comm.get_world_size() > 1
+            with self._parallel_model.no_sync() if hold else nullcontext():
+                losses = self._parallel_model([item | step for item in batch[start : start + size]])
+                passes.append(torch.stack(list(losses.values())))
+                passes[-1].sum().backward()
+            self._loss_names = list(losses)
+        return torch.stack(passes).detach().sum(0)
 
     def _load_weights(self) -> None:
         if self.cfg.MODEL.WEIGHTS:

@@ -1,24 +1,48 @@
 """What denoising queries share: which object each one copies, and whom it may attend to."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from aerodet.modeling.structures import Targets
 
-def assign_slots(counts: Sequence[int], slots: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Deal each image's objects, in random order and as often as they fit, into `slots` queries.
 
-    Return the (B, slots) objects, numbered through the batch, and which slots hold one. Those of
-    an image without objects hold none and point one past the batch's last object.
+class Copies(NamedTuple):
+    """The objects that (B, n) denoising queries copy.
+
+    `weights` make a sum over the queries count each object of the batch once, however many copies
+    it has. They are 0 where a query copies nothing.
     """
-    rows, first = [], 0
-    for count in counts:
-        order = first + torch.randperm(count) if count else torch.tensor([sum(counts)])
-        rows.append(order[torch.arange(slots) % len(order)])
+
+    boxes: Tensor
+    classes: Tensor
+    weights: Tensor
+
+
+def copy_objects(targets: Targets, slots: int, *, repeat: bool) -> Copies:
+    """Deal each image's objects, in random order, into `slots` queries.
+
+    Objects that do not fit are left out. With `repeat` they are dealt again until all slots are
+    full; without it, the rest stay empty.
+    """
+    slot, total = torch.arange(slots), len(targets.boxes)
+    objects = torch.full((len(targets.counts), slots), total)
+    weights, first = torch.zeros(objects.shape), 0
+    for image, count in enumerate(targets.counts):
+        if count:
+            used = slots if repeat else min(count, slots)
+            objects[image, :used] = first + torch.randperm(count)[slot[:used] % count]
+            weights[image, :used] = count / used
         first += count
-    objects = torch.stack(rows).to(device, non_blocking=True)
-    return objects, objects < sum(counts)
+    objects, weights = (
+        part.to(targets.boxes.device, non_blocking=True) for part in (objects, weights)
+    )
+    # Empty slots copy one more row, which is a valid box of every kind.
+    boxes = F.pad(targets.boxes, (0, 0, 0, 1), value=0.5)[objects]
+    return Copies(boxes, F.pad(targets.classes, (0, 1))[objects], weights / targets.normaliser)
 
 
 def within_groups(sizes: Sequence[int], device: torch.device) -> Tensor:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
+from detectron2.utils import comm
 from torch import Tensor, nn
 
 from aerodet.config import choice, positive
@@ -86,7 +88,7 @@ class QueryDetector(nn.Module):
         """Return named losses in training, and otherwise each image's `instances`."""
         images, sizes = self.preprocess([item["image"] for item in batched_inputs])
         if self.training:
-            targets = self._targets([item["instances"] for item in batched_inputs])
+            targets = self._targets(batched_inputs)
             return self.losses(images, sizes, targets)
         best = self.select(self.detect(images, sizes))
         return [self._output(*parts) for parts in zip(batched_inputs, *best, strict=True)]
@@ -112,7 +114,9 @@ class QueryDetector(nn.Module):
         queries = (index // classes)[..., None].expand(-1, -1, boxes.shape[2])
         return boxes.gather(1, queries), best.sigmoid(), index % classes
 
-    def _targets(self, labels: Sequence[Instances]) -> Targets:
+    def _targets(self, batch: list[dict[str, Any]]) -> Targets:
+        """A batch that is one pass of a larger step gives the step's count as `step_objects`."""
+        labels = [item["instances"] for item in batch]
         for item in labels:
             if type(item.gt_boxes) is not self.box_type:
                 raise TypeError(
@@ -126,7 +130,11 @@ class QueryDetector(nn.Module):
             torch.arange(len(labels)).repeat_interleave(torch.tensor(counts)),
         )
         boxes, classes, images = (c.to(self.device, non_blocking=True) for c in columns)
-        return Targets(boxes, classes, images, counts)
+        total, processes = batch[0].get("step_objects", sum(counts)), comm.get_world_size()
+        total = torch.full((), float(total), device=self.device)
+        if processes > 1:
+            dist.all_reduce(total)
+        return Targets(boxes, classes, images, counts, total.clamp(min=1) / processes)
 
     def _output(
         self, item: dict[str, Any], boxes: Tensor, scores: Tensor, classes: Tensor

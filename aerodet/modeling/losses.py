@@ -78,22 +78,24 @@ class SetLoss:
         targets: Targets,
         matches: Matches,
         prefix: str = "loss",
-        normaliser: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Return the three weighted losses, summed over the stages."""
-        normaliser = targets.normaliser if normaliser is None else normaliser
+        weight = 1 / targets.normaliser
         stages = torch.arange(len(matches.queries), device=matches.queries.device)[:, None]
         place = stages, targets.images[matches.objects], matches.queries
         losses, overlap = self.box_losses(
-            predictions.boxes[place], targets.boxes[matches.objects], 1 / normaliser, prefix
+            predictions.boxes[place], targets.boxes[matches.objects], weight, prefix
         )
         wanted = torch.zeros_like(predictions.logits)
         wanted[*place, targets.classes[matches.objects]] = overlap if self.iou_aware else 1
-        return {f"{prefix}_cls": self.class_loss(predictions.logits, wanted) / normaliser} | losses
+        return {
+            f"{prefix}_cls": weight * self.class_losses(predictions.logits, wanted).sum()
+        } | losses
 
-    def class_loss(self, logits: Tensor, wanted: Tensor) -> Tensor:
+    def class_losses(self, logits: Tensor, wanted: Tensor) -> Tensor:
+        """Return each logit's weighted loss."""
         loss = quality_focal_loss if self.iou_aware else focal_loss
-        return self.loss_weights[0] * loss(logits, wanted).sum()
+        return self.loss_weights[0] * loss(logits, wanted)
 
     def box_losses(
         self, boxes: Tensor, truth: Tensor, weight: Tensor, prefix: str

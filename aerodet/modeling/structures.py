@@ -5,12 +5,9 @@ Shapes: S stages, B images, N queries, K classes, G objects in the whole batch, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
-from detectron2.utils import comm
 from torch import Tensor
 
 
@@ -40,25 +37,14 @@ class Targets:
         classes: (G,).
         images: (G,) the image that each object is in.
         counts: the number of objects in each image, known without waiting for the device.
+        normaliser: what summed losses are divided by: the objects of the whole step, per process.
     """
 
     boxes: Tensor
     classes: Tensor
     images: Tensor
     counts: list[int]
-
-    @cached_property
-    def normaliser(self) -> Tensor:
-        """What summed losses are divided by: the mean G of all processes."""
-        return mean_count(self.boxes.new_full((), len(self.boxes)))
-
-
-def mean_count(count: Tensor) -> Tensor:
-    """Return a count's mean over all processes, as if their joint batch held at least one."""
-    processes, total = comm.get_world_size(), count.float().clone()
-    if processes > 1:
-        dist.all_reduce(total)
-    return total.clamp(min=1) / processes
+    normaliser: Tensor
 
 
 class Matches(NamedTuple):

@@ -1,0 +1,79 @@
+"""Dense supervision of proposals, an option of ours for short schedules.
+
+One-to-one matching gives a proposal head one positive per object, which teaches it slowly. Here
+each object supervises its k nearest positions, and only local maxima become queries.
+Shapes: B images, L positions of the pyramid, K classes, G objects.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from aerodet.modeling.losses import SetLoss
+from aerodet.modeling.structures import Targets
+from aerodet.ops.pyramid import Layout, Pyramid
+
+# An object belongs to the level on which it is about this many strides wide.
+STRIDES_PER_OBJECT = 4
+# Taken off a logit to rank its position after all the wanted ones.
+_DEMOTION = 1e3
+
+
+def best_positions(
+    pyramid: Pyramid, logits: Tensor, usable: Tensor, count: int, peaks_only: bool
+) -> Tensor:
+    """Return the (B, count) positions with the best of the (B, L, K) logits, `usable` ones first."""
+    rank = logits.detach().amax(-1) - 2 * _DEMOTION * ~usable
+    if peaks_only:
+        levels = pyramid.split(rank[..., None])
+        around = torch.cat([F.max_pool2d(level, 3, 1, 1).flatten(1) for level in levels], 1)
+        rank = rank - _DEMOTION * (rank < around)
+    return rank.topk(min(count, rank.shape[1])).indices
+
+
+def nearest_positions(layout: Layout, boxes: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the `count` positions nearest to each box, on the level that suits its size.
+
+    A box starts with cx, cy, w, h in pixels. Also return the distances in strides, which are
+    infinite where the level has too few positions.
+    """
+    size = (boxes[..., 2:3] * boxes[..., 3:4]).sqrt()
+    level = (size / (STRIDES_PER_OBJECT * layout.strides)).log().abs().argmin(-1, keepdim=True)
+    centre, width = boxes[..., :2] / layout.strides[level], layout.widths[level]
+    limit = torch.cat([width, layout.heights[level]], -1)[..., None, :]
+    reach = int(count**0.5)
+    steps = torch.arange(-reach, reach + 1, device=boxes.device)
+    home = centre.floor().long()[..., None, :].clamp(min=0).minimum(limit - 1)
+    cells = home + torch.cartesian_prod(steps, steps)
+    exists = ((cells >= 0) & (cells < limit)).all(-1)
+    distance = (cells + 0.5 - centre[..., None, :]).norm(dim=-1).where(exists, torch.inf)
+    positions = (layout.starts[level] + cells[..., 1] * width + cells[..., 0]) * exists
+    distance, nearest = distance.topk(count, largest=False)
+    return positions.gather(-1, nearest), distance
+
+
+def dense_losses(
+    terms: SetLoss,
+    logits: Tensor,
+    boxes: Tensor,
+    positions: Tensor,
+    distances: Tensor,
+    targets: Targets,
+) -> dict[str, Tensor]:
+    """Supervise all (B, L, K) logits, and the `boxes` at each object's (G, k) `positions`."""
+    # A position that two objects want goes to the nearer one.
+    slots = targets.images[:, None] * logits.shape[1] + positions
+    nearest = distances.new_full((logits.shape[0] * logits.shape[1],), torch.inf)
+    nearest.scatter_reduce_(0, slots.flatten(), distances.flatten(), "amin")
+    owned = distances.isfinite() & (distances == nearest[slots])
+    count = positions.shape[1] * targets.normaliser
+
+    losses, overlap = terms.box_losses(
+        boxes, targets.boxes[:, None], owned / count, "loss_proposal"
+    )
+    quality = overlap * owned if terms.iou_aware else owned.float()
+    cells = slots * logits.shape[2] + targets.classes[:, None]
+    wanted = torch.zeros_like(logits).flatten()
+    wanted.scatter_reduce_(0, cells.flatten(), quality.flatten(), "amax")
+    class_loss = terms.class_losses(logits, wanted.view_as(logits)).sum() / count
+    return {"loss_proposal_cls": class_loss} | losses
