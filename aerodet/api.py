@@ -21,6 +21,7 @@ from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
 from igoformer import add_igoformer_config
+from qodetr import add_qodetr_config
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,8 @@ MODELS = {
     "igoformer": "igoformer/r50.yaml",
     "igoformer-small": "igoformer/small.yaml",
     "igoformer-tiny": "igoformer/tiny.yaml",
+    "qodetr": "qodetr/r50.yaml",
+    "qodetr-small": "qodetr/small.yaml",
 }
 
 # Otherwise iopath prints a traceback from its telemetry when Detectron2 first opens a file.
@@ -40,6 +43,7 @@ def default_config() -> CfgNode:
     """Return Detectron2's config with the keys of aerodet and its models."""
     cfg = get_cfg()
     add_igoformer_config(cfg)
+    add_qodetr_config(cfg)
     return cfg
 
 

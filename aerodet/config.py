@@ -30,6 +30,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.MODEL.FAST_PATH = True
     # "bf16", "fp32", or "auto": bf16 on the fast path where the hardware has it.
     cfg.MODEL.PRECISION = "auto"
+    # Whether the model takes and gives rotated boxes, or upright ones.
+    cfg.MODEL.ORIENTED = True
     # Training sets this from the data set.
     cfg.MODEL.NUM_CLASSES = 15
     # The most objects that one pass over a tile can find.

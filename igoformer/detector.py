@@ -58,11 +58,7 @@ class IGOFormer(QueryDetector):
             "noisy_queries": cfg.MODEL.IGOFORMER.NOISY_QUERIES,
         }
 
-    def detect(self, images: Tensor, sizes: Tensor) -> Predictions:
-        return self.all_stages(images, sizes).stages(-1)
-
     def all_stages(self, images: Tensor, sizes: Tensor) -> Predictions:
-        """Return what each decoding stage predicts, (S, B, N, ...)."""
         with self.autocast():
             pyramid, proposals = self._propose(images, sizes)
             return self.decoder(pyramid, proposals.queries, proposals.predictions.boxes)

@@ -19,7 +19,7 @@ def _parse_bands(_: click.Context, __: click.Parameter, text: str | None) -> tup
 model = click.option(
     "--model",
     metavar="NAME_OR_YAML",
-    help="igoformer, igoformer-small, igoformer-tiny or a config file.",
+    help="igoformer, igoformer-small, igoformer-tiny, qodetr, qodetr-small or a config file.",
 )
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the best present]")
 batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.structures import BoxMode, Instances, RotatedBoxes
+from detectron2.structures import Boxes, BoxMode, Instances, RotatedBoxes
 
 from aerodet.errors import AerodetError
 from aerodet.formats import dota
 from aerodet.formats.records import LabelledImage, Split, checked
-from aerodet.geometry.boxes import boxes_to_corners, envelopes_to_corners
+from aerodet.geometry.boxes import boxes_to_corners, envelopes, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import Raster
 
@@ -104,12 +104,19 @@ def _annotation_corners(annotation: Record) -> Any:
     return envelopes_to_corners(BoxMode.convert(box, mode, BoxMode.XYXY_ABS))[0]
 
 
-def to_instances(objects: Objects, classes: Sequence[str], size: tuple[int, int]) -> Instances:
-    """Return labels as a model takes them. `size` is the image's height and width."""
+def to_instances(
+    objects: Objects, classes: Sequence[str], size: tuple[int, int], oriented: bool = True
+) -> Instances:
+    """Return labels as rotated or as enclosing upright boxes. `size` is (height, width)."""
+    if oriented:
+        boxes = RotatedBoxes(torch.from_numpy(objects.boxes))
+    else:
+        boxes = Boxes(torch.from_numpy(envelopes(objects.corners)))
+        boxes.clip(size)
     index = {name: number for number, name in enumerate(classes)}
     return Instances(
         size,
-        gt_boxes=RotatedBoxes(torch.from_numpy(objects.boxes)),
+        gt_boxes=boxes,
         gt_classes=torch.tensor([index[name] for name in objects.classes], dtype=torch.int64),
     )
 

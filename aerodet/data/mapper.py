@@ -33,7 +33,7 @@ def to_tensor(pixels: Pixels) -> torch.Tensor:
 
 
 class TileMapper:
-    """Reads a tile, applies any of Detectron2's augmentations and returns rotated `instances`."""
+    """Reads a tile, applies any of Detectron2's augmentations and returns its `instances`."""
 
     @configurable
     def __init__(
@@ -41,16 +41,19 @@ class TileMapper:
         *,
         classes: Sequence[str],
         augmentations: Sequence[T.Augmentation | T.Transform] = (),
+        oriented: bool = True,
         cut_objects: str = "clip",
         reading: dict[str, Any] | None = None,
     ) -> None:
         self.classes, self.cut_objects, self.reading = classes, cut_objects, reading or {}
+        self.oriented = oriented
         self.augmentations = [T.AugmentationList([step]) for step in augmentations]
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         return {
             "augmentations": build_augmentations(cfg),
+            "oriented": cfg.MODEL.ORIENTED,
             "cut_objects": choice("TILES.CUT_OBJECTS", cfg.TILES.CUT_OBJECTS, RULES),
             "reading": raster_options(cfg),
         }
@@ -59,7 +62,9 @@ class TileMapper:
         with Raster(tile.file_name, **self.reading) as raster:
             pixels = raster.read(tile.window)
         pixels, objects = self.augment(pixels, tile.objects)
-        instances = to_instances(objects, self.classes, (pixels.shape[0], pixels.shape[1]))
+        instances = to_instances(
+            objects, self.classes, (pixels.shape[0], pixels.shape[1]), self.oriented
+        )
         return {"file_name": tile.file_name, "image": to_tensor(pixels), "instances": instances}
 
     def augment(self, pixels: Pixels, objects: Objects) -> tuple[Pixels, Objects]:

@@ -22,7 +22,7 @@ _DEMOTION = 1e3
 def best_positions(
     pyramid: Pyramid, logits: Tensor, usable: Tensor, count: int, peaks_only: bool
 ) -> Tensor:
-    """Return the (B, count) positions with the best of the (B, L, K) logits, `usable` ones first."""
+    """Return the (B, count) positions with the best (B, L, K) logits, `usable` ones first."""
     rank = logits.detach().amax(-1) - 2 * _DEMOTION * ~usable
     if peaks_only:
         levels = pyramid.split(rank[..., None])

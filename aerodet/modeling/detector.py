@@ -28,7 +28,7 @@ def padded(length: int) -> int:
 
 
 class QueryDetector(nn.Module):
-    """Runs a subclass's `detect` and `losses`, which see only tensors, as a Detectron2 model.
+    """Runs a subclass's `all_stages` and `losses`, which see only tensors, as a Detectron2 model.
 
     Both get normalised `images` (B, 3, H, W), padded at the right and bottom, and each image's own
     `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's `box_type`.
@@ -63,8 +63,8 @@ class QueryDetector(nn.Module):
             "precision": choice("MODEL.PRECISION", cfg.MODEL.PRECISION, ("auto", "bf16", "fp32")),
         }
 
-    def detect(self, images: Tensor, sizes: Tensor) -> Predictions:
-        """Return the last stage's predictions."""
+    def all_stages(self, images: Tensor, sizes: Tensor) -> Predictions:
+        """Return what each stage of the decoder predicts, (S, B, N, ...)."""
         raise NotImplementedError
 
     def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
@@ -90,7 +90,7 @@ class QueryDetector(nn.Module):
         if self.training:
             targets = self._targets(batched_inputs)
             return self.losses(images, sizes, targets)
-        best = self.select(self.detect(images, sizes))
+        best = self.select(self.all_stages(images, sizes).stages(-1))
         return [self._output(*parts) for parts in zip(batched_inputs, *best, strict=True)]
 
     def preprocess(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

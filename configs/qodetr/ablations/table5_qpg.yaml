@@ -1,0 +1,8 @@
+# Table 5, DeformDETR-QPG-BBR.
+_BASE_: ../r50_dior_12ep.yaml
+VERSION: 2
+MODEL:
+  QODETR:
+    QUERY_PROPOSAL_GENERATION: True
+    GROUP_DENOISING: False
+    CASCADE_REFINEMENT: False

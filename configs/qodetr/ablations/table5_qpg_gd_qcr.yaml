@@ -1,0 +1,8 @@
+# Table 5, QO-DETR.
+_BASE_: ../r50_dior_12ep.yaml
+VERSION: 2
+MODEL:
+  QODETR:
+    QUERY_PROPOSAL_GENERATION: True
+    GROUP_DENOISING: True
+    CASCADE_REFINEMENT: True

@@ -1,0 +1,6 @@
+# With ResNet-101.
+_BASE_: r50_aitod_12ep.yaml
+VERSION: 2
+MODEL:
+  TIMM:
+    NAME: resnet101.tv_in1k

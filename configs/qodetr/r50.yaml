@@ -1,0 +1,26 @@
+# `qodetr`: the paper's model and optimiser, for your own data.
+VERSION: 2
+MODEL:
+  META_ARCHITECTURE: QODETR
+  ORIENTED: False
+  NUM_QUERIES: 900
+  BACKBONE:
+    NAME: build_timm_backbone
+    FREEZE_AT: 2
+  TIMM:
+    NAME: resnet50.tv_in1k
+TILES:
+  SIZE: 800
+  OVERLAP: 160
+SOLVER:
+  IMS_PER_BATCH: 16
+  IMS_PER_PASS: 4
+  BASE_LR: 0.0001
+  BACKBONE_LR_FACTOR: 0.1
+  WEIGHT_DECAY: 0.0001
+  CLIP_NORM: 0.1
+  WARMUP_ITERS: 0
+  EPOCHS: 36
+  DECAY_AT: [0.8333333333]  # after 30 epochs
+TEST:
+  DETECTIONS_PER_IMAGE: 900

@@ -1,0 +1,83 @@
+"""Multi-scale deformable attention. Shapes: B images, Q queries, L positions, C channels."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.config import CfgNode, configurable
+from torch import Tensor, nn
+
+from aerodet.config import positive
+from aerodet.errors import AerodetError
+from aerodet.modeling.layers import xavier, zeroed
+from aerodet.ops.deformable import sample_gather, sample_plain
+from aerodet.ops.pyramid import Pyramid
+
+LEVELS = 4
+
+
+class Memory(NamedTuple):
+    """What attention reads: the (B, L, C) `tokens` of a `pyramid`.
+
+    `inside` (B, L) is false for padding. `canvas` (B, 1, 2) is the width and height, in pixels,
+    that each image's coordinates are shares of.
+    """
+
+    pyramid: Pyramid
+    tokens: Tensor
+    inside: Tensor
+    canvas: Tensor
+
+
+class DeformableAttention(nn.Module):
+    """Each head reads a few points per level around the query's place. With residual and norm."""
+
+    @configurable
+    def __init__(self, *, channels: int, heads: int, points: int, fast_path: bool = True) -> None:
+        super().__init__()
+        if heads < 1 or channels % heads:
+            raise AerodetError(f"{channels} channels cannot be shared among {heads} heads.")
+        self.heads, self.points = heads, points
+        self.sample = sample_gather if fast_path else sample_plain
+        self.value, self.output = nn.Linear(channels, channels), nn.Linear(channels, channels)
+        xavier(self)
+        self.offsets = zeroed(nn.Linear(channels, 2 * heads * LEVELS * points))
+        self.weights = zeroed(nn.Linear(channels, heads * LEVELS * points))
+        self.norm = nn.LayerNorm(channels)
+
+        # Each head starts by looking its own way, with its points 1, 2, ... units out.
+        angles = torch.arange(heads) * (2 * math.pi / heads)
+        ways = torch.stack([angles.cos(), angles.sin()])
+        reach = torch.arange(1, points + 1).repeat(LEVELS)
+        with torch.no_grad():
+            self.offsets.bias.copy_(((ways / ways.abs().amax(0))[..., None] * reach).flatten())
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        model = cfg.MODEL.QODETR
+        return {
+            "channels": model.CHANNELS,
+            "heads": model.NUM_HEADS,
+            "points": positive("MODEL.QODETR.NUM_POINTS", model.NUM_POINTS),
+            "fast_path": cfg.MODEL.FAST_PATH,
+        }
+
+    def forward(self, queries: Tensor, position: Tensor, places: Tensor, memory: Memory) -> Tensor:
+        """Refine (B, Q, C) queries, whose `position` embedding helps to decide where they look.
+
+        `places` are in pixels: (..., Q, 2) points, around which offsets count in each level's
+        cells, or (B, Q, 4) boxes, where the outermost points start on the box's edge.
+        """
+        placed = queries + position
+        weights = self.weights(placed).unflatten(-1, (self.heads, -1)).float().softmax(-1)
+        offsets = self.offsets(placed).unflatten(-1, (2, self.heads, -1))
+        places = places[..., None, None]
+        if places.shape[-3] == 2:
+            unit = memory.pyramid.layout.strides.repeat_interleave(self.points).float()
+        else:
+            unit = places[..., 2:, :, :] / (2 * self.points)
+        x, y = (places[..., :2, :, :] + offsets * unit).unbind(2)
+        values = (self.value(memory.tokens) * memory.inside[..., None]).unflatten(
+            -1, (self.heads, -1)
+        )
+        return self.norm(queries + self.output(self.sample(memory.pyramid, values, x, y, weights)))

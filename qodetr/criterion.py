@@ -1,0 +1,67 @@
+"""QO-DETR's label assignment and losses (Section 4.2)."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from torch import Tensor
+
+from aerodet.modeling.losses import SetLoss
+from aerodet.modeling.matching import match
+from aerodet.modeling.structures import Predictions, Targets
+from qodetr.boxes import generalised_iou, l1_distance
+from qodetr.denoising import NoisyQueries
+
+
+def as_seen_by(logits: Tensor, targets: Targets) -> Targets:
+    """Return the targets for a head: to one with a single logit, every object is foreground."""
+    return targets if logits.shape[-1] > 1 else replace(targets, classes=0 * targets.classes)
+
+
+class Criterion:
+    """Focal, L1 and GIoU losses on every decoder layer, the proposals and the denoising groups."""
+
+    @configurable
+    def __init__(self, *, terms: SetLoss) -> None:
+        self.terms = terms
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        model = cfg.MODEL.QODETR
+        terms = SetLoss(
+            distance=l1_distance,
+            overlap=generalised_iou,
+            cost_weights=(model.CLASS_COST, model.BOX_WEIGHT, model.IOU_WEIGHT),
+            loss_weights=(model.CLASS_WEIGHT, model.BOX_WEIGHT, model.IOU_WEIGHT),
+            iou_aware=model.IOU_AWARE,
+        )
+        return {"terms": terms}
+
+    def matched_losses(
+        self, layers: Predictions, proposals: Predictions | None, targets: Targets
+    ) -> dict[str, Tensor]:
+        """Match each decoder layer by itself, and the (1, B, N) proposals if they are given."""
+        heads = [("loss", layers, targets)]
+        if proposals is not None:
+            heads.append(("loss_proposal", proposals, as_seen_by(proposals.logits, targets)))
+        costs = torch.cat([self.terms.costs(found, wanted).sum(0) for _, found, wanted in heads])
+        matches, count = match(costs, targets.counts).to(costs.device), len(layers.boxes)
+        losses = {}
+        for (prefix, found, wanted), own in zip(
+            heads, (slice(count), slice(count, None)), strict=False
+        ):
+            losses |= self.terms.losses(found, wanted, matches.stages(own), prefix)
+        return losses
+
+    def denoising_losses(self, layers: Predictions, noisy: NoisyQueries) -> dict[str, Tensor]:
+        """Positives are to give back their object's box and class, negatives no class at all."""
+        truth, logits = noisy.truth, layers.logits
+        losses, overlap = self.terms.box_losses(
+            layers.boxes, truth.boxes, truth.weights * noisy.positive, "loss_denoising"
+        )
+        quality = (overlap if self.terms.iou_aware else 1.0) * noisy.positive
+        is_class = truth.classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)
+        wanted = (is_class * quality[..., None]).expand_as(logits)
+        class_loss = (self.terms.class_losses(logits, wanted).sum(-1) * truth.weights).sum()
+        return {"loss_denoising_cls": class_loss} | losses

@@ -1,0 +1,97 @@
+"""Group Denoising (Section 3.2, Eq. 1).
+
+Shapes: B images, P groups, M objects per group, N matching queries. The n = P * 2 * M denoising
+queries are ordered by group, then positives before negatives.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from detectron2.config import CfgNode, configurable
+from torch import Tensor, nn
+
+from aerodet.config import positive
+from aerodet.modeling.denoising import Copies, copy_objects, within_groups
+from aerodet.modeling.layers import ClassLayer
+from aerodet.modeling.structures import Targets
+from qodetr.boxes import from_corners, to_corners, to_logits
+
+
+class ClassEmbedding(nn.Embedding, ClassLayer):
+    """The content of a denoising query of each class."""
+
+
+class NoisyQueries(NamedTuple):
+    """`content` (B, n, C) and `anchors` (B, n, 4) as logits, and what they should become.
+
+    `positive` (n,) marks the queries that are to reconstruct their object; the others are to find
+    none. `allowed` (n + N, n + N) is the opposite of Eq. 1's mask.
+    """
+
+    content: Tensor
+    anchors: Tensor
+    truth: Copies
+    positive: Tensor
+    allowed: Tensor
+
+
+class GroupDenoising(nn.Module):
+    """Makes at most 2 * `budget` queries per image, however many objects it has.
+
+    The batch's fullest image sets M, and so how many groups the budget pays for. An image with more
+    objects than the budget gives a random sample of them.
+    """
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        channels: int,
+        classes: int,
+        budget: int = 100,
+        positive_noise: float = 1.0,
+        negative_noise: float = 2.0,
+        class_noise: float = 0.25,
+    ) -> None:
+        super().__init__()
+        self.budget, self.class_noise = budget, class_noise
+        self.positive_noise, self.negative_noise = positive_noise, negative_noise
+        self.embedding = ClassEmbedding(classes, channels)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        noise = cfg.MODEL.QODETR.DENOISING
+        return {
+            "channels": cfg.MODEL.QODETR.CHANNELS,
+            "classes": cfg.MODEL.NUM_CLASSES,
+            "budget": positive("MODEL.QODETR.DENOISING.BUDGET", noise.BUDGET),
+            "positive_noise": noise.POSITIVE_NOISE,
+            "negative_noise": noise.NEGATIVE_NOISE,
+            "class_noise": noise.CLASS_NOISE,
+        }
+
+    def forward(self, targets: Targets, matching_queries: int) -> NoisyQueries:
+        size = min(max(1, *targets.counts), self.budget)  # M
+        groups, device = self.budget // size, targets.boxes.device  # P
+        once = copy_objects(targets, size, repeat=False)
+        slots = torch.arange(2 * groups * size, device=device)
+        truth = Copies(*(part[:, slots % size] for part in once))
+        positive = slots // size % 2 == 0
+
+        redrawn = torch.rand(truth.classes.shape, device=device) < self.class_noise
+        drawn = torch.randint_like(truth.classes, self.embedding.num_embeddings)
+        content = self.embedding(torch.where(redrawn, drawn, truth.classes))
+        anchors = to_logits(self.add_noise(truth.boxes, positive))
+
+        allowed = within_groups([2 * size] * groups + [matching_queries], device)
+        allowed[:, len(slots) :] = True
+        truth = truth._replace(weights=truth.weights / groups)
+        return NoisyQueries(content, anchors, truth, positive, allowed)
+
+    def add_noise(self, boxes: Tensor, positive: Tensor) -> Tensor:
+        """Move each edge by under λ1 half-sides for a positive, by λ1 to λ2 for a negative."""
+        draw, inner, outer = torch.rand_like(boxes), self.positive_noise, self.negative_noise
+        amount = torch.where(positive[:, None], draw * inner, inner + draw * (outer - inner))
+        sign = 2 * torch.randint_like(boxes, 2) - 1
+        half_sides = torch.cat([boxes[..., 2:], boxes[..., 2:]], -1) / 2
+        return from_corners((to_corners(boxes) + sign * amount * half_sides).clamp(0, 1))

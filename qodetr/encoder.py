@@ -1,0 +1,106 @@
+"""From the backbone's conv3 to conv5 to four levels of encoded tokens.
+
+Shapes: B images, L positions, C channels. Padding reaches no real token, not even by a norm.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode, configurable
+from detectron2.layers import ShapeSpec
+from torch import Tensor, nn
+
+from aerodet.config import positive
+from aerodet.errors import AerodetError
+from aerodet.modeling.layers import FeedForward, sine_embedding, xavier
+from aerodet.ops.pyramid import Pyramid
+from qodetr.attention import LEVELS, DeformableAttention, Memory
+
+_IN_FEATURES = ("res3", "res4", "res5")
+_NORM_GROUPS = 32
+
+
+class MaskedGroupNorm(nn.GroupNorm):
+    """GroupNorm of (B, L, C) tokens, whose statistics leave out the padding."""
+
+    def forward(self, tokens: Tensor, inside: Tensor) -> Tensor:  # type: ignore[override]
+        share = (inside / inside.sum(1, keepdim=True))[..., None]
+
+        def group_means(values: Tensor) -> Tensor:
+            means = (values * share).sum(1, keepdim=True).unflatten(-1, (self.num_groups, -1))
+            return means.mean(-1, keepdim=True).expand_as(means).flatten(2)
+
+        centred = tokens - group_means(tokens)
+        return centred * (self.weight * (group_means(centred**2) + self.eps).rsqrt()) + self.bias
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, attention: DeformableAttention, feed_forward: FeedForward) -> None:
+        super().__init__()
+        self.attention, self.feed_forward = attention, feed_forward
+        xavier(feed_forward)
+
+    def forward(self, memory: Memory, position: Tensor) -> Memory:
+        tokens = self.attention(memory.tokens, position, memory.pyramid.layout.centres, memory)
+        return memory._replace(tokens=self.feed_forward(tokens))
+
+
+class Encoder(nn.Module):
+    """Projects three maps to C channels, adds a fourth from the last, and runs the layers."""
+
+    @configurable
+    def __init__(
+        self,
+        *,
+        inputs: Sequence[ShapeSpec],
+        channels: int,
+        canvas: int,
+        layers: Sequence[EncoderLayer],
+    ) -> None:
+        super().__init__()
+        if channels < 1 or channels % _NORM_GROUPS:
+            raise AerodetError(f"MODEL.QODETR.CHANNELS must be a multiple of {_NORM_GROUPS}.")
+        self.canvas = canvas
+        self.strides = [*(shape.stride for shape in inputs), 2 * inputs[-1].stride]
+        self.projections = nn.ModuleList(nn.Conv2d(s.channels, channels, 1) for s in inputs)
+        self.extra_level = nn.Conv2d(inputs[-1].channels, channels, 3, stride=2, padding=1)
+        self.norms = nn.ModuleList(MaskedGroupNorm(_NORM_GROUPS, channels) for _ in range(LEVELS))
+        xavier(self)
+        self.level_embedding = nn.Parameter(torch.randn(LEVELS, channels))
+        self.layers = nn.ModuleList(layers)
+
+    @classmethod
+    def from_config(cls, cfg: CfgNode, shapes: dict[str, ShapeSpec]) -> dict[str, Any]:
+        model = cfg.MODEL.QODETR
+        return {
+            "inputs": [shapes[name] for name in _IN_FEATURES],
+            "channels": model.CHANNELS,
+            "canvas": positive("MODEL.QODETR.CANVAS", model.CANVAS),
+            "layers": [
+                EncoderLayer(DeformableAttention(cfg), FeedForward(model.CHANNELS, model.FFN_DIM))
+                for _ in range(positive("MODEL.QODETR.ENCODER_LAYERS", model.ENCODER_LAYERS))
+            ],
+        }
+
+    def forward(self, features: dict[str, Tensor], sizes: Tensor) -> Memory:
+        """Encode the backbone's maps of images whose own `sizes` are (B, 2) widths and heights."""
+        maps = [features[name] for name in _IN_FEATURES]
+        top = Pyramid(maps[-1:], self.strides[-2:-1])
+        (real,) = top.split(top.inside(sizes)[..., None])
+        levels = [project(level) for project, level in zip(self.projections, maps, strict=True)]
+        pyramid = Pyramid([*levels, self.extra_level(maps[-1] * real)], self.strides)
+
+        inside, counts = pyramid.inside(sizes), [h * w for h, w in pyramid.shapes]
+        parts = zip(
+            self.norms, pyramid.table.split(counts, 1), inside.split(counts, 1), strict=True
+        )
+        tokens = torch.cat([norm(level, own) for norm, level, own in parts], 1)
+        memory = Memory(pyramid, tokens, inside, sizes.clamp(min=self.canvas)[:, None])
+
+        width = tokens.shape[-1] // 2
+        position = sine_embedding(pyramid.layout.centres / memory.canvas, width, temperature=20)
+        position = position + self.level_embedding[pyramid.layout.levels]
+        for layer in self.layers:
+            memory = layer(memory, position)
+        return memory
