@@ -4,7 +4,6 @@ import ast
 import difflib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -145,14 +144,27 @@ def set_key(cfg: CfgNode, key: str, value: Any) -> None:
         close = difflib.get_close_matches(key.upper(), [name for name, _ in flatten(cfg)], 1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise AerodetError(f"'{key}' is not a config key.{hint}")
-    kind = type(node[leaf])
+    try:
+        node[leaf] = _like(node[leaf], value)
+    except (TypeError, ValueError, SyntaxError, yaml.YAMLError):
+        raise AerodetError(f"{key} takes a value like {node[leaf]!r}, not {value!r}.") from None
+
+
+def _like(default: Any, value: Any) -> Any:
+    """Return `value`, parsed if it is text, as the type of `default`."""
+    if isinstance(default, list | tuple):
+        if isinstance(value, str):  # (1, 2), [a, b], 1,2 or a
+            value = yaml.safe_load(f"[{value.strip('()[] ')}]")
+        items = value if isinstance(value, list | tuple) else [value]
+        if default and isinstance(default[0], float):
+            items = [_like(0.0, item) for item in items]
+        return type(default)(items)
+    kind = type(default)
     if isinstance(value, str) and kind is not str:
-        with suppress(ValueError, SyntaxError):
-            value = ast.literal_eval(value.capitalize() if kind is bool else value)
-    accepted = {str: (str, int, float), float: (int, float), list: (list, tuple)}
-    if type(value) not in accepted.get(list if kind is tuple else kind, (kind,)):
-        raise AerodetError(f"{key} takes a value like {node[leaf]!r}, not {value!r}.")
-    node[leaf] = kind(value)
+        value = ast.literal_eval(value.capitalize() if kind is bool else value)
+    if type(value) not in {str: (str, int, float), float: (int, float)}.get(kind, (kind,)):
+        raise TypeError(value)
+    return kind(value)
 
 
 def flatten(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -26,3 +26,23 @@ def aerodet_command():
         return result.output
 
     return run
+
+
+@pytest.fixture
+def events():
+    """The event storage that Detectron2 models log to while they train."""
+    from detectron2.utils.events import EventStorage
+
+    with EventStorage() as storage:
+        yield storage
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A small generated data set, with scenes of 128 px."""
+    from aerodet.data.generated import write_scenes
+
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(folder / "train", 4, seed=1, size=128, count=5)
+    write_scenes(folder / "val", 2, seed=2, size=128, count=5)
+    return folder

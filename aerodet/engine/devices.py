@@ -1,9 +1,13 @@
-"""Putting a model on its device."""
+"""Putting a model on its device, and a process in its group."""
 
 import ctypes
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 from detectron2 import modeling
 from detectron2.config import CfgNode
 from torch import nn
@@ -30,6 +34,21 @@ def build_model(cfg: CfgNode) -> nn.Module:
     if name == "cpu":
         _reuse_freed_memory()
     return modeling.build_model(cfg)
+
+
+@contextmanager
+def torchrun_group() -> Iterator[None]:
+    """Join the other processes if `torchrun` started this one; otherwise do nothing."""
+    if not dist.is_torchelastic_launched():
+        yield
+        return
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
 
 
 def _reuse_freed_memory() -> None:

@@ -6,7 +6,10 @@ from detectron2.data.samplers import InferenceSampler
 from detectron2.evaluation import inference_context
 
 from aerodet.engine.predictor import Predictor, Progress, quietly
+from aerodet.engine.run_folder import RunFolder
+from aerodet.errors import AerodetError
 from aerodet.evaluation.evaluator import SceneEvaluator
+from aerodet.evaluation.report import Report
 
 
 def build_evaluator(
@@ -36,3 +39,14 @@ def run_evaluator(
         for tile, output in predictor.run_tiles(images, progress):
             evaluator.process([tile], [output])
     return evaluator.evaluate()
+
+
+def score_datasets(predictor: Predictor, folder: RunFolder) -> dict[str, Report]:
+    """Predict DATASETS.TEST into a run's folder, and return the scores of those with labels."""
+    names = predictor.cfg.DATASETS.TEST
+    if not names:
+        raise AerodetError("DATASETS.TEST names no data set.")
+    evaluators = [build_evaluator(predictor, n, output_dir=folder.results(n)) for n in names]
+    for evaluator in evaluators:
+        run_evaluator(predictor, evaluator)
+    return {n: part.report for n, part in zip(names, evaluators, strict=True) if part.report}

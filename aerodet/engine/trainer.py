@@ -11,10 +11,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
-from detectron2.engine import HookBase, TrainerBase, create_ddp_model, hooks
+from detectron2.engine import HookBase, TrainerBase, hooks
 from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from aerodet.data.catalog import Record
 from aerodet.data.cutting import Tile
@@ -89,8 +90,9 @@ class Trainer(TrainerBase):
         self.scheduler = solver.build_scheduler(cfg, self.optimizer, self.start_iter)
         mapper = self.build_mapper(cfg, self.classes)
         self._batches = training_batches(cfg, self.tiles, mapper, self.start_iter)
-        on_cpu: dict[str, Any] = {"device_ids": None} if cfg.MODEL.DEVICE == "cpu" else {}
-        self._parallel_model = create_ddp_model(self.model, broadcast_buffers=False, **on_cpu)
+        self._parallel_model: Any = self.model
+        if comm.get_world_size() > 1:
+            self._parallel_model = DistributedDataParallel(self.model, broadcast_buffers=False)
 
         self.predictor = Predictor(cfg, self.model, self.classes)
         self.evaluators = {

@@ -1,5 +1,7 @@
 """timm's networks as Detectron2 backbones."""
 
+import inspect
+import textwrap
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -52,24 +54,38 @@ def _fold_norms(resnet: nn.Module) -> None:
                 setattr(parent, norm_name, folded)
 
 
+def _check_weights(name: str, path: str) -> None:
+    """Refuse a file that does not fit. timm would load what matches and leave the rest random."""
+    whole = timm.create_model(name, num_classes=0)
+    state = timm.models.load_state_dict(path)
+    if rename := getattr(inspect.getmodule(whole), "checkpoint_filter_fn", None):
+        state = rename(state, whole)
+    missing, extra = whole.load_state_dict(state, strict=False)
+    extra = [key for key in extra if not key.startswith(whole.pretrained_cfg["classifier"])]
+    if missing or extra:
+        raise ValueError(f"it lacks {missing[0]}." if missing else f"it also has {extra[0]}.")
+
+
 def _create(name: str, weights: str) -> nn.Module:
     if ":" in name or not timm.is_model(name):
         raise AerodetError(f"MODEL.TIMM.NAME: timm has no model '{name}'.")
+    from_file = weights not in ("", "pretrained")
+    if from_file and not Path(weights).is_file():
+        raise AerodetError(f"MODEL.TIMM.WEIGHTS: {weights}: no such file.")
     options: dict[str, Any] = {"features_only": True, "out_indices": (-4, -3, -2, -1)}
     if name.startswith("swin_"):
         # Take images of any size, and shift the windows of the last stage as of the others.
         options |= {"strict_img_size": False, "always_partition": True}
-    if weights not in ("", "pretrained"):
-        if not Path(weights).is_file():
-            raise AerodetError(f"MODEL.TIMM.WEIGHTS: {weights}: no such file.")
-        options["pretrained_cfg_overlay"] = {"file": weights}
     try:
+        if from_file:
+            _check_weights(name, weights)
+            options["pretrained_cfg_overlay"] = {"file": weights}
         return timm.create_model(name, pretrained=bool(weights), **options)
     except Exception as error:  # timm passes on whatever the hub or a file's reader raised
-        cause = " ".join(str(error).split())[:300]
         raise AerodetError(
-            f"Could not build the backbone {name} with the weights '{weights}': {cause} ... "
-            "Set MODEL.TIMM.WEIGHTS to a file with this backbone's weights, or to '' for random."
+            f"Could not build the backbone {name} with the weights '{weights}': "
+            f"{textwrap.shorten(str(error), 300)} Set MODEL.TIMM.WEIGHTS to a file with this "
+            "backbone's weights, or to '' for random ones."
         ) from None
 
 

@@ -15,20 +15,25 @@ from aerodet.ops.pyramid import Layout, Pyramid
 
 # An object belongs to the level on which it is about this many strides wide.
 STRIDES_PER_OBJECT = 4
-# Taken off a logit to rank its position after all the wanted ones.
-_DEMOTION = 1e3
+_STEPS_PER_LOGIT = 1024
+# Taken off a position's rank to put it after all the wanted ones.
+_DEMOTION = 1e6
 
 
 def best_positions(
     pyramid: Pyramid, logits: Tensor, usable: Tensor, count: int, peaks_only: bool
 ) -> Tensor:
     """Return the (B, count) positions with the best (B, L, K) logits, `usable` ones first."""
-    rank = logits.detach().amax(-1) - 2 * _DEMOTION * ~usable
+    # Over flat ground many logits differ only by rounding. Counting them in coarse steps, and
+    # taking the earlier of equal ones, makes every device and runtime choose alike.
+    rank = (logits.detach().amax(-1) * _STEPS_PER_LOGIT).round() - 2 * _DEMOTION * ~usable
     if peaks_only:
         levels = pyramid.split(rank[..., None])
         around = torch.cat([F.max_pool2d(level, 3, 1, 1).flatten(1) for level in levels], 1)
         rank = rank - _DEMOTION * (rank < around)
-    return rank.topk(min(count, rank.shape[1])).indices
+    length = rank.shape[1]
+    order = rank.long() * length - torch.arange(length, device=rank.device)
+    return order.topk(min(count, length)).indices
 
 
 def nearest_positions(layout: Layout, boxes: Tensor, count: int) -> tuple[Tensor, Tensor]:

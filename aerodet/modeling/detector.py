@@ -142,7 +142,7 @@ class QueryDetector(nn.Module):
         """By Detectron2's convention, boxes refer to the input's `height` and `width` if given."""
         seen = tuple(item["image"].shape[1:])
         size = item.get("height", seen[0]), item.get("width", seen[1])
-        found = self.box_type(boxes)
+        found = self.box_type(boxes if size == seen else boxes.clone())
         if size != seen:
             found.scale(size[1] / seen[1], size[0] / seen[0])
         return {"instances": Instances(size, pred_boxes=found, scores=scores, pred_classes=classes)}

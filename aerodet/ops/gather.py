@@ -3,7 +3,7 @@
 Shapes: the table is (R, C); `index` and `weight` are (P, K); the result is (P, C).
 """
 
-from functools import cache
+from functools import cache, reduce
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -71,5 +71,9 @@ def gather(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
 
     Every index must be a row of the table. Gradients flow to the table and to the weights.
     """
+    if torch.compiler.is_exporting():
+        # Standard ONNX has no such operator. Tap by tap, memory stays that of the result.
+        taps = zip(index.unbind(1), weight.unbind(1), strict=True)
+        return reduce(torch.add, (table.index_select(0, rows) * w[:, None] for rows, w in taps))
     inputs = (tensor.contiguous() for tensor in (table, index, weight))
     return Gather.apply(*inputs, _kernels(table.device))

@@ -10,6 +10,8 @@ from typing import Self
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
+from PIL import ExifTags, Image
+from PIL.PngImagePlugin import PngImageFile
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
@@ -30,6 +32,12 @@ _ORIENTATIONS = {
     "6": (True, True, False),
     "7": (True, True, True),
     "8": (True, False, True),
+}
+_GDAL_SETTINGS = {
+    # Listing a folder of thousands of images would cost more than decoding one of them.
+    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
+    # This shortcut returns stale memory, and no error, for a file that was cut short.
+    "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",
 }
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
@@ -60,7 +68,7 @@ class Raster:
         with self._reading(), warnings.catch_warnings():
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
             self._file = rasterio.open(self.path)
-            orientation = self._file.tags().get("EXIF_Orientation", "1").strip()
+            orientation = self._exif_orientation()
         self._transposed, self._mirror_x, self._mirror_y = _ORIENTATIONS.get(
             orientation, (False, False, False)
         )
@@ -89,13 +97,21 @@ class Raster:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        # Listing a folder of thousands of images would cost more than decoding one of them.
-        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN=True):
+        with rasterio.Env(**_GDAL_SETTINGS):
             try:
                 yield
-            except RasterioError as error:
+            except (RasterioError, SyntaxError) as error:
                 cause = error.__cause__ or error
                 raise AerodetError(f"{self.path}: cannot be read as an image: {cause}") from None
+
+    def _exif_orientation(self) -> str:
+        """A TIFF's orientation tag is ignored, as by every GIS: georeferences do not heed it."""
+        if self._file.driver != "PNG":
+            return self._file.tags().get("EXIF_Orientation", "1").strip()
+        exif = Image.Exif()
+        with PngImageFile(self.path) as header:  # GDAL does not read a PNG's EXIF
+            exif.load(header.info.get("exif", b""))
+        return str(exif.get(ExifTags.Base.Orientation))
 
     def _choose_bands(self, bands: list[int]) -> list[int]:
         file = self._file

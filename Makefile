@@ -1,0 +1,35 @@
+# Every target first builds what it needs in .conda/, with micromamba, mamba or conda.
+PREFIX := $(CURDIR)/.conda
+CONDA := $(firstword $(shell command -v micromamba; command -v mamba; command -v conda) $(MAMBA_EXE) $(CONDA_EXE))
+RUN := PATH="$(PREFIX)/bin:$$PATH"
+
+.PHONY: demo test lint env
+
+demo: env
+	$(RUN) aerodet demo --out output/demo --overwrite
+
+test: .conda/.dev
+	$(RUN) pytest
+
+lint: .conda/.dev
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(RUN) lint-imports
+
+env: .conda/.aerodet
+
+.conda/.packages: environment.yml
+	@test -n "$(CONDA)" || { echo "Install micromamba, mamba or conda first."; exit 1; }
+	rm -rf "$(PREFIX)"
+	CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(CONDA)" env create -q -p "$(PREFIX)" -f environment.yml
+	@$(RUN) python -c "import torch; print('Took the', 'CUDA' if torch.version.cuda else 'CPU', 'build.')"
+	@touch $@
+
+.conda/.aerodet: .conda/.packages pyproject.toml
+	$(RUN) python -m pip install -q -e .
+	@touch $@
+
+.conda/.dev: .conda/.aerodet
+	$(RUN) python -m pip install -q -e ".[dev]"
+	@touch $@

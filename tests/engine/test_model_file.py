@@ -1,0 +1,75 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import aerodet
+from aerodet.engine import model_file
+from aerodet.engine.model_file import ModelFile, save_model
+from aerodet.engine.predictor import Predictor
+from aerodet.errors import AerodetError
+from tests.models import MODELS, tiny_config, tiny_model
+
+CLASSES = ["storage tank", "3", "自転車"]
+
+
+@pytest.fixture
+def path(tmp_path):
+    save_model(
+        path := tmp_path / "model.safetensors",
+        tiny_model("igoformer"),
+        tiny_config("igoformer"),
+        CLASSES,
+    )
+    return path
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_loaded_model_predicts_as_the_saved_one_did(tmp_path, name):
+    # Both values equal Detectron2's own defaults, which the file otherwise leaves out.
+    settings = {"MODEL__PIXEL_STD": [1.0, 1.0, 1.0], "TEST__DETECTIONS_PER_IMAGE": 100}
+    cfg, model = tiny_config(name, **settings), tiny_model(name, shaken=True, **settings).eval()
+    save_model(tmp_path / "model.safetensors", model, cfg, CLASSES)
+    loaded = aerodet.load(tmp_path, "cpu", ["MODEL.PRECISION", "fp32"])
+    image = np.random.default_rng(0).integers(256, size=(70, 90, 3), dtype=np.uint8)
+    expected, found = (p.predict(image, 0) for p in (Predictor(cfg, model, CLASSES), loaded))
+    assert (loaded.classes, loaded.cfg.TEST.DETECTIONS_PER_IMAGE) == (CLASSES, 100)
+    assert len(found)
+    np.testing.assert_array_equal(found.corners, expected.corners)
+
+
+def test_weights_of_another_model_are_refused(path):
+    for other, message in [
+        ({"MODEL__IGOFORMER__NUM_STAGES": 3}, "decoder.stages.2.* is missing"),
+        ({"MODEL__IGOFORMER__NUM_STAGES": 1}, "is not in the model"),
+        ({"MODEL__NUM_CLASSES": 4}, r"classifier.weight is \(3, 32\) but should be \(4, 32\)"),
+    ]:
+        with pytest.raises(AerodetError, match=message):
+            ModelFile.open(path).load_into(tiny_model("igoformer", **other))
+
+
+def test_other_files_are_refused(path, tmp_path):
+    (tmp_path / "cut").write_bytes(path.read_bytes()[:-100])
+    (tmp_path / "pickle").write_bytes(pickle.dumps({"model": {}}))
+    save_file({"weight": torch.ones(1)}, tmp_path / "foreign")
+    for name in "cut", "pickle", "foreign":
+        with pytest.raises(AerodetError, match="not an aerodet model file"):
+            aerodet.load(tmp_path / name)
+    save_file({}, tmp_path / "newer", {"aerodet": json.dumps({"format_version": 99})})
+    with pytest.raises(AerodetError, match="Upgrade aerodet"):
+        aerodet.load(tmp_path / "newer")
+
+
+def test_a_failed_save_keeps_the_earlier_file(path, monkeypatch):
+    def full_disk(_, target, __):
+        target.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(model_file, "save_file", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        save_model(path, tiny_model("igoformer"), tiny_config("igoformer"), CLASSES)
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [before]

@@ -1,0 +1,169 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from detectron2.engine import hooks
+
+from aerodet import api
+from aerodet.config import flatten
+from aerodet.engine.model_file import ModelFile, save_model
+from aerodet.engine.trainer import Trainer
+from aerodet.errors import AerodetError
+from tests.models import tiny_config, tiny_model, tiny_settings
+
+
+@pytest.fixture
+def config(scenes, tmp_path):
+    def build(name="igoformer-small", out="run", **more):
+        usual = {
+            "SOLVER__MAX_ITER": 2,
+            "SOLVER__IMS_PER_BATCH": 2,
+            "OUTPUT_DIR": str(tmp_path / out),
+        }
+        cfg = tiny_config(name, **usual | more)
+        api.use_folder(cfg, scenes)
+        return cfg
+
+    return build
+
+
+def weights(folder):
+    return ModelFile.open(folder).tensors("model")
+
+
+def stop_after(trainer, steps):
+    def stop(trainer):
+        if trainer.iter == steps:
+            raise KeyboardInterrupt
+
+    trainer.register_hooks([hooks.CallbackHook(before_step=stop)])
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+
+
+def test_epochs_size_the_schedule_and_the_warm_up(config):
+    solver = Trainer(config("igoformer", SOLVER__MAX_ITER=0, SOLVER__EPOCHS=36)).cfg.SOLVER
+    assert (solver.MAX_ITER, solver.STEPS, solver.WARMUP_ITERS) == (72, (48, 66), 7)
+
+
+@pytest.mark.parametrize("name", ["igoformer-small", "qodetr-small"])
+def test_a_resumed_run_ends_exactly_as_an_unbroken_one(config, tmp_path, name):
+    plan = {"SOLVER__MAX_ITER": 10, "SOLVER__STEPS": [7], "SOLVER__CHECKPOINT_PERIOD": 5}
+    plan |= {"SOLVER__BASE_LR": 1e-4, "MODEL__TIMM__FREEZE_NORMS": False}
+    Trainer(config(name, "whole", **plan)).train()
+    stop_after(Trainer(config(name, **plan)), 6)
+
+    with pytest.raises(AerodetError, match="unfinished run"):
+        Trainer(config(name, **plan))
+    with pytest.raises(AerodetError, match=r"BASE_LR was 0\.0001 and is now 0\.5"):
+        Trainer(config(name, **plan | {"SOLVER__BASE_LR": 0.5}), resume=True)
+    resumed = Trainer(config(name, **plan), resume=True)
+    resumed.train()
+    rates = {step: rate for rate, step in resumed.storage.history("lr").values()}
+    assert rates == pytest.approx({5: 1e-4, 6: 1e-4, 7: 1e-5, 8: 1e-5, 9: 1e-5})
+    torch.testing.assert_close(
+        weights(tmp_path / "run"), weights(tmp_path / "whole"), atol=0, rtol=0
+    )
+
+
+def test_a_finished_run_is_replaced_only_when_asked(config, tmp_path):
+    Trainer(config()).train()
+    for resume in False, True:
+        with pytest.raises(AerodetError, match="finished run"):
+            Trainer(config(), resume=resume)
+    Trainer(config(SOLVER__MAX_ITER=1), overwrite=True).train()
+    logged = (tmp_path / "run" / "metrics.json").read_text().splitlines()
+    assert max(json.loads(line)["iteration"] for line in logged) == 1
+
+
+def test_a_loss_that_is_not_finite_changes_and_saves_nothing(config, tmp_path):
+    trainer = Trainer(config(SOLVER__MAX_ITER=40))
+    trainer.model.register_forward_hook(
+        lambda *call: {k: v * torch.nan for k, v in call[2].items()}
+    )
+    before = {key: value.clone() for key, value in trainer.model.state_dict().items()}
+    with pytest.raises(AerodetError, match=r"diverged.*BASE_LR"):
+        trainer.train()
+    torch.testing.assert_close(trainer.model.state_dict(), before, atol=0, rtol=0)
+    assert not list((tmp_path / "run").glob("*.safetensors"))
+
+
+def first_gradients(cfg):
+    trainer = Trainer(cfg)
+    trainer.train()
+    return {key: p.grad for key, p in trainer.model.named_parameters() if p.requires_grad}
+
+
+def test_gradients_are_clipped_by_their_joint_norm(config):
+    gradients = first_gradients(config(SOLVER__MAX_ITER=1, SOLVER__CLIP_NORM=0.5)).values()
+    assert torch.cat([g.flatten() for g in gradients]).norm() == pytest.approx(0.5, rel=1e-3)
+
+
+WITHOUT_NOISE = {
+    "SOLVER__MAX_ITER": 1,
+    "SOLVER__IMS_PER_BATCH": 4,
+    "SOLVER__CLIP_NORM": 0,
+    "TILES__SIZE": 64,
+    "TILES__OVERLAP": 0,
+    "MODEL__IGOFORMER__NOISY_QUERIES": 0,
+    "MODEL__QODETR__GROUP_DENOISING": False,
+}
+
+
+@pytest.mark.parametrize("name", ["igoformer-small", "qodetr"])
+def test_passes_add_up_to_the_whole_batch(config, name):
+    whole, parts = (
+        first_gradients(config(name, str(size), SOLVER__IMS_PER_PASS=size, **WITHOUT_NOISE))
+        for size in (0, 3)
+    )
+    torch.testing.assert_close(parts, whole, atol=1e-4, rtol=1e-3)
+
+
+def test_two_processes_step_and_score_as_one(config, scenes, tmp_path, pytestconfig):
+    single = Trainer(config(out="one", **WITHOUT_NOISE))
+    (report,) = single.train().values()
+    script = pytestconfig.rootpath / "tools" / "train_net.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    flags = ["--local-addr=127.0.0.1", script, "--config-file=igoformer-small", "--data", scenes]
+    settings = tiny_settings(OUTPUT_DIR=tmp_path / "two", **WITHOUT_NOISE)
+    done = subprocess.run([*map(str, launcher + flags + settings)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    one, two = (
+        json.loads((tmp_path / run / "metrics.json").read_text().splitlines()[0])
+        for run in ("one", "two")
+    )
+    for name in "total_loss", "gradient_norm":
+        assert two[name] == pytest.approx(one[name], rel=1e-4)
+    (score,) = (tmp_path / "two").glob("inference/*/score.json")
+    assert json.loads(score.read_text())["per_class"] == pytest.approx(
+        report.to_json()["per_class"]
+    )
+
+
+@pytest.mark.parametrize("name", ["igoformer-small", "qodetr-small"])
+def test_fine_tuning_on_other_classes_resets_only_the_class_layers(config, tmp_path, caplog, name):
+    source, path = (
+        tiny_model(name, shaken=True, MODEL__NUM_CLASSES=15),
+        tmp_path / "old.safetensors",
+    )
+    save_model(path, source, tiny_config(name), [f"class {n}" for n in range(15)])
+    with caplog.at_level("INFO", "aerodet"):
+        trainer = Trainer(config(name, MODEL__WEIGHTS=str(path)))
+    for key, value in trainer.model.state_dict().items():
+        layer = key.rpartition(".")[0]
+        fresh = layer.endswith(("classifier", "denoising.embedding"))
+        assert torch.equal(value, source.state_dict()[key]) != fresh, key
+        assert not fresh or layer in caplog.text
+    assert (trainer.start_iter, len(trainer.optimizer.state)) == (0, 0)
+
+
+def test_the_model_file_holds_nothing_of_this_machine(config, tmp_path):
+    Trainer(config()).train()
+    file = ModelFile.open(tmp_path / "run")
+    assert file.classes == ["boat", "truck", "wagon"]
+    assert str(tmp_path.parent) not in json.dumps(file.config)
+    assert not {"MODEL.DEVICE", "MODEL.FAST_PATH", "MODEL.PRECISION"} & file.config.keys()
+    assert file.config.keys() <= dict(flatten(config())).keys()

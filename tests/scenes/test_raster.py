@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import rasterio
+from PIL import Image, ImageOps
+from rasterio.enums import ColorInterp
+
+from aerodet.errors import AerodetError
+from aerodet.scenes.raster import Raster
+from aerodet.scenes.tiles import Window
+
+
+@pytest.fixture
+def geotiff(tmp_path):
+    def write(pixels, dtype="uint8", colours=None, palette=None, **options):
+        planes = np.array(pixels, dtype).transpose(2, 0, 1)
+        count, height, width = planes.shape
+        path, place = tmp_path / "scene.tif", rasterio.Affine(0.5, 0, 500000, 0, -0.5, 4000000)
+        with rasterio.open(
+            path, "w", "GTiff", width, height, count, "EPSG:32633", place, dtype, **options
+        ) as file:
+            if colours:
+                file.colorinterp = [ColorInterp[name] for name in colours]
+            if palette:
+                file.write_colormap(1, palette)
+            file.write(planes)
+        return path
+
+    return write
+
+
+def read(path, *window, **options):
+    with Raster(path, **options) as raster:
+        return raster.read(*window)
+
+
+def test_deep_values_are_scaled_by_the_given_range(geotiff):
+    path = geotiff([[[value] * 3 for value in (0, 1000, 2000, 4000)]], "uint16")
+    assert read(path, value_range=(0, 4000))[0, :, 0].tolist() == [0, 64, 128, 255]
+
+
+def test_every_window_of_a_scene_has_the_same_scaling(geotiff):
+    path = geotiff(np.arange(0, 4000, 10).reshape(20, 20, 1), "uint16")
+    whole = read(path)
+    assert (whole.min(), whole.max()) == (0, 255)
+    np.testing.assert_array_equal(read(path, Window(2, 3, 9, 5)), whole[3:5, 2:9])
+
+
+def test_a_fourth_band_masks_only_if_it_is_alpha(geotiff):
+    pixels = np.full((8, 8, 4), (10, 20, 30, 0))
+    assert not read(geotiff(pixels, colours=["red", "green", "blue", "alpha"])).any()
+    infrared = geotiff(pixels, colours=["red", "green", "blue", "undefined"])
+    assert read(infrared)[0, 0].tolist() == [10, 20, 30]
+    assert read(infrared, bands=(3, 2, 1))[0, 0].tolist() == [30, 20, 10]
+
+
+def test_grey_and_palette_images(geotiff):
+    assert read(geotiff([[[77]]])).tolist() == [[[77, 77, 77]]]
+    assert read(geotiff([[[1]]], palette={1: (200, 100, 50)})).tolist() == [[[200, 100, 50]]]
+
+
+def test_nodata_and_nan_are_black(geotiff):
+    path = geotiff([[[9999], [np.nan], [0], [0.2], [1]]], "float32", nodata=9999)
+    assert read(path, value_range=(0, 1))[0, :, 0].tolist() == [0, 0, 0, 51, 255]
+
+
+def test_one_band_at_nodata_does_not_hide_a_pixel(geotiff):
+    path = geotiff([[(9, 9, 9), (9, 80, 120)]], nodata=9)
+    assert read(path).tolist() == [[[0, 0, 0], [9, 80, 120]]]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_orientation_agrees_with_pillow(tmp_path, orientation, suffix):
+    blocks = np.random.default_rng(0).integers(256, size=(2, 4), dtype=np.uint8)
+    exif, path = Image.Exif(), tmp_path / f"photo.{suffix}"
+    exif[0x0112] = orientation
+    Image.fromarray(blocks.repeat(8, 0).repeat(8, 1)).save(path, exif=exif)
+    with Image.open(path) as image:
+        expected = np.array(ImageOps.exif_transpose(image).convert("RGB"))
+    np.testing.assert_allclose(read(path), expected, atol=1)
+    np.testing.assert_allclose(read(path, Window(3, 5, 12, 16)), expected[5:16, 3:12], atol=1)
+
+
+def test_what_cannot_be_read_gets_a_message(tmp_path, geotiff):
+    (tmp_path / "text.png").write_text("not an image")
+    noise = np.random.default_rng(0).integers(256, size=(200, 200, 3), dtype=np.uint8)
+    for name in "cut.jpg", "cut.png":
+        Image.fromarray(noise).save(tmp_path / name)
+        (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:9000])
+    for name in "text.png", "cut.jpg", "cut.png", "missing.png":
+        with pytest.raises(AerodetError, match=name):
+            read(tmp_path / name)
+    with pytest.raises(AerodetError, match="amplitude"):
+        read(geotiff([[[1j]]], "complex64"))
+    with pytest.raises(AerodetError, match="bands 1 to 1"):
+        read(geotiff([[[1]]]), bands=(3, 2, 1))

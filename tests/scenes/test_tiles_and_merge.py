@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+
+from aerodet.errors import AerodetError
+from aerodet.formats import dota
+from aerodet.geometry import Objects, boxes_to_corners, clip, overlapping_pairs
+from aerodet.scenes.merge import merge_tiles
+from aerodet.scenes.raster import Raster
+from aerodet.scenes.tiles import Window, tile_grid, tile_origins
+from tests.oracles import assert_same_boxes
+
+LEFT, RIGHT = tile_grid(1848, 1024, 1024, 200)
+
+
+@pytest.mark.parametrize(
+    ("length", "origins"),
+    [(1, [0]), (1024, [0]), (1025, [0, 1]), (1848, [0, 824]), (2000, [0, 824, 976])],
+)
+def test_the_last_tile_slides_back_to_the_edge(length, origins):
+    assert tile_origins(length, 1024, 200) == origins
+
+
+def test_an_overlap_as_large_as_the_tile_is_refused():
+    with pytest.raises(AerodetError, match="overlap"):
+        tile_origins(5000, 1024, 1024)
+
+
+def two_tiles(left, right, left_scores=0.9, right_scores=0.8, **options):
+    tiles = [
+        (LEFT, Objects.from_boxes(left, "ship", left_scores)),
+        (RIGHT, Objects.from_boxes(right, "ship", right_scores)),
+    ]
+    return merge_tiles(tiles, **options)
+
+
+@pytest.mark.parametrize("strategy", ["seams", "nms"])
+def test_an_object_in_the_overlap_comes_back_once(strategy):
+    merged = two_tiles([(900, 500, 40, 20, 30)], [(76, 500, 40, 20, 30)], strategy=strategy)
+    assert_same_boxes(merged.corners, [(900, 500, 40, 20, 30)])
+
+
+def test_a_whole_object_beats_its_better_scored_piece():
+    merged = two_tiles([(1002, 500, 44, 20, 0)], [(196, 500, 80, 20, 0)], 0.95, 0.8)
+    assert_same_boxes(merged.corners, [(1020, 500, 80, 20, 0)])
+
+
+def test_a_faint_box_does_not_replace_a_confident_one():
+    merged = two_tiles([(1002, 500, 44, 20, 0)], [(196, 503, 90, 26, 0)], 0.95, 0.02)
+    assert_same_boxes(merged.corners, [(1002, 500, 44, 20, 0)])
+
+
+def test_the_pieces_of_a_long_object_are_joined():
+    merged = two_tiles([(862, 500, 324, 40, 0)], [(188, 500, 376, 40, 0)])
+    assert_same_boxes(merged.corners, [(950, 500, 500, 40, 0)])
+
+
+def test_merging_across_the_angles_wrap_keeps_the_direction():
+    merged = two_tiles([(900, 500, 40, 10, 89)], [(76, 500, 40, 10, -89)])
+    assert abs(merged.boxes[:, 4]) == pytest.approx([89])
+
+
+def test_close_neighbours_survive():
+    boxes = np.array([(900, 100, 100, 10, 45), (910, 110, 100, 10, 45), (905, 105, 150, 150, 0)])
+    names = ["ship", "ship", "harbor"]
+    tiles = [(w, Objects.from_boxes(boxes - [w.x0, 0, 0, 0, 0], names)) for w in (LEFT, RIGHT)]
+    assert_same_boxes(merge_tiles(tiles).corners, boxes)
+
+
+def test_seams_leaves_a_single_tile_alone_and_nms_does_not():
+    tile = [
+        (Window(0, 0, 99, 99), Objects.from_boxes([(50, 50, 40, 10, 0), (50, 55, 40, 10, 0)], "a"))
+    ]
+    assert (len(merge_tiles(tile, "seams")), len(merge_tiles(tile, "nms"))) == (2, 1)
+
+
+def found_once(folder, strategy):
+    """The share of objects that a perfect detector of pieces gives back exactly once."""
+    once = total = 0
+    for image in dota.read_split(folder).images:
+        with Raster(image.path) as raster:
+            scene = 0, 0, raster.width, raster.height
+        labels = image.objects.with_corners(boxes_to_corners(image.objects.boxes))
+        tiles = []
+        for window in tile_grid(*scene[2:], 512, 100):
+            pieces, shown = clip(labels.corners, window)
+            tiles.append((window, labels.with_corners(pieces - window[:2])[shown > 0]))
+        merged = merge_tiles(tiles, strategy)
+        truth, found = clip(labels.corners, scene)[0], clip(merged.corners, scene)[0]
+        i, _, overlap = overlapping_pairs(truth, found, (labels.classes, merged.classes))
+        once += (np.bincount(i[overlap > 0.9], minlength=len(labels)) == 1).sum()
+        total += max(len(labels), len(merged))
+    return once / total
+
+
+def test_real_scenes_come_back_whole(real_data):
+    folder = real_data / "dota" / "scenes"
+    assert found_once(folder, "seams") >= 0.99 > found_once(folder, "nms")

@@ -1,0 +1,50 @@
+import pytest
+
+from aerodet import api
+from aerodet.config import CONFIGS
+from aerodet.errors import AerodetError
+
+
+def from_text(tmp_path, text):
+    (tmp_path / "mine.yaml").write_text(text, encoding="utf-8")
+    return api.get_config(tmp_path / "mine.yaml")
+
+
+def test_values_may_be_typed_as_people_type_them(tmp_path):
+    cfg = from_text(
+        tmp_path, "\ufeff_BASE_: igoformer/small.yaml\r\nSOLVER: {BASE_LR: 1e-3, EPOCHS: 2}"
+    )
+    assert (cfg.SOLVER.BASE_LR, cfg.SOLVER.EPOCHS, cfg.MODEL.NUM_QUERIES) == (0.001, 2.0, 100)
+    typed = ["OUTPUT_DIR", "2024", "MODEL.FAST_PATH", "false", "INPUT.BANDS", "3,2,1"]
+    cfg = api.get_config("igoformer", [*typed, "INPUT.FLIPS", "[horizontal]", "DATASETS.TEST", "a"])
+    assert (cfg.OUTPUT_DIR, cfg.MODEL.FAST_PATH, cfg.INPUT.BANDS) == ("2024", False, (3, 2, 1))
+    assert (cfg.INPUT.FLIPS, cfg.DATASETS.TEST) == (("horizontal",), ("a",))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no config keys"),
+        ("_BASE_: mine.yaml", "its own _BASE_"),
+        ("_BASE_: other.yaml", "other.yaml: No such file"),
+        ('SEED: !!python/object/apply:eval ["6*7"]', "mine.yaml:1: not plain YAML"),
+        ("SOLVER: {BASE_RL: 1}", "Did you mean SOLVER.BASE_LR"),
+        ("SOLVER: {MAX_ITER: many}", "MAX_ITER takes a value like 0"),
+        ("SOLVER: {DECAY_AT: [late]}", "DECAY_AT takes a value like"),
+    ],
+)
+def test_a_bad_file_gets_one_line(tmp_path, text, message):
+    with pytest.raises(AerodetError, match=message):
+        from_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(CONFIGS.glob("igoformer/**/*d[oi]*.yaml")), ids=lambda p: p.stem
+)
+def test_the_papers_configs_leave_our_options_off(path):
+    cfg = api.get_config(path)
+    model = cfg.MODEL.IGOFORMER
+    ours = "DENSE_PROPOSALS", "IOU_AWARE", "BOX_POSITION", "RELATIVE_BOX_LOSS", "NOISY_QUERIES"
+    assert not any(model[key] for key in ours)
+    assert not cfg.TILES.SUBDIVIDE
+    assert (cfg.SOLVER.EPOCHS, cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR) == (36, 8, 1e-4)

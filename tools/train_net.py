@@ -1,0 +1,63 @@
+#!/usr/bin/env python
+"""Train or evaluate a config, with Detectron2's usual flags.
+
+python tools/train_net.py --config-file configs/igoformer/r50_dota_v1.yaml --num-gpus 2
+python tools/train_net.py --config-file configs/igoformer/small.yaml --data my_data
+"""
+
+import argparse
+import logging
+import sys
+from pathlib import Path
+
+import torch
+from detectron2.engine import default_argument_parser, launch
+from detectron2.utils import comm
+from detectron2.utils.logger import setup_logger
+
+from aerodet import api
+from aerodet.engine.devices import torchrun_group
+from aerodet.engine.model_file import ModelFile
+from aerodet.engine.run_folder import RunFolder
+from aerodet.engine.testing import score_datasets
+from aerodet.engine.trainer import Trainer
+from aerodet.errors import AerodetError
+
+
+def run(args: argparse.Namespace) -> None:
+    cfg = api.get_config(args.config_file, args.opts or [])
+    if args.data:
+        api.use_folder(cfg, Path(args.data))
+    cfg.freeze()
+    for name in "aerodet", "detectron2":
+        setup_logger(cfg.OUTPUT_DIR, comm.get_rank(), name=name)
+
+    if args.eval_only:
+        folder = RunFolder(Path(cfg.OUTPUT_DIR))
+        predictor = api.load_weights(cfg, ModelFile.open(Path(cfg.MODEL.WEIGHTS or folder.model)))
+        reports = score_datasets(predictor, folder)
+    else:
+        reports = Trainer(cfg, resume=args.resume, overwrite=args.overwrite).train()
+    for name, report in reports.items():
+        logging.getLogger("aerodet").info("%s\n%s", name, report)
+
+
+def main(args: argparse.Namespace) -> None:
+    try:
+        run(args)
+    except (AerodetError, OSError) as error:
+        sys.exit(f"Error: {error}")
+
+
+if __name__ == "__main__":
+    parser = default_argument_parser(epilog=__doc__)
+    parser.add_argument("--data", help="a folder of labelled images, in place of DATASETS")
+    parser.add_argument("--overwrite", action="store_true", help="replace a run in OUTPUT_DIR")
+    arguments = parser.parse_args()
+    if not arguments.config_file:
+        parser.error("--config-file is required")
+    if arguments.num_gpus > max(1, torch.cuda.device_count()):
+        parser.error(f"this machine has {torch.cuda.device_count()} GPUs")
+    machines = arguments.num_machines, arguments.machine_rank, arguments.dist_url
+    with torchrun_group():
+        launch(main, arguments.num_gpus, *machines, args=(arguments,))
