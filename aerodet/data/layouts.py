@@ -1,87 +1,161 @@
-"""Finding the splits of a data set in a folder. Nothing here needs Detectron2."""
+"""Finding the splits of a data set in a folder. Nothing here needs Detectron2.
+
+Where a folder holds several sets of labels, `kind` (`oriented` or `horizontal`) says which suit
+best, and `format` allows only those of one format.
+"""
 
 import logging
-import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from aerodet.data.holdout import hold_out
 from aerodet.errors import AerodetError
-from aerodet.formats import dota
+from aerodet.formats import problems
+from aerodet.formats.class_names import name_key
+from aerodet.formats.folders import split_folders
 from aerodet.formats.records import Split
+from aerodet.formats.registry import FORMATS, find_sources
+from aerodet.formats.sources import HORIZONTAL, ORIENTED, Source, with_classes
 from aerodet.geometry.objects import Objects
 
 logger = logging.getLogger(__name__)
 
-_SPLIT_FOLDERS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
-_HELD_OUT = 0.15
+_SPLIT_ORDER = ("train", "trainval", "all", "val", "test")
 
 
-def find_splits(root: Path) -> dict[str, Path]:
-    """Return the labelled splits of `root`. A folder that is itself one split is called `all`."""
-    if not root.is_dir():
-        raise AerodetError(f"{root}: no such folder.")
-    if dota.label_folder(root):
-        return {"all": root}
-    splits = {
-        split: folder
-        for folder in sorted(root.iterdir())
-        for split, names in _SPLIT_FOLDERS.items()
-        if folder.name.lower() in names and dota.label_folder(folder)
-    }
-    if not splits:
+def find_splits(
+    root: Path, *, kind: str = ORIENTED, format: str | None = None
+) -> dict[str, Source]:
+    """Return the labelled splits of `root`. A path that is itself one split is called `all`."""
+    if kind not in (ORIENTED, HORIZONTAL):
+        raise AerodetError(f"The kind of label is {ORIENTED} or {HORIZONTAL}, not '{kind}'.")
+    if not root.exists():
+        raise AerodetError(f"{root}: no such file or folder.")
+    formats = [format.lower()] if format else list(FORMATS)
+    found = _sources(root, formats)
+    described = {name for name, source in found if source.split != "all"}
+    for split, folder in split_folders(root).items():
+        inside = _sources(folder, [name for name in formats if name not in described])
+        found += [(name, replace(source, split=split)) for name, source in inside]
+    if not found:
         raise AerodetError(
-            f"{root}: no labels found. Expected images/ and labelTxt/ in it, or in its train/ "
-            "and val/ folders."
+            f"{root}: no {' or '.join(formats)} labels found. Expected, for example, images/ and "
+            "labelTxt/ in it, or in its train/ and val/ folders."
         )
-    return splits
+    if any(source.split == "train" for _, source in found):
+        found = [pair for pair in found if pair[1].split not in ("all", "trainval")]
+    return _choose(root, found, kind)
 
 
-def training_splits(root: Path) -> tuple[Split, Split | None]:
+def _sources(path: Path, formats: Sequence[str]) -> list[tuple[str, Source]]:
+    """Return each format's labels. A file that cannot be made out matters if there are none."""
+    found, errors = [], []
+    for name in formats:
+        try:
+            found += [(name, source) for source in find_sources(name, path)]
+        except AerodetError as error:
+            errors.append(error)
+    if errors and not found:
+        raise errors[0]
+    for unread in errors:
+        problems.warning(f"{unread} It is passed over.")
+    return found
+
+
+def _choose(root: Path, found: list[tuple[str, Source]], kind: str) -> dict[str, Source]:
+    def rank(pair: tuple[str, Source]) -> tuple[bool, int]:
+        return pair[1].kind != kind, FORMATS.index(pair[0])
+
+    found = sorted(found, key=rank)
+    chosen: dict[str, tuple[str, Source]] = {}
+    for pair in found:
+        best = chosen.setdefault(pair[1].split, pair)
+        if best is not pair and rank(best) == rank(pair):
+            raise AerodetError(
+                f"Both {best[1].path} and {pair[1].path} could be the labels. Give the path of "
+                "one, or move the other away."
+            )
+    taken = dict.fromkeys(f"{source.kind} {name}" for name, source in chosen.values())
+    others = dict.fromkeys(
+        f"{s.kind} {name}" for name, s in found if f"{s.kind} {name}" not in taken
+    )
+    if others:
+        logger.info(
+            "%s: using the %s labels, not the %s ones. --format chooses a format.",
+            *(root, " and ".join(taken), " or ".join(others)),
+        )
+    return {split: chosen[split][1] for split in _SPLIT_ORDER if split in chosen}
+
+
+def share_classes(splits: Mapping[str, Split]) -> dict[str, Split]:
+    """Give all splits the same classes: the first one's, then any that only later ones have."""
+    first, *later = splits
+    classes = list(splits[first].classes)
+    for split in later:
+        known = set(map(name_key, classes))
+        used = {n for image in splits[split].images for n in image.objects.classes.tolist()}
+        new = [
+            name for name in splits[split].classes if name in used and name_key(name) not in known
+        ]
+        if new and classes:
+            problems.warning(
+                f"The {split} split has objects of {', '.join(new)}, but the {first} split has "
+                "none. A model cannot learn such a class, and scores 0 on it."
+            )
+        classes += new
+    return {name: with_classes(split, classes) for name, split in splits.items()}
+
+
+def training_splits(
+    root: Path, *, kind: str = ORIENTED, format: str | None = None
+) -> tuple[Split, Split | None]:
     """Return what to train on and what to score on, with the same classes."""
-    splits = find_splits(root)
-    if not (folder := splits.get("train") or splits.get("all")):
-        raise AerodetError(f"{root}: has no train split, only {', '.join(splits)}.")
-    train = dota.read_split(folder)
-    if not train.classes:
-        raise AerodetError(f"{folder}: the labels hold no objects to learn from.")
-    if "val" in splits:
-        return train, dota.read_split(splits["val"], train.classes)
-    return _hold_out(train)
+    sources = find_splits(root, kind=kind, format=format)
+    source = next(iter(sources.values()))
+    if source.split in ("val", "test"):
+        raise AerodetError(f"{root}: has no train split, only {', '.join(sources)}.")
+    train = source.read()
+    if not any(train.labels.values()):
+        raise AerodetError(f"{source.path}: the labels hold no objects to learn from.")
+    if "val" not in sources:
+        return hold_out(train)
+    train, val = share_classes({"train": train, "val": sources["val"].read()}).values()
+    scored = {image.path for image in val.images}
+    unseen = [image for image in train.images if image.path not in scored]
+    if not unseen:
+        logger.warning("The val split has all the training images, so it is not used.")
+        return hold_out(train)
+    if shared := len(train.images) - len(unseen):
+        logger.warning("%d images are in both train and val. They are not trained on.", shared)
+    return replace(train, images=unseen), val
 
 
-def scoring_split(root: Path, classes: Sequence[str] | None = None) -> Split:
+def scoring_split(
+    root: Path,
+    classes: Sequence[str] | None = None,
+    *,
+    kind: str = ORIENTED,
+    format: str | None = None,
+) -> Split:
     """Return the split to score: val if there is one, else test, else the only one."""
-    splits = find_splits(root)
-    name = _split_to_score(splits)
-    if name != "all":
-        logger.info("Using the %s split of %s.", name, root)
-    return dota.read_split(splits[name], classes)
+    return scoring_source(root, kind=kind, format=format).read(classes)
 
 
-def _hold_out(split: Split) -> tuple[Split, Split | None]:
-    if len(split.images) < 2:
-        logger.warning("There is no val split and only one image, so the model is not scored.")
-        return split, None
-    images = sorted(split.images, key=lambda image: zlib.crc32(image.id.encode()))
-    count = max(1, round(_HELD_OUT * len(images)))
-    logger.info("No val split: holding out %d of %d whole images.", count, len(images))
-    return Split(images[count:], split.classes), Split(images[:count], split.classes)
+def read_labels(
+    path: Path, *, kind: str = ORIENTED, format: str | None = None
+) -> dict[str, Objects]:
+    """Return the labels, by image id, in a file, a folder of them, a split or a whole data set.
+
+    Only YOLO and vector labels need their images, for the size and the georeference.
+    """
+    return with_classes(scoring_source(path, kind=kind, format=format).parse()).labels
 
 
-def read_labels(path: Path) -> dict[str, Objects]:
-    """Return the labels, by image id, in a file, a folder of them, a split or a whole data set."""
-    if path.is_file():
-        return {path.stem: dota.read_labels(path)}
-    try:
-        splits = find_splits(path)
-        folder = dota.label_folder(splits[_split_to_score(splits)]) or path
-    except AerodetError:
-        folder = path
-    files = dota.find_label_files(folder)
-    if not files:
-        raise AerodetError(f"{path}: no label files found.")
-    return {name: dota.read_labels(file) for name, file in files.items()}
-
-
-def _split_to_score(splits: dict[str, Path]) -> str:
-    return next(name for name in ("val", "test", "all", "train") if name in splits)
+def scoring_source(root: Path, *, kind: str = ORIENTED, format: str | None = None) -> Source:
+    """Return the labels of the split to score, unread."""
+    sources = find_splits(root, kind=kind, format=format)
+    source = sources.get("val") or sources.get("test") or next(iter(sources.values()))
+    if source.split != "all":
+        logger.info("Using the %s split of %s.", source.split, root)
+    return source

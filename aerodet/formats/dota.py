@@ -1,55 +1,78 @@
 """DOTA's labels: one text file per image, with `x1 y1 ... x4 y4 class difficulty` on each line."""
 
-import logging
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from aerodet.errors import AerodetError
 from aerodet.files import read_text, write_text
-from aerodet.formats.records import LabelledImage, Split, checked, find_images
+from aerodet.formats import problems, values
+from aerodet.formats.folders import Pairing, child, find_pairings
+from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled, renamed
+from aerodet.formats.sources import ORIENTED, Source
 from aerodet.geometry.objects import Objects
-
-logger = logging.getLogger(__name__)
 
 LABEL_FOLDERS = ("labelTxt", "annfiles")
 
+_SHARED_FOLDERS = ("labels", "annotations")
 _HEADER = re.compile(r"[A-Za-z][\w ]*:")
-_SEPARATOR = re.compile(r"[\s,]+")
+_SEPARATOR = re.compile(r"[\s,;]+")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _LAYOUT = "Expected 'x1 y1 x2 y2 x3 y3 x4 y4 class difficulty'."
 
 
+def find(path: Path) -> list[Source]:
+    pairings = find_pairings(path, (*LABEL_FOLDERS, *_SHARED_FOLDERS), ".txt")
+    if not any(map(_holds_dota, pairings)):
+        return []
+    return [Source(p.labels, ORIENTED, partial(p.read, read_image), p.split) for p in pairings]
+
+
+def _holds_dota(pairing: Pairing) -> bool:
+    """Go by the first object. Files without any, broken ones too, are DOTA's by their place."""
+    for text in pairing.samples():
+        for line in text.split("\n"):
+            fields = _SEPARATOR.split(line.strip())
+            if values.are_fractions(fields):
+                return False
+            if len(fields) > 8 and all(map(_NUMBER.fullmatch, fields[:8])):
+                return True
+    folders = {part.lower() for part in pairing.labels.parts[-2:]}
+    return pairing.labels.is_file() or any(name.lower() in folders for name in LABEL_FOLDERS)
+
+
 def read_labels(path: Path, classes: Sequence[str] | None = None) -> Objects:
     """Read one label file. With `classes`, any other class name is an error."""
-    rows, places = [], []
-    for number, text in enumerate(read_text(path).split("\n"), 1):
-        line = text.strip()
+    image = read_image(path.stem, path, path)
+    return image.objects if classes is None else renamed(image.objects, image.places, classes)[0]
+
+
+def read_image(name: str, image: Path, file: Path) -> LabelledImage:
+    rows = []
+    for number, text in enumerate(read_text(file).split("\n"), 1):
+        line = text.strip().strip(",;").strip()
         if line and not _HEADER.match(line):
-            places.append(f"{path}:{number}")
-            rows.append(_parse(line, places[-1]))
-    if not rows:
-        return Objects.empty()
-    corners, names, difficult = zip(*rows, strict=True)
-    return checked(Objects.from_corners(corners, names, difficult=difficult), places, classes)
+            place = f"{file}:{number}"
+            try:
+                rows.append(Row(place, *_parse(line)))
+            except AerodetError as error:
+                problems.error(f"{place}: {error} {_LAYOUT}")
+    return labelled(name, image, file, rows)
 
 
-def _parse(line: str, place: str) -> tuple[list[float], str, int]:
-    fields = _SEPARATOR.split(line.strip(","))
+def _parse(line: str) -> tuple[list[float], str, int]:
+    fields = _SEPARATOR.split(line)
     if len(fields) < 9:
-        raise AerodetError(f"{place}: only {len(fields)} fields. {_LAYOUT}")
-    for field in fields[:8]:
-        if not _NUMBER.fullmatch(field):
-            raise AerodetError(f"{place}: '{field}' is not a number. {_LAYOUT}")
-    words, difficult = fields[8:], 0
+        raise AerodetError(f"only {len(fields)} fields.")
+    if values.are_fractions(fields):
+        raise AerodetError("the numbers are fractions of the image, as in YOLO's labels.")
+    corners, words, difficult = list(map(values.number, fields[:8])), fields[8:], 0
     if len(words) > 1 and _NUMBER.fullmatch(words[-1]):
-        flag = words.pop()
-        if float(flag) not in (0, 1, 2):
-            raise AerodetError(f"{place}: the difficulty '{flag}' is not 0, 1 or 2. {_LAYOUT}")
-        difficult = int(float(flag))
+        difficult = values.difficulty(words.pop())
     if len(words) > 1 and _NUMBER.fullmatch(words[0]):
-        raise AerodetError(f"{place}: more than 8 numbers before the class name. {_LAYOUT}")
-    return [float(field) for field in fields[:8]], " ".join(words), difficult
+        raise AerodetError("more than 8 numbers before the class name.")
+    return corners, " ".join(words), difficult
 
 
 def write_labels(path: Path, objects: Objects) -> None:
@@ -63,37 +86,13 @@ def write_labels(path: Path, objects: Objects) -> None:
 
 def label_folder(split: Path) -> Path | None:
     """Return where the folder of a split keeps its label files."""
-    return next((split / name for name in LABEL_FOLDERS if (split / name).is_dir()), None)
+    return child(split, *LABEL_FOLDERS)
 
 
 def read_split(folder: Path, classes: Sequence[str] | None = None) -> Split:
     """Read `folder/images` and its labels. An image without a label file has no objects."""
-    images = find_images(folder / "images")
-    if not images:
-        raise AerodetError(f"{folder / 'images'}: no images found.")
-    labels = label_folder(folder)
-    files = {} if labels is None else find_label_files(labels)
-    for name in sorted(files.keys() - images.keys()):
-        raise AerodetError(f"{files[name]}: its image is missing from {folder / 'images'}.")
-    if labels is not None and (bare := sorted(images.keys() - files.keys())):
-        logger.warning(
-            "%s: %d of %d images have no label file and count as empty, such as %s.",
-            *(folder, len(bare), len(images), images[bare[0]].name),
-        )
-    items = [
-        LabelledImage(
-            name, path, read_labels(files[name], classes) if name in files else Objects.empty()
-        )
-        for name, path in images.items()
-    ]
-    found = sorted({name for item in items for name in item.objects.classes.tolist()})
-    return Split(items, tuple(found if classes is None else classes))
-
-
-def find_label_files(folder: Path) -> dict[str, Path]:
-    """Return the label files in and below `folder`, by the id of their image."""
-    return {
-        path.relative_to(folder).with_suffix("").as_posix(): path
-        for path in sorted(folder.rglob("*"))
-        if path.suffix.lower() == ".txt" and not path.name.startswith(".")
-    }
+    images = child(folder, "images") or folder / "images"
+    if not find_images(images):
+        raise AerodetError(f"{images}: no images found.")
+    pairing = Pairing(label_folder(folder) or folder / LABEL_FOLDERS[0], ".txt", images)
+    return Source(folder, ORIENTED, partial(pairing.read, read_image)).read(classes)

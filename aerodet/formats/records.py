@@ -1,47 +1,99 @@
 """What every label reader returns, and the checks that they all share."""
 
-import logging
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from aerodet.errors import AerodetError
+from aerodet.formats import problems
+from aerodet.formats.class_names import known_name
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, untangle
 from aerodet.scenes.raster import is_image
-
-logger = logging.getLogger(__name__)
 
 _MIN_AREA = 1e-6
 
 
 @dataclass(frozen=True)
 class LabelledImage:
-    """One image and its labels. `id` is unique in its split and names it in detection files."""
+    """One image and its labels.
+
+    Attributes:
+        id: unique in its split; it names the image in detection files.
+        origin: the file that labels the image, if any does.
+        places: where each object was written, such as `labels/a.txt:3`.
+        stated_size: the image's width and height according to its labels.
+    """
 
     id: str
     path: Path
     objects: Objects
+    origin: Path | None = None
+    places: Sequence[str] = ()
+    stated_size: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
 class Split:
-    """The images of one split, with the class names in the order that a model would learn."""
+    """The images of one split, with the class names in the order that a model would learn.
+
+    `image_ids` and `class_ids` give a COCO file's own ids, by our image id and class name.
+    """
 
     images: list[LabelledImage]
-    classes: tuple[str, ...]
+    classes: tuple[str, ...] = ()
+    image_ids: Mapping[str, int | str] = field(default_factory=dict)
+    class_ids: Mapping[str, int | str] = field(default_factory=dict)
 
     @property
     def labels(self) -> dict[str, Objects]:
         return {image.id: image.objects for image in self.images}
 
 
-def find_images(folder: Path) -> dict[str, Path]:
+class Row(NamedTuple):
+    """One object as a reader found it: where it is written, x1 y1 ... x4 y4 and its class."""
+
+    place: str
+    corners: Sequence[float]
+    name: str
+    difficult: int = 0
+
+
+def labelled(
+    name: str,
+    path: Path,
+    origin: Path,
+    rows: Sequence[Row],
+    stated_size: tuple[float, float] | None = None,
+) -> LabelledImage:
+    """Build an image's record from its rows, reordering crossed corners and dropping flat boxes."""
+    if not rows:
+        return LabelledImage(name, path, Objects.empty(), origin, (), stated_size)
+    places, corners, names, difficult = zip(*rows, strict=True)
+    objects, kept = _with_area(Objects.from_corners(corners, names, difficult=difficult), places)
+    return LabelledImage(name, path, objects, origin, kept, stated_size)
+
+
+def visible_files(folder: Path) -> Iterator[Path]:
+    """Yield the files in and below `folder`, through links too, except for hidden ones."""
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        above = {path.resolve() for path in (here, *here.parents)} if folders else set()
+        folders[:] = sorted(
+            name for name in folders if name[0] != "." and (here / name).resolve() not in above
+        )
+        yield from (here / name for name in sorted(names) if name[0] != ".")
+
+
+def find_images(folder: Path, below: bool = True) -> dict[str, Path]:
     """Return the images in and below `folder` by id: the relative path without its suffix."""
-    return _by_id(sorted(filter(is_image, folder.rglob("*"))), folder)
+    files = visible_files(folder) if below else sorted(folder.glob("*"))
+    return by_id(filter(is_image, files), folder)
 
 
 def collect_images(inputs: Sequence[Path]) -> dict[str, Path]:
@@ -59,19 +111,18 @@ def collect_images(inputs: Sequence[Path]) -> dict[str, Path]:
         found |= {Path(os.path.normpath(file.absolute())): name for name, file in images.items()}
     if len(set(found.values())) == len(found):
         return {name: file for file, name in found.items()}
-    return _by_id(found, Path(os.path.commonpath(list(found))))
+    return by_id(found, Path(os.path.commonpath(list(found))))
 
 
-def _by_id(paths: Iterable[Path], folder: Path) -> dict[str, Path]:
-    images: dict[str, Path] = {}
+def by_id(paths: Iterable[Path], folder: Path) -> dict[str, Path]:
+    """Return files below `folder` by their relative paths without suffix."""
+    files: dict[str, Path] = {}
+    depth = len(folder.parts)
     for path in paths:
-        name = path.relative_to(folder).with_suffix("").as_posix()
-        if name in images:
-            raise AerodetError(
-                f"{images[name]} and {path} would share the id '{name}'. Rename one."
-            )
-        images[name] = path
-    return images
+        name = "/".join((*path.parts[depth:-1], path.stem))
+        if files.setdefault(name, path) != path:
+            problems.error(f"{files[name]} and {path} would share the id '{name}'. Rename one.")
+    return files
 
 
 def checked(
@@ -84,15 +135,34 @@ def checked(
     for row in np.flatnonzero(~np.isfinite(objects.corners).all((1, 2))):
         raise AerodetError(f"{places[row]}: a coordinate is not a finite number.")
     if classes is not None:
-        for row in np.flatnonzero(~np.isin(objects.classes, list(classes))):
-            raise AerodetError(
-                f"{places[row]}: unknown class '{objects.classes[row]}'. "
-                f"The known classes are: {', '.join(classes)}."
-            )
+        objects, places = renamed(objects, places, classes)
+    return _with_area(objects, places)[0]
+
+
+def renamed(
+    objects: Objects, places: Sequence[str], classes: Sequence[str]
+) -> tuple[Objects, Sequence[str]]:
+    """Spell the objects' classes as in `classes`. Any other class is an error."""
+    written = objects.classes.tolist()
+    if set(written) <= set(classes):
+        return objects, places
+    spelling: dict[str, str] = {}
+    for place, name in zip(places, written, strict=True):
+        if name not in spelling:
+            with problems.skippable(place):
+                spelling[name] = known_name(name, classes)
+    known = np.array([name in spelling for name in written])
+    names = np.array([spelling[name] for name in compress(written, known)], str)
+    return replace(objects[known], classes=names), tuple(compress(places, known))
+
+
+def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, Sequence[str]]:
     corners, crossed = untangle(objects.corners)
     flat = areas(corners) < _MIN_AREA
-    for row in np.flatnonzero(crossed & ~flat):
-        logger.warning("%s: the sides cross, so the corners were put in order.", places[row])
-    for row in np.flatnonzero(flat):
-        logger.warning("%s: the box has no area and is left out.", places[row])
-    return objects.with_corners(corners)[~flat]
+    for row in np.flatnonzero(crossed | flat):
+        problems.warning(
+            f"{places[row]}: the box has no area and is left out."
+            if flat[row]
+            else f"{places[row]}: the sides cross, so the corners were put in order."
+        )
+    return objects.with_corners(corners)[~flat], tuple(compress(places, ~flat))

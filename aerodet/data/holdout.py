@@ -1,0 +1,56 @@
+"""Setting whole scenes aside for scoring, where a data set has no val split."""
+
+import logging
+import re
+import zlib
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from aerodet.formats.records import LabelledImage, Split
+
+logger = logging.getLogger(__name__)
+
+_HELD_OUT = 0.15
+# What the DOTA splitters append to a patch's name, and Roboflow to each copy of an image.
+_PART_OF_SCENE = re.compile(r"(__[\d.]+__\d+___\d+|_\w{3,4}\.rf\.\w+)+$")
+
+
+def scene_of(image: LabelledImage) -> str:
+    """Return the scene that an image was cut from, or else the image's own id."""
+    return _PART_OF_SCENE.sub("", image.id)
+
+
+def hold_out(split: Split) -> tuple[Split, Split | None]:
+    """Return what to train on and what to score on. No scene has images in both."""
+    classes_in: dict[str, set[str]] = defaultdict(set)
+    for image in split.images:
+        classes_in[scene_of(image)].update(image.objects.classes.tolist())
+    held = _choose(classes_in)
+    if not held:
+        logger.warning(
+            "There is no val split and no scene to spare, so all is trained on and the model is "
+            "not scored."
+        )
+        return split, None
+    train = [image for image in split.images if scene_of(image) not in held]
+    val = [image for image in split.images if scene_of(image) in held]
+    logger.info(
+        "No val split: holding out %d of %d whole scenes (%d of %d images).",
+        *(len(held), len(classes_in), len(val), len(split.images)),
+    )
+    return replace(split, images=train), replace(split, images=val)
+
+
+def _choose(classes_in: dict[str, set[str]]) -> set[str]:
+    """Pick scenes by a hash of their names, but never the last one that shows a class."""
+    left = Counter(name for names in classes_in.values() for name in names)
+    wanted, held, scored = max(1, round(_HELD_OUT * len(classes_in))), set[str](), False
+    for scene in sorted(classes_in, key=lambda scene: (zlib.crc32(scene.encode()), scene)):
+        names = classes_in[scene]
+        # The last place is kept for a scene with objects, or there would be nothing to score.
+        room = wanted - len(held) - (not scored and not names)
+        if room > 0 and all(left[name] > 1 for name in names):
+            held.add(scene)
+            left.subtract(names)
+            scored |= bool(names)
+    return held if scored else set()

@@ -1,0 +1,191 @@
+"""COCO's labels: one JSON file per split, with boxes of 4 or 5 values or with polygons."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from aerodet.errors import AerodetError
+from aerodet.files import read_text
+from aerodet.formats import problems, values
+from aerodet.formats.folders import IMAGE_FOLDERS, child, folded
+from aerodet.formats.records import Row, Split, labelled
+from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
+
+Entry = dict[str, Any]
+
+_FIVE_VALUES = re.compile(r'"bbox"\s*:\s*\[(?:[^],]*,){4}')
+_POLYGON = re.compile(r'"segmentation"\s*:\s*\[[\s[]*[-\d"]')
+# This many turned boxes, none by more than 2π, are taken for radians.
+_TELLING_ANGLES = 5
+
+
+def find(path: Path) -> list[Source]:
+    folders = [path, child(path, "annotations"), child(path, "labels")]
+    files = [path] if path.is_file() else [f for d in folders if d for f in sorted(d.glob("*"))]
+    kinds = {
+        file: found
+        for file in files
+        if file.suffix.lower() == ".json" and file.name[0] != "." and (found := _kinds(file))
+    }
+    return [
+        Source(file, kind, partial(read, file, kind), split_of(file) if len(kinds) > 1 else "all")
+        for file, found in kinds.items()
+        for kind in found
+    ]
+
+
+def _kinds(file: Path) -> list[str]:
+    """Return the kinds of box in a COCO file, and none for any other, without parsing it."""
+    text = read_text(file)
+    if '"file_name"' not in text and not ('"annotations"' in text and '"categories"' in text):
+        return []
+    if _FIVE_VALUES.search(text):
+        return [ORIENTED]
+    return [ORIENTED, HORIZONTAL] if _POLYGON.search(text) else [HORIZONTAL]
+
+
+def split_of(file: Path) -> str:
+    """Return the split that a name such as `instances_val2017.json` mentions, or `all`."""
+    words = re.findall("[a-z]+", file.stem.lower())
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "all")
+
+
+def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Split:
+    """Read a COCO file whose images are in one of `folders`; by default, in the usual places.
+
+    For oriented labels a polygon is preferred to a `bbox` of 4 values.
+    """
+    document = values.read_json(file)
+    if not isinstance(document, dict) or "images" not in document:
+        raise AerodetError(f"{file}: a COCO file needs the list 'images'.")
+    classes = _categories(document, file)
+    images = _images(document, file, folders or _image_folders(file))
+    rows: dict[str, list[Row]] = {key: [] for key in images}
+    angles = []
+    for place, entry in _entries(document, "annotations", file):
+        try:
+            image, category = _key(entry, "image_id"), _key(entry, "category_id")
+            if image not in rows:
+                raise AerodetError(f"image_id {image} is not in 'images'.")
+            if category not in classes:
+                raise AerodetError(f"category_id {category} is not in 'categories'.")
+            box = _numbers(entry.get("bbox") or [])
+            flag = values.difficulty(entry.get("iscrowd") or entry.get("difficult", 0))
+            corners = _corners(box, entry.get("segmentation"), kind)
+            rows[image].append(Row(place, corners, classes[category]["name"], flag))
+            angles += box[4:]
+        except AerodetError as error:
+            problems.error(f"{place}: {error}")
+    turned = [abs(angle) for angle in angles if angle]
+    if len(turned) >= _TELLING_ANGLES and max(turned) <= 2 * math.pi:
+        problems.error(
+            f"{file}: no angle is above {max(turned):.2f}, so they may be radians. 5 values mean "
+            "cx, cy, w, h, degrees counter-clockwise. Convert them, or give polygons instead."
+        )
+    return Split(
+        [labelled(e["name"], e["path"], file, rows[key], e["size"]) for key, e in images.items()],
+        tuple(dict.fromkeys(entry["name"] for entry in classes.values())),
+        {entry["name"]: entry["id"] for entry in images.values()},
+        {entry["name"]: entry["id"] for entry in classes.values()},
+    )
+
+
+def _entries(document: Entry, section: str, file: Path) -> Iterator[tuple[str, Entry]]:
+    entries = document.get(section) or []
+    if not isinstance(entries, list):
+        raise AerodetError(f"{file}: '{section}' must be a list.")
+    for index, entry in enumerate(entries):
+        place = f"{file}, {section}[{index}]"
+        if isinstance(entry, dict):
+            yield place, entry
+        else:
+            problems.error(f"{place}: expected an object with keys.")
+
+
+def _key(entry: Entry, name: str) -> str:
+    """Return an id or a name as text, so that 1, 1.0 and "1" are the same."""
+    value = entry.get(name)
+    if not isinstance(value, int | float | str) or value == "":
+        raise AerodetError(f"'{name}' is missing.")
+    return value.strip() if isinstance(value, str) else str(value).removesuffix(".0")
+
+
+def _categories(document: Entry, file: Path) -> dict[str, Entry]:
+    classes: dict[str, Entry] = {}
+    for place, entry in _entries(document, "categories", file):
+        with problems.skippable(place):
+            key, name = _key(entry, "id"), " ".join(_key(entry, "name").split())
+            if classes.setdefault(key, {"id": entry["id"], "name": name})["name"] != name:
+                raise AerodetError(f"the id {key} is already that of '{classes[key]['name']}'.")
+    return dict(sorted(classes.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def _images(document: Entry, file: Path, folders: Sequence[Path]) -> dict[str, Entry]:
+    """Return the entries by their key, with our id as `name`, the `path` and the stated `size`."""
+
+    @cache
+    def listing(folder: Path) -> dict[str, Path]:
+        paths = list(folder.glob("*"))
+        return {folded(path.name): path for path in paths} | {path.name: path for path in paths}
+
+    def locate(parts: tuple[str, ...]) -> tuple[tuple[str, ...], Path]:
+        # A path from another computer is shortened until it names a file here.
+        for start in range(len(parts)):
+            for folder in folders:
+                present = listing(folder.joinpath(*parts[start:-1]))
+                if path := present.get(parts[-1]) or present.get(folded(parts[-1])):
+                    return (*parts[start:-1], path.stem), path
+        return (*parts[:-1], PurePosixPath(parts[-1]).stem), folders[0].joinpath(*parts)
+
+    images: dict[str, Entry] = {}
+    names = set()
+    for place, entry in _entries(document, "images", file):
+        with problems.skippable(place):
+            key, written = _key(entry, "id"), re.split(r"[\\/]", _key(entry, "file_name"))
+            parts, path = locate(tuple(p for p in written if p not in ("", ".", "..")) or ("?",))
+            name = "/".join(parts).removeprefix("images/")
+            if key in images or name in names:
+                raise AerodetError(f"the id {key} or the image '{name}' is listed twice.")
+            names.add(name)
+            size = values.stated_size(entry.get("width"), entry.get("height"))
+            images[key] = {"id": entry["id"], "name": name, "path": path, "size": size}
+    return images
+
+
+def _image_folders(file: Path) -> list[Path]:
+    """Return where a file's images may be, those of its own split first."""
+    split = split_of(file)
+    roots = [file.parent]
+    if file.parent.name.lower() in ("annotations", "labels"):
+        roots.append(file.parent.parent)
+    names = [file.stem.rpartition("_")[2], *(n for n, s in SPLIT_NAMES.items() if s == split)]
+    shared = [folder for root in roots for folder in (child(root, *IMAGE_FOLDERS), root) if folder]
+    own = [child(folder, *names) for folder in shared]
+    own = [child(folder, *IMAGE_FOLDERS) or folder for folder in own if folder]
+    return [folder for folder in (*own, *shared, child(file.parent, "data")) if folder]
+
+
+def _numbers(items: Any) -> list[float]:
+    if not isinstance(items, list):
+        raise AerodetError(f"expected a list of numbers, not '{items}'.")
+    return list(map(values.number, items))
+
+
+def _corners(box: list[float], segmentation: Any, kind: str) -> list[float]:
+    if len(box) == 5:
+        return values.rotated(*box)
+    if isinstance(segmentation, list) and any(segmentation) and (kind == ORIENTED or not box):
+        rings = segmentation if isinstance(segmentation[0], list) else [segmentation]
+        points = [value for ring in rings for value in _numbers(ring)]
+        if any(len(ring) % 2 for ring in rings):
+            raise AerodetError("a polygon has an odd number of coordinates.")
+        if len(points) >= 6:
+            return values.outline(points)
+    if len(box) != 4:
+        raise AerodetError(f"'bbox' has {len(box)} values. Expected x, y, w, h or 5 with an angle.")
+    x, y, width, height = box
+    values.check_sides(width, height)
+    return values.upright(x, y, x + width, y + height)

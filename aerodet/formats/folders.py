@@ -1,0 +1,133 @@
+"""Pairing images with label files, for the formats that have one file per image."""
+
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from aerodet.errors import AerodetError
+from aerodet.files import read_text
+from aerodet.formats import problems
+from aerodet.formats.records import LabelledImage, Split, by_id, find_images, visible_files
+from aerodet.formats.sources import SPLIT_NAMES
+from aerodet.geometry.objects import Objects
+
+IMAGE_FOLDERS = ("images", "JPEGImages")
+
+Parser = Callable[[str, Path, Path], LabelledImage]
+"""Takes an image's id, the image's path and its label file."""
+
+# Files that lie among labels without being any: class lists, notes and GDAL's side files.
+_NOT_LABELS = {"classes", "labels", "predefined_classes", "readme", "license", *SPLIT_NAMES}
+_SIDE_FILES = (".aux", ".tif", ".shp")
+_SAMPLE_FILES = 30
+
+
+def folded(name: str) -> str:
+    """Return a file name as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def child(folder: Path, *names: str) -> Path | None:
+    """Return the first of `names` that is a folder in `folder`, in any letter case.
+
+    Unpacking an archive often doubles a folder, so `x/x` stands for `x`.
+    """
+    present = {folded(path.name): path for path in folder.glob("*/")}
+    for name in map(folded, names):
+        if path := present.get(name):
+            return path / path.name if (path / path.name).is_dir() else path
+    return None
+
+
+def split_folders(folder: Path) -> dict[str, Path]:
+    """Return the subfolders that are named after a split, by that split."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.glob("*/")):
+        split = SPLIT_NAMES.get(path.name.lower())
+        if split and found.setdefault(split, path) != path:
+            raise AerodetError(f"Both {found[split]} and {path} are a {split} split. Rename one.")
+    return found
+
+
+class Pairing(NamedTuple):
+    """A label file or a folder of them, and the folder whose images they belong to."""
+
+    labels: Path
+    suffix: str
+    images: Path
+    split: str = "all"
+
+    def files(self) -> Iterator[Path]:
+        if self.labels.is_file():
+            return iter([self.labels])
+        return (
+            path
+            for path in visible_files(self.labels)
+            if path.suffix.lower() == self.suffix
+            and not (self.suffix == ".xml" and path.stem.lower().endswith(_SIDE_FILES))
+        )
+
+    def samples(self) -> Iterator[str]:
+        """Yield the text of the first few files that hold any, to recognise their format by."""
+        filled = (path for path in self.files() if path.is_file() and path.stat().st_size)
+        for path in islice(filled, _SAMPLE_FILES):
+            with suppress(AerodetError):  # reading the labels reports it
+                yield read_text(path)
+
+    def read(self, parse: Parser) -> Split:
+        if self.labels.is_file():
+            name = self.labels.stem
+            near = {folded(key): path for key, path in find_images(self.images, False).items()}
+            images = {name: near[folded(name)]} if folded(name) in near else {}
+            return read_pairs(images, {name: self.labels}, parse, self.images)
+        return read_pairs(
+            find_images(self.images), by_id(self.files(), self.labels), parse, self.images
+        )
+
+
+def read_pairs(
+    images: Mapping[str, Path], files: Mapping[str, Path], parse: Parser, image_folder: Path
+) -> Split:
+    """Read the label files, given by id like the images. An image without one has no objects."""
+    spare = {folded(name): name for name in images if name not in files}
+    items = {name: LabelledImage(name, path, Objects.empty()) for name, path in images.items()}
+    for name, file in files.items():
+        name = name if name in images else spare.pop(folded(name), name)
+        if name in images or file.name.lower().partition(".")[0] not in _NOT_LABELS:
+            path = images.get(name) or image_folder / name
+            items[name] = LabelledImage(name, path, Objects.empty(), file)
+            with problems.skippable():
+                items[name] = parse(name, path, file)
+    return Split(list(items.values()))
+
+
+def find_pairings(path: Path, label_folders: Sequence[str], suffix: str) -> list[Pairing]:
+    """Return where `path` keeps `suffix` files: in one of `label_folders`, or by the images."""
+    if path.is_file():
+        images = images_beside(path.parent, label_folders)
+        return [Pairing(path, suffix, images)] if path.suffix.lower() == suffix else []
+    for labels in (*(child(path, name) for name in (*label_folders, *IMAGE_FOLDERS)), path):
+        if labels is None:
+            continue
+        parts = split_folders(labels)
+        if parts and labels == path and folded(path.name) not in map(folded, label_folders):
+            break  # each of these is a data set of its own, with its own folders
+        pairings = [
+            Pairing(folder, suffix, images_beside(folder, label_folders), split)
+            for split, folder in (parts or {"all": labels}).items()
+        ]
+        if found := [pairing for pairing in pairings if any(pairing.files())]:
+            return found
+    return []
+
+
+def images_beside(labels: Path, label_folders: Sequence[str]) -> Path:
+    """Return the folder of images that mirrors a folder of labels, or else that folder itself."""
+    names = set(map(folded, label_folders))
+    for folder in (labels, *labels.parents[:2]):
+        if folded(folder.name) in names and (images := child(folder.parent, *IMAGE_FOLDERS)):
+            return (folder != labels and child(images, labels.name)) or images
+    return child(labels, *IMAGE_FOLDERS) or labels

@@ -1,0 +1,25 @@
+"""The label formats, by name.
+
+A format is a module of this package with a function `find(path) -> list[Source]`, which returns
+the labels of that format in a file or folder and an empty list if there are none. To add one,
+write the module and name it in `FORMATS`.
+"""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from aerodet.errors import AerodetError
+
+if TYPE_CHECKING:
+    from aerodet.formats.sources import Source
+
+# Where several formats suit a folder equally well, the earliest is taken.
+FORMATS = ("dota", "coco")
+
+
+def find_sources(name: str, path: Path) -> "list[Source]":
+    """Return the labels of the format `name` in a file or folder."""
+    if name not in FORMATS:
+        raise AerodetError(f"Unknown label format '{name}'. Choose from: {', '.join(FORMATS)}.")
+    return import_module(f"aerodet.formats.{name}").find(path)

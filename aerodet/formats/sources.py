@@ -1,0 +1,101 @@
+"""Labels that have been found but not yet read, and what happens to all of them once read."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from aerodet.errors import AerodetError
+from aerodet.formats import problems
+from aerodet.formats.class_names import distinct_names, known_name
+from aerodet.formats.records import LabelledImage, Split, renamed
+from aerodet.scenes.raster import Raster
+
+ORIENTED, HORIZONTAL = "oriented", "horizontal"
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "trainval": "trainval",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """The labels of one split.
+
+    Attributes:
+        path: the file or folder that holds them.
+        kind: `oriented` or `horizontal`.
+        parse: reads them. It names classes as the files do, fills `Split.classes` only if the
+            files list their classes, and gives a missing image the path where it should be.
+        split: `train`, `val`, `trainval` or `test`; `all` if the files do not say.
+    """
+
+    path: Path
+    kind: str
+    parse: Callable[[], Split]
+    split: str = "all"
+
+    def read(self, classes: Sequence[str] | None = None) -> Split:
+        """Read the labels, and make sure that they belong to the images."""
+        split = with_images(with_classes(self.parse(), classes), self.path)
+        return replace(split, images=[image for image in split.images if _fits(image)])
+
+
+def with_classes(split: Split, classes: Sequence[str] | None = None) -> Split:
+    """Give a split `classes`; by default those that its files list, or else those that they use."""
+    if classes is None:
+        names = (name for image in split.images for name in image.objects.classes.tolist())
+        classes = split.classes or distinct_names(Counter(names))
+    images = []
+    for image in split.images:
+        objects, places = renamed(image.objects, image.places, classes)
+        images.append(replace(image, objects=objects, places=places))
+    class_ids = {}
+    for name, number in split.class_ids.items():
+        with suppress(AerodetError):  # a listed class without objects need not be known
+            class_ids[known_name(name, classes)] = number
+    return replace(split, images=images, classes=tuple(classes), class_ids=class_ids)
+
+
+def with_images(split: Split, place: Path) -> Split:
+    """Refuse labels whose image is missing, and point out images that have no labels."""
+    images = []
+    for image in split.images:
+        if image.path.is_file():
+            images.append(image)
+        else:
+            problems.error(
+                f"{image.origin or place}: the image '{image.path.name}' is missing from "
+                f"{image.path.parent}."
+            )
+    if not split.images:
+        problems.error(f"{place}: no images found.")
+    bare = [image for image in images if image.origin is None]
+    if 0 < len(bare) < len(images):
+        problems.warning(
+            f"{place}: {len(bare)} of {len(images)} images have no label file and count as empty, "
+            f"such as {bare[0].path.name}."
+        )
+    return replace(split, images=images)
+
+
+def _fits(image: LabelledImage) -> bool:
+    """Whether an image can be the one that was labelled, going by the size its labels state."""
+    if not image.stated_size or not len(image.objects):
+        return True
+    width, height = image.stated_size
+    with problems.skippable(), Raster(image.path) as raster:
+        if max(abs(raster.width - width), abs(raster.height - height)) > 1:
+            raise AerodetError(
+                f"{image.origin}: labels for a {width:g}x{height:g} image, but {image.path} "
+                f"is {raster.width}x{raster.height}. Use the image that was labelled, or correct "
+                "the size."
+            )
+        return True
+    return False

@@ -1,0 +1,92 @@
+"""The numbers, flags and outlines inside label files."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+from numpy.typing import ArrayLike
+
+from aerodet.errors import AerodetError
+from aerodet.files import read_text
+from aerodet.geometry.boxes import Floats, boxes_to_corners, corners_to_boxes
+
+_FLAGS = {"": 0, "0": 0, "1": 1, "2": 2, "false": 0, "true": 1, "no": 0, "yes": 1, "none": 0}
+# Beyond any image, and far enough from overflow that areas can be computed.
+_LARGEST = 1e15
+
+
+def number(value: Any) -> float:
+    try:
+        result = float(value)
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not abs(result) < _LARGEST:
+        raise AerodetError(f"'{value}' is not a number.")
+    return result
+
+
+def difficulty(value: Any) -> int:
+    flag = _FLAGS.get(str(value).strip().lower().removesuffix(".0"))
+    if flag is None:
+        raise AerodetError(f"the difficulty '{value}' is not 0, 1 or 2.")
+    return flag
+
+
+def stated_size(width: Any, height: Any) -> tuple[float, float] | None:
+    """Return an image's size as its labels give it, unless they leave it out or write zeros."""
+    try:
+        size = number(width), number(height)
+    except AerodetError:
+        return None
+    return size if min(size) > 0 else None
+
+
+def are_fractions(fields: Sequence[str]) -> bool:
+    """Whether a line is a class number followed by fractions of the image's sides, as in YOLO."""
+    try:
+        return len(fields) > 4 and all(-1 <= float(field) <= 2 for field in fields[1:])
+    except ValueError:
+        return False
+
+
+def upright(x0: float, y0: float, x1: float, y1: float) -> list[float]:
+    """Return the eight coordinates of a horizontal box."""
+    return [x0, y0, x1, y0, x1, y1, x0, y1]
+
+
+def rotated(cx: float, cy: float, w: float, h: float, degrees: float) -> list[float]:
+    """Return the eight coordinates of a box that is turned counter-clockwise."""
+    check_sides(w, h)
+    return boxes_to_corners([cx, cy, w, h, degrees]).ravel().tolist()
+
+
+def check_sides(width: float, height: float) -> None:
+    if width < 0 or height < 0:
+        raise AerodetError(f"the box has a negative size, {width:g} by {height:g}.")
+
+
+def outline(coordinates: ArrayLike) -> list[float]:
+    """Return four points as they are, and any other outline's minimum-area rectangle."""
+    points: Floats = np.asarray(coordinates, np.float64).reshape(-1, 2)
+    if len(points) == 5 and (points[0] == points[4]).all():
+        points = points[:4]
+    if len(points) != 4:
+        # Trying every chord of an outline would cost the cube of its length.
+        fitted = shapely.get_coordinates(shapely.oriented_envelope(shapely.linestrings(points)))
+        points = boxes_to_corners(corners_to_boxes(np.resize(fitted, (1, 4, 2))))
+    return points.ravel().tolist()
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise AerodetError(
+            f"{path}:{error.lineno}: not valid JSON at column {error.colno}: {error.msg}."
+        ) from None
+    except (RecursionError, ValueError) as error:
+        raise AerodetError(f"{path}: not valid JSON: {error}.") from None
