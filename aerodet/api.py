@@ -12,6 +12,7 @@ from detectron2.utils.file_io import PathManager
 
 from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
 from aerodet.data import layouts
+from aerodet.data.benchmarks import BENCHMARKS, get_benchmark
 from aerodet.data.catalog import register
 from aerodet.engine.devices import build_model
 from aerodet.engine.model_file import ModelFile
@@ -34,6 +35,10 @@ MODELS = {
 
 # Otherwise iopath prints a traceback from its telemetry when Detectron2 first opens a file.
 PathManager.set_logging(False)
+
+for _benchmark in BENCHMARKS.values():
+    if _benchmark.name not in DatasetCatalog:  # a user's own set of that name stays
+        register(_benchmark.name, _benchmark.read, protocol=_benchmark.protocol)
 
 
 def default_config() -> CfgNode:
@@ -99,6 +104,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     overrides: Sequence[Any] = (),
+    format: str | None = None,
     progress: Progress = quietly,
 ) -> Report | None:
     """Train on a folder or a registered data set, and leave `out/model.safetensors`.
@@ -113,8 +119,11 @@ def train(
     merge_overrides(cfg, [*settings, *overrides])
     if str(data) in DatasetCatalog and not Path(data).exists():
         cfg.DATASETS.TRAIN = (str(data),)
+        benchmark = get_benchmark(data)
+        if benchmark and benchmark.scored_on and "DATASETS.TEST" not in overrides:
+            cfg.DATASETS.TEST = (benchmark.scored_on,)
     else:
-        use_folder(cfg, Path(data))
+        use_folder(cfg, Path(data), format)
     reports = Trainer(cfg, resume=resume, overwrite=overwrite, progress=progress).train()
     return next(iter(reports.values()), None)
 
@@ -137,9 +146,9 @@ def _training_config(
     return get_config(name)
 
 
-def use_folder(cfg: CfgNode, folder: Path) -> None:
+def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
     """Register a folder's splits and make them the config's DATASETS.TRAIN and TEST."""
-    train, val = layouts.training_splits(folder)
+    train, val = layouts.training_splits(folder, kind="oriented", format=format)
     name = folder.resolve().name
     register(f"{name}/train", lambda: train)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{name}/train",), ()
@@ -149,12 +158,17 @@ def use_folder(cfg: CfgNode, folder: Path) -> None:
 
 
 def evaluate(
-    predictor: Predictor, data: AnyPath, *, iou: float = 0.5, progress: Progress = quietly
+    predictor: Predictor,
+    data: AnyPath,
+    *,
+    iou: float = 0.5,
+    format: str | None = None,
+    progress: Progress = quietly,
 ) -> Report:
     """Score a model on a folder or a registered data set, under its config's TEST.PROTOCOL."""
     name = str(data)
     if name not in DatasetCatalog or Path(data).exists():
-        split = layouts.scoring_split(Path(data), predictor.classes)
+        split = layouts.scoring_split(Path(data), predictor.classes, kind="oriented", format=format)
         name = str(Path(data).resolve())
         register(name, lambda: split)
     evaluator = build_evaluator(predictor, name, iou)

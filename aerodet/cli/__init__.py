@@ -3,6 +3,7 @@
 import click
 
 from aerodet import __version__
+from aerodet.cli.check import check
 from aerodet.cli.console import reporting
 from aerodet.cli.demo import demo
 from aerodet.cli.evaluate import evaluate
@@ -12,7 +13,7 @@ from aerodet.cli.visualize import visualize
 
 
 @click.group(
-    commands=[demo, train, evaluate, predict, visualize],
+    commands=[demo, check, train, evaluate, predict, visualize],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__)

@@ -18,6 +18,7 @@ from aerodet.cli.console import progress
 @options.device
 @options.batch
 @options.bands
+@options.label_format
 def evaluate(
     model: Path,
     data: str,
@@ -28,6 +29,7 @@ def evaluate(
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
+    label_format: str | None,
 ) -> None:
     """Score MODEL on the whole images of DATA.
 
@@ -41,7 +43,7 @@ def evaluate(
     given = options.settings(TEST__PROTOCOL=protocol, TEST__BATCH=batch, INPUT__BANDS=bands)
     predictor = api.load(model, device, [*given, *overrides])
     with progress() as show:
-        report = api.evaluate(predictor, data, iou=iou, progress=show)
+        report = api.evaluate(predictor, data, iou=iou, format=label_format, progress=show)
     click.echo(report)
     if json_file:
         report.save(json_file)

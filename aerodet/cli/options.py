@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from aerodet.formats.registry import FORMATS
+
 PATH = click.Path(path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -20,6 +22,12 @@ model = click.option(
     "--model",
     metavar="NAME_OR_YAML",
     help="igoformer, igoformer-small, igoformer-tiny or a config file.",
+)
+label_format = click.option(
+    "--format",
+    "label_format",
+    type=click.Choice(FORMATS, case_sensitive=False),
+    help="The labels to read.  [default: recognised from the files]",
 )
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the best present]")
 batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")

@@ -20,6 +20,7 @@ from aerodet.cli.console import progress
 @options.device
 @options.batch
 @options.bands
+@options.label_format
 def train(
     data: str,
     overrides: tuple[str, ...],
@@ -32,6 +33,7 @@ def train(
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
+    label_format: str | None,
 ) -> None:
     """Train a model on DATA and score it.
 
@@ -53,6 +55,7 @@ def train(
             resume=resume,
             overwrite=overwrite,
             overrides=[*given, *overrides],
+            format=label_format,
             progress=show,
         )
     if report:

@@ -17,6 +17,7 @@ from aerodet.cli.console import progress
     "--min-score", type=click.FloatRange(0, 1), default=0.3, help="Hide fainter detections."
 )
 @options.bands
+@options.label_format
 def visualize(
     inputs: tuple[Path, ...],
     labels: Path | None,
@@ -24,6 +25,7 @@ def visualize(
     out: Path,
     min_score: float,
     bands: tuple[int, ...],
+    label_format: str | None,
 ) -> None:
     """Draw labels, detections or both on images, or on folders of images.
 
@@ -37,6 +39,6 @@ def visualize(
         raise click.UsageError("Give --labels, --detections or both.")
     with progress() as show:
         written = draw_files(
-            collect_images(inputs), labels, detections, out, min_score, bands, show
+            collect_images(inputs), labels, detections, out, min_score, bands, show, label_format
         )
     click.echo(f"Wrote {written[0] if len(written) == 1 else f'{len(written)} pictures to {out}'}")

@@ -37,6 +37,8 @@ def find_splits(
     described = {name for name, source in found if source.split != "all"}
     for split, folder in split_folders(root).items():
         inside = _sources(folder, [name for name in formats if name not in described])
+        if split != "test" and not inside and not described:
+            problems.warning(f"{folder}: no labels found, so it is not used.")
         found += [(name, replace(source, split=split)) for name, source in inside]
     if not found:
         raise AerodetError(
@@ -91,20 +93,21 @@ def _choose(root: Path, found: list[tuple[str, Source]], kind: str) -> dict[str,
 def share_classes(splits: Mapping[str, Split]) -> dict[str, Split]:
     """Give all splits the same classes: the first one's, then any that only later ones have."""
     first, *later = splits
-    classes = list(splits[first].classes)
+    classes, learnt = list(splits[first].classes), set(map(name_key, _used(splits[first])))
     for split in later:
-        known = set(map(name_key, classes))
-        used = {n for image in splits[split].images for n in image.objects.classes.tolist()}
-        new = [
-            name for name in splits[split].classes if name in used and name_key(name) not in known
-        ]
-        if new and classes:
+        unseen = [name for name in _used(splits[split]) if name_key(name) not in learnt]
+        if unseen and learnt:
             problems.warning(
-                f"The {split} split has objects of {', '.join(new)}, but the {first} split has "
+                f"The {split} split has objects of {', '.join(unseen)}, but the {first} split has "
                 "none. A model cannot learn such a class, and scores 0 on it."
             )
-        classes += new
+        known = set(map(name_key, classes))
+        classes += [name for name in unseen if name_key(name) not in known]
     return {name: with_classes(split, classes) for name, split in splits.items()}
+
+
+def _used(split: Split) -> list[str]:
+    return sorted({name for image in split.images for name in image.objects.classes.tolist()})
 
 
 def training_splits(

@@ -16,7 +16,7 @@ from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
 
 Entry = dict[str, Any]
 
-_FIVE_VALUES = re.compile(r'"bbox"\s*:\s*\[(?:[^],]*,){4}')
+_ANGLE = re.compile(r'"(bbox"\s*:\s*\[([^],]*,){4}|rotation"\s*:[-\s0.]*[1-9])')
 _POLYGON = re.compile(r'"segmentation"\s*:\s*\[[\s[]*[-\d"]')
 # This many turned boxes, none by more than 2π, are taken for radians.
 _TELLING_ANGLES = 5
@@ -42,7 +42,7 @@ def _kinds(file: Path) -> list[str]:
     text = read_text(file)
     if '"file_name"' not in text and not ('"annotations"' in text and '"categories"' in text):
         return []
-    if _FIVE_VALUES.search(text):
+    if _ANGLE.search(text):
         return [ORIENTED]
     return [ORIENTED, HORIZONTAL] if _POLYGON.search(text) else [HORIZONTAL]
 
@@ -74,7 +74,7 @@ def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Spli
                 raise AerodetError(f"category_id {category} is not in 'categories'.")
             box = _numbers(entry.get("bbox") or [])
             flag = values.difficulty(entry.get("iscrowd") or entry.get("difficult", 0))
-            corners = _corners(box, entry.get("segmentation"), kind)
+            corners = _corners(box, entry, kind)
             rows[image].append(Row(place, corners, classes[category]["name"], flag))
             angles += box[4:]
         except AerodetError as error:
@@ -174,7 +174,8 @@ def _numbers(items: Any) -> list[float]:
     return list(map(values.number, items))
 
 
-def _corners(box: list[float], segmentation: Any, kind: str) -> list[float]:
+def _corners(box: list[float], entry: Entry, kind: str) -> list[float]:
+    segmentation, attributes = entry.get("segmentation"), entry.get("attributes")
     if len(box) == 5:
         return values.rotated(*box)
     if isinstance(segmentation, list) and any(segmentation) and (kind == ORIENTED or not box):
@@ -187,5 +188,5 @@ def _corners(box: list[float], segmentation: Any, kind: str) -> list[float]:
     if len(box) != 4:
         raise AerodetError(f"'bbox' has {len(box)} values. Expected x, y, w, h or 5 with an angle.")
     x, y, width, height = box
-    values.check_sides(width, height)
-    return values.upright(x, y, x + width, y + height)
+    turn = attributes.get("rotation") if isinstance(attributes, dict) else 0
+    return values.turned_as_in_cvat(x, y, width, height, turn)

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from aerodet.errors import AerodetError
-from aerodet.files import read_text, write_text
+from aerodet.files import write_text
 from aerodet.formats import problems, values
 from aerodet.formats.folders import Pairing, child, find_pairings
 from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled, renamed
@@ -17,7 +17,6 @@ LABEL_FOLDERS = ("labelTxt", "annfiles")
 
 _SHARED_FOLDERS = ("labels", "annotations")
 _HEADER = re.compile(r"[A-Za-z][\w ]*:")
-_SEPARATOR = re.compile(r"[\s,;]+")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _LAYOUT = "Expected 'x1 y1 x2 y2 x3 y3 x4 y4 class difficulty'."
 
@@ -33,10 +32,12 @@ def _holds_dota(pairing: Pairing) -> bool:
     """Go by the first object. Files without any, broken ones too, are DOTA's by their place."""
     for text in pairing.samples():
         for line in text.split("\n"):
-            fields = _SEPARATOR.split(line.strip())
+            fields = values.fields(line)
             if values.are_fractions(fields):
                 return False
-            if len(fields) > 8 and all(map(_NUMBER.fullmatch, fields[:8])):
+            numbers = [bool(_NUMBER.fullmatch(field)) for field in fields]
+            # Nine numbers could as well be a class and its corners.
+            if len(fields) > 8 and all(numbers[:8]) and numbers[8:] != [True]:
                 return True
     folders = {part.lower() for part in pairing.labels.parts[-2:]}
     return pairing.labels.is_file() or any(name.lower() in folders for name in LABEL_FOLDERS)
@@ -50,10 +51,8 @@ def read_labels(path: Path, classes: Sequence[str] | None = None) -> Objects:
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     rows = []
-    for number, text in enumerate(read_text(file).split("\n"), 1):
-        line = text.strip().strip(",;").strip()
-        if line and not _HEADER.match(line):
-            place = f"{file}:{number}"
+    for place, line in values.lines(file):
+        if not _HEADER.match(line):
             try:
                 rows.append(Row(place, *_parse(line)))
             except AerodetError as error:
@@ -62,7 +61,7 @@ def read_image(name: str, image: Path, file: Path) -> LabelledImage:
 
 
 def _parse(line: str) -> tuple[list[float], str, int]:
-    fields = _SEPARATOR.split(line)
+    fields = values.fields(line)
     if len(fields) < 9:
         raise AerodetError(f"only {len(fields)} fields.")
     if values.are_fractions(fields):

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from aerodet.formats.sources import Source
 
 # Where several formats suit a folder equally well, the earliest is taken.
-FORMATS = ("dota", "coco")
+FORMATS = ("dota", "yolo", "voc", "coco", "vector")
 
 
 def find_sources(name: str, path: Path) -> "list[Source]":

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,18 @@ from aerodet.geometry.boxes import Floats, boxes_to_corners, corners_to_boxes
 _FLAGS = {"": 0, "0": 0, "1": 1, "2": 2, "false": 0, "true": 1, "no": 0, "yes": 1, "none": 0}
 # Beyond any image, and far enough from overflow that areas can be computed.
 _LARGEST = 1e15
+
+
+def lines(path: Path) -> Iterator[tuple[str, str]]:
+    """Yield the place, such as `a.txt:3`, and the text of each line that is not blank."""
+    for index, text in enumerate(read_text(path).split("\n"), 1):
+        if line := text.strip(" \t,;\xa0\f"):
+            yield f"{path}:{index}", line
+
+
+def fields(line: str) -> list[str]:
+    """Split at spaces, tabs, commas or semicolons."""
+    return line.replace(",", " ").replace(";", " ").split()
 
 
 def number(value: Any) -> float:
@@ -45,26 +57,34 @@ def stated_size(width: Any, height: Any) -> tuple[float, float] | None:
     return size if min(size) > 0 else None
 
 
-def are_fractions(fields: Sequence[str]) -> bool:
+def are_fractions(line: Sequence[str | float]) -> bool:
     """Whether a line is a class number followed by fractions of the image's sides, as in YOLO."""
     try:
-        return len(fields) > 4 and all(-1 <= float(field) <= 2 for field in fields[1:])
+        return len(line) > 4 and all(-1 <= float(field) <= 2 for field in line[1:])
     except ValueError:
         return False
 
 
-def upright(x0: float, y0: float, x1: float, y1: float) -> list[float]:
-    """Return the eight coordinates of a horizontal box."""
+def upright(x0: float, y0: float, w: float, h: float) -> list[float]:
+    """Return the eight coordinates of a horizontal box, given its top left corner."""
+    _check_sides(w, h)
+    x1, y1 = x0 + w, y0 + h
     return [x0, y0, x1, y0, x1, y1, x0, y1]
 
 
 def rotated(cx: float, cy: float, w: float, h: float, degrees: float) -> list[float]:
     """Return the eight coordinates of a box that is turned counter-clockwise."""
-    check_sides(w, h)
+    _check_sides(w, h)
     return boxes_to_corners([cx, cy, w, h, degrees]).ravel().tolist()
 
 
-def check_sides(width: float, height: float) -> None:
+def turned_as_in_cvat(x0: float, y0: float, w: float, h: float, clockwise: Any) -> list[float]:
+    """CVAT exports a turned box upright, with an attribute `rotation` about its centre."""
+    degrees = number(clockwise or 0)
+    return rotated(x0 + w / 2, y0 + h / 2, w, h, -degrees) if degrees else upright(x0, y0, w, h)
+
+
+def _check_sides(width: float, height: float) -> None:
     if width < 0 or height < 0:
         raise AerodetError(f"the box has a negative size, {width:g} by {height:g}.")
 

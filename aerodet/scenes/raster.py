@@ -74,6 +74,13 @@ class Raster:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    @property
+    def georeference(self) -> tuple[rasterio.CRS, rasterio.Affine] | None:
+        """The coordinate system and the transform from pixels into it, if the file has both."""
+        with self._reading():
+            crs, transform = self._file.crs, self._file.transform
+        return (crs, transform) if crs and not transform.is_identity else None
+
     def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
         """Return a window, by default the whole image. Pixels without data are black."""
         values, valid = self._read_values(window or Window(0, 0, self.width, self.height), shrink)

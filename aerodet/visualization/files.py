@@ -23,12 +23,13 @@ def draw_files(
     min_score: float,
     bands: Sequence[int],
     progress: Callable[[str, int, int], None],
+    label_format: str | None = None,
 ) -> list[Path]:
     """Write `out/<id>.png` for each image, and return those paths."""
     for path in images.values():
         if out.resolve() == path.resolve().parent or (out / path.name).resolve() == path.resolve():
             raise AerodetError(f"{out} holds the images themselves. Choose another folder.")
-    truth = None if labels is None else read_labels(labels)
+    truth = None if labels is None else read_labels(labels, format=label_format)
     found = None if detections is None else task1.read_detections(detections)
     sources = [source for source in (found, truth) if source]
     classes = sorted({n for s in sources for part in s.values() for n in part.classes.tolist()})

@@ -1,0 +1,109 @@
+"""Going through a data set for everything that would stop training or spoil a score."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from aerodet.data import layouts
+from aerodet.data.benchmarks import get_benchmark
+from aerodet.data.findings import Findings, Tiling
+from aerodet.data.holdout import scene_of
+from aerodet.formats import problems
+from aerodet.formats.records import LabelledImage, Split
+from aerodet.formats.sources import ORIENTED
+from aerodet.geometry.boxes import envelopes_to_corners
+from aerodet.geometry.polygons import touching_pairs, visible_fractions
+from aerodet.scenes.raster import Raster
+from aerodet.scenes.tiles import tile_grid
+
+# The corner of a turned box often leaves the image, so only a larger loss is worth a line.
+_MOSTLY_INSIDE = 0.75
+
+
+def check(
+    data: str | Path,
+    tiling: Tiling | None = None,
+    *,
+    kind: str = ORIENTED,
+    format: str | None = None,
+    progress: Callable[[str, int, int], None] = lambda *_: None,
+) -> Findings:
+    """Check a path or a benchmark. An *error* is a problem that training would stop at."""
+    tiling, splits, fullest = tiling or Tiling(), {}, (0, "")
+    with problems.collecting() as found:
+        if benchmark := get_benchmark(data):
+            source = benchmark.source()
+            sources, classes = {source.split: source}, benchmark.classes
+        else:
+            sources, classes = layouts.find_splits(Path(data), kind=kind, format=format), None
+        for name, source in sources.items():
+            with problems.skippable():
+                splits[name] = source.read(classes)
+        if splits:
+            splits = layouts.share_classes(splits)
+        for name, split in splits.items():
+            for done, image in enumerate(split.images, 1):
+                with problems.skippable():
+                    fullest = max(fullest, (_check_image(image, tiling), str(image.path)))
+                progress(f"Checking {name}", done, len(split.images))
+            if name != "test" and not any(split.labels.values()):
+                report = problems.warning if name == "val" else problems.error
+                report(f"{sources[name].path}: the labels hold no objects.")
+        _check_leaks(splits)
+        if fullest[0] > tiling.queries:
+            problems.warning(
+                f"{fullest[1]}: a tile has {fullest[0]} objects, but the model has only "
+                f"{tiling.queries} queries. Lower TILES.SIZE or raise MODEL.NUM_QUERIES."
+            )
+    return Findings(splits, tiling, fullest, list(dict.fromkeys(found)))
+
+
+def _check_image(image: LabelledImage, tiling: Tiling) -> int:
+    """Report misplaced and repeated labels, and return the most objects that show in one tile."""
+    with Raster(image.path) as raster:
+        width, height = raster.width, raster.height
+    corners = image.objects.corners
+    if not len(corners):
+        return 0
+    shown = visible_fractions(corners, (0, 0, width, height))
+    for row in np.flatnonzero(shown < _MOSTLY_INSIDE):
+        share = f"{1 - shown[row]:.0%} of the box" if shown[row] else "the whole box"
+        problems.warning(f"{image.places[row]}: {share} is outside the {width}x{height} image.")
+    first: dict[tuple[bytes, str], str] = {}
+    for place, points, name in zip(image.places, corners, image.objects.classes, strict=True):
+        if (earlier := first.setdefault((points.tobytes(), name), place)) != place:
+            problems.warning(f"{place}: repeats the object at {earlier}.")
+
+    windows = np.array(tile_grid(width, height, tiling.size, tiling.overlap), float)
+    if len(windows) == 1:
+        return int((shown > 0).sum())
+    tiles, rows = touching_pairs(envelopes_to_corners(windows), corners)
+    inside = visible_fractions(corners[rows], windows[tiles]) > 0
+    return int(np.bincount(tiles[inside]).max(initial=0))
+
+
+def _check_leaks(splits: Mapping[str, Split]) -> None:
+    """Report files with the same bytes, and patches of one scene, that are in two splits."""
+    same_size: dict[int, list[tuple[str, Path]]] = defaultdict(list)
+    scenes: dict[str, dict[str, Path]] = defaultdict(dict)
+    for name, split in splits.items():
+        for image in split.images:
+            same_size[image.path.stat().st_size].append((name, image.path))
+            if scene_of(image) != image.id:
+                scenes[scene_of(image)].setdefault(name, image.path)
+    copies: dict[bytes, dict[str, Path]] = defaultdict(dict)
+    for files in same_size.values():
+        if len({name for name, _ in files}) > 1:
+            for name, path in files:
+                with path.open("rb") as stream:
+                    copies[hashlib.file_digest(stream, "sha1").digest()].setdefault(name, path)
+    for what, groups in ("the same image", copies), ("parts of one scene", scenes):
+        for group in groups.values():
+            if len(group) > 1:
+                problems.warning(
+                    f"{' and '.join(map(str, group.values()))}: {what} in {' and '.join(group)}, "
+                    "which flatters the score."
+                )

@@ -1,0 +1,194 @@
+"""GIS labels: polygons in any coordinate system, laid over georeferenced rasters."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import rasterio.warp
+import shapely
+from numpy.typing import NDArray
+from rasterio._err import CPLE_BaseError
+from rasterio.crs import CRS
+
+from aerodet.errors import AerodetError
+from aerodet.formats import problems, values
+from aerodet.formats.features import SUFFIXES, Features, read_features
+from aerodet.formats.folders import child, folded, images_beside, read_pairs
+from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled
+from aerodet.formats.sources import ORIENTED, Source
+from aerodet.geometry.boxes import Floats
+from aerodet.scenes.raster import Raster, is_image
+
+logger = logging.getLogger(__name__)
+
+_LABEL_FOLDERS = ("labels", "annotations")
+_CLASS_ATTRIBUTES = ("class", "class_name", "classname", "label", "category")
+# These hold the class only if every feature has a value and the values are few or repeat.
+_LIKELY_ATTRIBUTES = ("type", "name", "species", "class_id", "category_id", "type_id")
+_FEW = 10
+_POLYGONS = (shapely.GeometryType.POLYGON, shapely.GeometryType.MULTIPOLYGON)
+
+
+def find(path: Path) -> list[Source]:
+    if path.is_file() and path.suffix.lower() in SUFFIXES:
+        return [Source(path, ORIENTED, partial(_read_file, path))]
+    one_image = path.is_file() and is_image(path)
+    folder = path.parent if one_image else path
+    files = [
+        file
+        for labels in (folder, child(folder, *_LABEL_FOLDERS))
+        for file in (sorted(labels.glob("[!.]*")) if labels else [])
+        if file.suffix.lower() in SUFFIXES
+    ]
+    if not files:
+        return []
+    if one_image:
+        files = [file for file in files if folded(file.stem) == folded(path.stem)] or files
+    images = path if one_image else images_beside(files[0].parent, _LABEL_FOLDERS)
+    return [Source(files[0].parent, ORIENTED, partial(_read_folder, files, images))]
+
+
+def _rasters(path: Path) -> dict[str, Path]:
+    return {path.stem: path} if path.is_file() else find_images(path)
+
+
+def _read_file(file: Path) -> Split:
+    """Read a file over the raster of its name, or else over those that it has labels on."""
+    rasters = find_images(images_beside(file.parent, _LABEL_FOLDERS), below=False)
+    own = {name: path for name, path in rasters.items() if folded(name) == folded(file.stem)}
+    return Split(_lay_over(file, own or rasters, sift=not own))
+
+
+def _read_folder(files: Sequence[Path], images: Path) -> Split:
+    """Read one file over all the rasters, or several, each over the raster of its name."""
+    rasters = _rasters(images)
+    strays = {folded(file.stem) for file in files} - set(map(folded, rasters))
+    if len(files) == 1 and strays:
+        return Split(_lay_over(files[0], rasters))
+    if strays:
+        raise AerodetError(
+            f"{files[0].parent}: of its {len(files)} vector files, '{min(strays)}' is not named "
+            "after a raster. Give the path of the right one, or name each after its raster."
+        )
+    named = {file.stem: file for file in files}
+    if len(named) < len(files):
+        raise AerodetError(f"{files[0].parent}: two vector files share a name. Keep one.")
+    return read_pairs(rasters, named, lambda n, path, file: _lay_over(file, {n: path})[0], images)
+
+
+def _lay_over(
+    file: Path, rasters: Mapping[str, Path], *, sift: bool = False
+) -> list[LabelledImage]:
+    """Return the rasters with their labels; with `sift`, only those on which a label shows."""
+    features = read_features(file)
+    rows = _usable_rows(features, file)
+    shapes = features.shapes[list(rows)]
+    found, images, seen = list(rows.values()), [], np.zeros(len(rows), bool)
+    trees: dict[CRS, shapely.STRtree] = {}
+    grids = _grids(rasters, file)
+    for name, (crs, to_map, size) in grids.items():
+        if crs not in trees:
+            trees[crs] = shapely.STRtree(_projected(shapes, features.crs, crs))
+        footprint = shapely.transform(shapely.box(0, 0, *size), partial(_apply, to_map))
+        near = np.sort(trees[crs].query(footprint, "intersects"))
+        pixels = shapely.transform(trees[crs].geometries[near], partial(_apply, ~to_map))
+        # A map of the world holds every label, each in less than a pixel.
+        if sift and not (shapely.area(shapely.envelope(pixels)) >= 1).any():
+            continue
+        here = [
+            found[row]._replace(corners=values.outline(shapely.get_coordinates(shape)))
+            for row, shape in zip(near.tolist(), pixels, strict=True)
+        ]
+        images.append(labelled(name, rasters[name], file, here))
+        seen[near] = True
+    if found and not seen.any():
+        raise AerodetError(
+            f"{file}: none of its labels lies on the rasters, such as {rasters[min(grids)]}. "
+            f"Are its coordinates really in {features.crs.to_string()}?"
+        )
+    for row in np.flatnonzero(~seen):
+        problems.warning(f"{found[row].place}: lies wholly off the raster and is left out.")
+    return images
+
+
+def _usable_rows(features: Features, file: Path) -> dict[int, Row]:
+    """Return the polygons that have a class, by their index and as yet without corners."""
+    names, rows = _classes(features, file), {}
+    polygons = np.isin(shapely.get_type_id(features.shapes), _POLYGONS)
+    polygons &= ~shapely.is_empty(features.shapes)
+    for index, flag in enumerate(features.attributes.get("difficult", [0] * len(names))):
+        place = f"{file}, feature {index + 1}"
+        with problems.skippable(place):
+            if not polygons[index]:
+                raise AerodetError("not a closed polygon. Points and lines cannot be boxes.")
+            if not names[index]:
+                raise AerodetError("its class is empty.")
+            rows[index] = Row(place, (), names[index], values.difficulty(_text(flag)))
+    return rows
+
+
+def _grids(rasters: Mapping[str, Path], file: Path) -> dict[str, tuple[CRS, Any, tuple[int, int]]]:
+    """Return each raster's coordinate system, transform and size, less any that has none."""
+    grids, faults = {}, []
+    for name, path in rasters.items():
+        try:
+            with Raster(path) as raster:
+                if raster.georeference is None:
+                    raise AerodetError(f"{path}: has no georeference to place {file.name} by.")
+                grids[name] = (*raster.georeference, (raster.width, raster.height))
+        except AerodetError as error:
+            faults.append(error)
+    if not grids:
+        raise (
+            faults[0] if faults else AerodetError(f"{file}: no raster is beside it or in images/.")
+        )
+    for fault in faults:
+        problems.warning(f"{fault} It is left out.")
+    return grids
+
+
+def _apply(transform: Any, points: Floats) -> Floats:
+    return np.column_stack(transform * (points[:, 0], points[:, 1]))
+
+
+def _projected(shapes: NDArray[np.object_], source: CRS, crs: CRS) -> NDArray[np.object_]:
+    """Return the shapes in `crs`, with None for any that cannot be expressed in it."""
+
+    def project(points: Floats) -> Floats:
+        return np.column_stack(rasterio.warp.transform(source, crs, *points.T))
+
+    def attempt(part: NDArray[np.object_]) -> NDArray[np.object_]:
+        try:
+            moved = shapely.transform(part, project)
+            return np.where(np.isfinite(shapely.bounds(moved)).all(1), moved, None)
+        except (CPLE_BaseError, shapely.errors.GEOSException):
+            # One point that is out of range fails them all, so the culprits are sought by halves.
+            if len(part) == 1:
+                return np.array([None])
+            return np.concatenate([attempt(half) for half in np.array_split(part, 2)])
+
+    return attempt(shapes) if crs != source and len(shapes) else shapes
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return "" if np.isnan(value) else str(value).removesuffix(".0")
+    return "" if value is None else " ".join(str(value).split())
+
+
+def _classes(features: Features, file: Path) -> list[str]:
+    for attribute in (*_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES):
+        names = list(map(_text, features.attributes.get(attribute, [])))
+        if any(names) and attribute in _CLASS_ATTRIBUTES:
+            return names
+        if names and all(names) and len(set(names)) <= max(_FEW, len(names) // 2):
+            logger.info("%s: taking the classes from the attribute '%s'.", file, attribute)
+            return names
+    if len(features.shapes):
+        logger.info(
+            "%s: has no attribute 'class', so all its labels are of the class 'object'.", file
+        )
+    return ["object"] * len(features.shapes)
