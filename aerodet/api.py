@@ -21,6 +21,7 @@ from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
+from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from igoformer import add_igoformer_config
 from qodetr import add_qodetr_config
 
@@ -150,9 +151,13 @@ def _training_config(
     return get_config(name)
 
 
+def _label_kind(cfg: CfgNode) -> str:
+    return ORIENTED if cfg.MODEL.ORIENTED else HORIZONTAL
+
+
 def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
     """Register a folder's splits and make them the config's DATASETS.TRAIN and TEST."""
-    train, val = layouts.training_splits(folder, kind="oriented", format=format)
+    train, val = layouts.training_splits(folder, kind=_label_kind(cfg), format=format)
     name = folder.resolve().name
     register(f"{name}/train", lambda: train)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{name}/train",), ()
@@ -172,7 +177,9 @@ def evaluate(
     """Score a model on a folder or a registered data set, under its config's TEST.PROTOCOL."""
     name = str(data)
     if name not in DatasetCatalog or Path(data).exists():
-        split = layouts.scoring_split(Path(data), predictor.classes, kind="oriented", format=format)
+        split = layouts.scoring_split(
+            Path(data), predictor.classes, kind=_label_kind(predictor.cfg), format=format
+        )
         name = str(Path(data).resolve())
         register(name, lambda: split)
     evaluator = build_evaluator(predictor, name, iou)

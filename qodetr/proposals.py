@@ -90,7 +90,7 @@ class QueryProposals(nn.Module):
         refined = _anchors(memory, memory.canvas, best) + offsets
         boxes = refined.sigmoid()
         if self.generation:
-            content = self.content[: best.shape[1]].expand(len(best), -1, -1)
+            content = self.content[: best.shape[1]].expand(best.shape[0], -1, -1)
         else:
             content = self.from_box(sine_embedding(boxes.detach(), tokens.shape[-1] // 2)).float()
         predictions = Predictions(pick(logits, best), boxes)

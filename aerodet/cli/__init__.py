@@ -7,13 +7,14 @@ from aerodet.cli.check import check
 from aerodet.cli.console import reporting
 from aerodet.cli.demo import demo
 from aerodet.cli.evaluate import evaluate
+from aerodet.cli.export import export
 from aerodet.cli.predict import predict
 from aerodet.cli.train import train
 from aerodet.cli.visualize import visualize
 
 
 @click.group(
-    commands=[demo, check, train, evaluate, predict, visualize],
+    commands=[demo, check, train, evaluate, predict, visualize, export],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__)

@@ -105,4 +105,4 @@ def xavier(*modules: nn.Module) -> None:
 
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """Return the rows (B, N) of (B, L, C) values, as (B, N, C)."""
-    return values[torch.arange(len(index), device=index.device)[:, None], index]
+    return values[torch.arange(index.shape[0], device=index.device)[:, None], index]

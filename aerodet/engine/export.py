@@ -1,0 +1,117 @@
+"""Exporting a model to ONNX, with standard operators only, and checking it against PyTorch.
+
+Input `images`: (batch, 3, tile, tile) float32 RGB from 0 to 255. Outputs `boxes` (batch, N, 5 or 4)
+and `scores` (batch, N, K), for all N queries and K classes.
+"""
+
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from aerodet.data.generated import generate_scene
+from aerodet.data.mapper import to_tensor
+from aerodet.engine.predictor import Predictor
+from aerodet.errors import AerodetError
+from aerodet.files import replacing
+from aerodet.geometry.boxes import boxes_to_corners
+from aerodet.modeling.detector import QueryDetector, padded
+
+OPSET = 20
+MAX_PIXEL_GAP, MAX_SCORE_GAP = 0.01, 1e-4
+
+
+class Agreement(NamedTuple):
+    """The largest differences between ONNX Runtime and PyTorch."""
+
+    pixels: float
+    score: float
+
+
+class _Network(nn.Module):
+    def __init__(self, model: QueryDetector) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        sizes = images.new_full((images.shape[0], 2), images.shape[2])
+        normalised = (images - self.model.pixel_mean) / self.model.pixel_std
+        logits, boxes = self.model.all_stages(normalised, sizes).stages(-1)
+        return boxes, logits.sigmoid()
+
+
+def export_onnx(predictor: Predictor, path: Path) -> Agreement:
+    """Write `path` for the predictor's tile size, if the graph agrees with PyTorch.
+
+    The model must be on the CPU, on the fast path and in fp32.
+    """
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError:
+        raise AerodetError("Export needs: pip install onnx onnxruntime onnxscript") from None
+    if not isinstance(predictor.model, QueryDetector):
+        raise AerodetError("Only IGOFormer and QO-DETR models can be exported.")
+
+    network, size = _Network(predictor.model).eval(), padded(predictor.cfg.TILES.SIZE)
+    # The check uses other images than the trace does, and another batch size.
+    scenes = [generate_scene(np.random.default_rng(n), size, size, size // 16)[0] for n in range(2)]
+    images = torch.stack([*map(to_tensor, scenes), torch.zeros(3, size, size)]).float().contiguous()
+    with torch.no_grad():
+        expected = [part.numpy() for part in network(images)]
+        graph = _trace(network, torch.full((2, 3, size, size), 128.0))
+    graph.model.metadata_props["classes"] = json.dumps(predictor.classes)
+    layout = (
+        "cx, cy, w, h, degrees counter-clockwise"
+        if predictor.cfg.MODEL.ORIENTED
+        else "x0, y0, x1, y1"
+    )
+    graph.model.metadata_props["boxes"] = layout
+
+    with replacing(path) as partial:
+        graph.save(partial, external_data=False)
+        session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
+        gaps = _agreement(session.run(None, {"images": images.numpy()}), expected)
+        if not (gaps.pixels <= MAX_PIXEL_GAP and gaps.score <= MAX_SCORE_GAP):
+            raise AerodetError(
+                f"{path} was not written: ONNX Runtime differs from PyTorch by {gaps.pixels:.2g} px "
+                f"and {gaps.score:.2g} in score."
+            )
+    return gaps
+
+
+def _trace(network: nn.Module, example: Tensor) -> Any:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        graph: Any = torch.onnx.export(
+            network,
+            (example,),
+            input_names=["images"],
+            output_names=["boxes", "scores"],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    # The exporter notes each node's stack trace, with the paths of this machine.
+    for node in graph.model.graph.all_nodes():
+        node.metadata_props.clear()
+    return graph
+
+
+def _agreement(found: list[np.ndarray], expected: list[np.ndarray]) -> Agreement:
+    """Compare each query with its like: those whose proposals nearly tie may swap places."""
+    pixels, scores = [], []
+    for boxes, own, true_boxes, true in zip(*found, *expected, strict=True):
+        if boxes.shape[1] == 5:
+            boxes, true_boxes = (boxes_to_corners(b).reshape(-1, 8) for b in (boxes, true_boxes))
+        distance = np.abs(boxes[:, None] - true_boxes).max(-1)
+        pixels.append(distance.min(1).max())
+        scores.append(np.abs(own - true[distance.argmin(1)]).max())
+    return Agreement(float(np.max(pixels)), float(np.max(scores)))
