@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
-from detectron2.data import DatasetCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils.file_io import PathManager
 
 from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
@@ -149,14 +149,26 @@ def use_folder(cfg: CfgNode, folder: Path) -> None:
 
 
 def evaluate(
-    predictor: Predictor, data: AnyPath, *, iou: float = 0.5, progress: Progress = quietly
+    predictor: Predictor,
+    data: AnyPath,
+    *,
+    iou: float | None = None,
+    names: str | None = None,
+    scene_labels: AnyPath | None = None,
+    progress: Progress = quietly,
 ) -> Report:
-    """Score a model on a folder or a registered data set, under its config's TEST.PROTOCOL."""
+    """Score a model on a folder or a registered data set, under its config's TEST.PROTOCOL.
+
+    `names` declares the images as patches cut by `devkit` or `mmrotate` from the scenes that
+    `scene_labels` describes.
+    """
     name = str(data)
     if name not in DatasetCatalog or Path(data).exists():
         split = layouts.scoring_split(Path(data), predictor.classes)
         name = str(Path(data).resolve())
         register(name, lambda: split)
+    if names:
+        MetadataCatalog.get(name).set(patch_names=names, scene_labels=scene_labels)
     evaluator = build_evaluator(predictor, name, iou)
     if any(evaluator.labels.values()):
         run_evaluator(predictor, evaluator, progress)

@@ -6,13 +6,16 @@ from aerodet import __version__
 from aerodet.cli.console import reporting
 from aerodet.cli.demo import demo
 from aerodet.cli.evaluate import evaluate
+from aerodet.cli.merge import merge
 from aerodet.cli.predict import predict
+from aerodet.cli.score import score
+from aerodet.cli.split import split
 from aerodet.cli.train import train
 from aerodet.cli.visualize import visualize
 
 
 @click.group(
-    commands=[demo, train, evaluate, predict, visualize],
+    commands=[demo, train, evaluate, predict, split, merge, score, visualize],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__)

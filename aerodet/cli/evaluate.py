@@ -15,6 +15,8 @@ from aerodet.cli.console import progress
 @options.protocol
 @options.iou
 @options.json_file
+@options.names
+@click.option("--scene-labels", type=options.PATH, help="With --names: the uncut scenes' labels.")
 @options.device
 @options.batch
 @options.bands
@@ -23,25 +25,33 @@ def evaluate(
     data: str,
     overrides: tuple[str, ...],
     protocol: str | None,
-    iou: float,
+    iou: float | None,
     json_file: Path | None,
+    names: str | None,
+    scene_labels: Path | None,
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
 ) -> None:
     """Score MODEL on the whole images of DATA.
 
-    DATA is one split, a folder whose val/ split is used, or a registered name.
+    DATA is one split, a folder whose val/ split is used, or a registered name. Patches that
+    `aerodet split` wrote, or that --names declares, are merged and scored as whole scenes.
 
     \b
     aerodet evaluate runs/first/model.safetensors my_data --protocol dota-v1.0
     """
+    if (names is None) != (scene_labels is None):
+        raise click.UsageError("--names and --scene-labels go together.")
+
     from aerodet import api
 
     given = options.settings(TEST__PROTOCOL=protocol, TEST__BATCH=batch, INPUT__BANDS=bands)
     predictor = api.load(model, device, [*given, *overrides])
     with progress() as show:
-        report = api.evaluate(predictor, data, iou=iou, progress=show)
+        report = api.evaluate(
+            predictor, data, iou=iou, names=names, scene_labels=scene_labels, progress=show
+        )
     click.echo(report)
     if json_file:
         report.save(json_file)

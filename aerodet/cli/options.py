@@ -32,13 +32,24 @@ bands = click.option(
 protocol = click.option(
     "--protocol",
     metavar="NAME",
-    help="The scoring rules: default, dota-v1.0, dota-v1.5 or dior-r.  [default: the data set's]",
+    help="The scoring rules: default, dota-v1.0, dota-v1.5, dota-v2.0, dior-r, coco or ai-tod.  "
+    "[default: the data set's]",
 )
 iou = click.option(
     "--iou",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    default=0.5,
-    help="The IoU threshold of mAP.",
+    help="The IoU threshold of mAP.  [default: 0.5; 0.50 to 0.95 under coco and ai-tod]",
+)
+names = click.option(
+    "--names",
+    type=click.Choice(["devkit", "mmrotate"]),
+    help="The images are patches that this tool cut and named.",
+)
+detections_out = click.option(
+    "--out",
+    type=PATH,
+    required=True,
+    help="A folder for DOTA's Task files, a .zip for DOTA's server, or a .json for COCO results.",
 )
 json_file = click.option("--json", "json_file", type=FILE, help="Also write the result as JSON.")
 overwrite = click.option(

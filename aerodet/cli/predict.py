@@ -11,7 +11,7 @@ from aerodet.cli.console import progress
 @click.command()
 @click.argument("model", type=options.PATH)
 @click.argument("inputs", nargs=-1, required=True, type=options.PATH, metavar="INPUT...")
-@click.option("--out", type=options.PATH, required=True, help="A folder for Task1_<class>.txt.")
+@options.detections_out
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
@@ -42,12 +42,11 @@ def predict(
     \b
     aerodet predict runs/first/model.safetensors my_data/val/images --out found
     """
-    from aerodet.formats import task1
+    from aerodet.formats.detections import check_destination, write_detections
     from aerodet.formats.records import collect_images
 
-    if out.suffix.lower() in (".geojson", ".gpkg", ".json", ".zip", ".txt", ".shp", ".csv"):
-        raise click.BadParameter("give a folder; predict writes Task 1 files.", param_hint="--out")
     images = collect_images(inputs)
+    check_destination(out, images)
 
     from aerodet import api
 
@@ -57,5 +56,5 @@ def predict(
     predictor = api.load(model, device, given)
     with progress() as show:
         found = predictor.predict_many(list(images.values()), min_score, show)
-        count = task1.write_detections(out, zip(images, found, strict=True), predictor.classes)
+        count = write_detections(out, zip(images, found, strict=True), predictor.classes)
     click.echo(f"Wrote {count} detections in {len(images)} images to {out}")

@@ -10,7 +10,7 @@ from aerodet.evaluation.evaluator import SceneEvaluator
 
 
 def build_evaluator(
-    predictor: Predictor, dataset: str, iou: float = 0.5, output_dir: Path | None = None
+    predictor: Predictor, dataset: str, iou: float | None = None, output_dir: Path | None = None
 ) -> SceneEvaluator:
     """Read and check the labels, and return an evaluator that suits the predictor's config."""
     cfg = predictor.cfg

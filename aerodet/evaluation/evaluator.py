@@ -1,36 +1,47 @@
 """The Detectron2 evaluator: it merges tiles into whole images and scores those."""
 
-from collections import defaultdict
+import logging
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from detectron2.data import MetadataCatalog
+from detectron2.data import Metadata, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
 from aerodet.data.catalog import Record, load_dataset, predicted_objects, record_objects
+from aerodet.data.layouts import read_labels
 from aerodet.errors import AerodetError
+from aerodet.evaluation.merging import merge_scenes
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.evaluation.scoring import score
-from aerodet.formats import task1
+from aerodet.formats.detections import check_destination, write_detections
+from aerodet.formats.patches import PatchSet, find_manifest, patches_from_names
 from aerodet.geometry.objects import Objects
-from aerodet.scenes.merge import merge_tiles
 from aerodet.scenes.tiles import Window
+
+logger = logging.getLogger(__name__)
 
 
 class SceneEvaluator(DatasetEvaluator):
-    """Per-class AP50, AP75 and angle error on whole images, for any Detectron2 detector.
+    """Scores by any of the protocols on whole images, for any Detectron2 detector.
 
     An input with a `window` is that part of the image `image_id`; one without is all of it.
+
+    Patches are merged and scored as their uncut scenes. Those that `aerodet split` wrote are known
+    by their manifest. Declare others in the data set's metadata, with `patch_names` (`devkit` or
+    `mmrotate`) and, unless they have no labels, `scene_labels` (a path).
 
     Args:
         classes: the model's classes in its own order; by default the data set's.
         protocol: by default the one in the data set's metadata, or else `default`.
+        iou, upright: as for `score`. Say `upright` for a detector that gives `Boxes`.
         merge, nms_iou: how to merge tiles, unless the protocol prescribes it.
-        output_dir: gets the merged detections as Task 1 files and the score as `score.json`.
+        output_dir: gets the merged detections as DOTA's Task files and the score as `score.json`;
+            under COCO's rules also `coco_results.json`; under DOTA's, for a split without labels,
+            `submission.zip`.
     """
 
     def __init__(
@@ -39,24 +50,30 @@ class SceneEvaluator(DatasetEvaluator):
         *,
         classes: Sequence[str] | None = None,
         protocol: str = "",
-        iou: float = 0.5,
+        iou: float | None = None,
         merge: str = "seams",
         nms_iou: float = 0.1,
         output_dir: Path | None = None,
+        upright: bool = False,
     ) -> None:
         self.records, names = load_dataset(dataset_name)
         self.classes = list(names if classes is None else classes)
         self.labels = {str(r["image_id"]): record_objects(r, names) for r in self.records}
+        metadata = MetadataCatalog.get(dataset_name)
+        self.patches = None
+        if cut := self._find_patches(metadata):
+            self.patches, self.labels = cut.patches, dict(cut.labels)
         present = {name for labels in self.labels.values() for name in labels.classes.tolist()}
         if unknown := sorted(present - set(self.classes)):
             raise AerodetError(
                 f"{dataset_name} has objects of {', '.join(unknown)}, but the model knows only "
                 f"{', '.join(self.classes)}."
             )
-        metadata = MetadataCatalog.get(dataset_name)
         self.protocol = get_protocol(protocol or metadata.get("protocol", "default"))
-        self.iou, self.output_dir = iou, output_dir
+        self.iou, self.output_dir, self.upright = iou, output_dir, upright
         self.merge, self.nms_iou = self.protocol.merge or merge, nms_iou
+        for path in self._outputs()[1:]:
+            check_destination(path, self.labels)
         self.reset()
 
     def reset(self) -> None:
@@ -78,17 +95,53 @@ class SceneEvaluator(DatasetEvaluator):
         gathered = comm.gather(self._tiles)
         if not comm.is_main_process():
             return {}
-        tiles_of = defaultdict(list)
-        for image, window, found in chain.from_iterable(gathered):
-            tiles_of[image].append((window, found))
-        detections = {
-            image: merge_tiles(tiles, self.merge, self.nms_iou) for image, tiles in tiles_of.items()
-        }
+        tiles = chain.from_iterable(gathered)
+        detections = merge_scenes(tiles, self.patches, self.merge, self.nms_iou, self.upright)
         if self.output_dir:
-            task1.write_detections(self.output_dir, detections.items(), self.classes)
+            self.output_dir.mkdir(parents=True, exist_ok=True)  # so that a dot in it is no suffix
+        for path in self._outputs():
+            write_detections(path, detections.items(), self.classes, upright=self.upright)
         if not any(self.labels.values()):
             return {}
-        self.report = score(self.labels, detections, self.classes, self.protocol, self.iou)
+        self.report = score(
+            self.labels, detections, self.classes, self.protocol, self.iou, upright=self.upright
+        )
         if self.output_dir:
             self.report.save(self.output_dir / "score.json")
         return {self.protocol.name: self.report.metrics()}
+
+    def _outputs(self) -> list[Path]:
+        if not self.output_dir:
+            return []
+        if self.protocol.coco:
+            return [self.output_dir, self.output_dir / "coco_results.json"]
+        if self.protocol.dota_server and not any(self.labels.values()):
+            return [self.output_dir, self.output_dir / "submission.zip"]
+        return [self.output_dir]
+
+    def _find_patches(self, metadata: Metadata) -> PatchSet | None:
+        """If the images are patches, return them with the labels of the scenes that they show."""
+        if naming := metadata.get("patch_names"):
+            patches = patches_from_names(self.labels, naming)
+            if source := metadata.get("scene_labels"):
+                cut = PatchSet(patches, read_labels(Path(source)))
+            elif any(self.labels.values()):
+                raise AerodetError(f"{metadata.name}: to score patches, give their scene_labels.")
+            else:
+                cut = PatchSet(
+                    patches, {patch.scene: Objects.empty() for patch in patches.values()}
+                )
+        elif self.records and (found := find_manifest(Path(self.records[0]["file_name"]))):
+            cut = found
+        else:
+            return None
+        for image in self.labels:
+            if image not in cut.patches or cut.patches[image].scene not in cut.labels:
+                raise AerodetError(f"{metadata.name}: no labelled scene is known for '{image}'.")
+        scenes = {cut.patches[image].scene for image in self.labels}
+        for image, patch in cut.patches.items():
+            if patch.scene in scenes and image not in self.labels:
+                logger.warning("Patches such as '%s' are missing, so their objects are too.", image)
+                break
+        logger.info("Merging %d patches into %d scenes.", len(self.labels), len(scenes))
+        return cut._replace(labels={n: part for n, part in cut.labels.items() if n in scenes})

@@ -17,6 +17,7 @@ class ClassScore:
     """One class's result. APs are fractions, and None where the protocol leaves the class out.
 
     `ap` is at the report's IoU. `angle_error` is the median over the hits at IoU 0.5, in degrees.
+    `more` has the fractions that only some protocols give, such as `AP_small`, `AR100` and `oLRP`.
     """
 
     objects: int
@@ -24,18 +25,27 @@ class ClassScore:
     ap: float | None
     ap50: float | None
     ap75: float | None
+    ap50_95: float | None
     angle_error: float | None
+    more: dict[str, float | None]
+
+    def figure(self, name: str) -> float | None:
+        """Return a field, or an entry of `more`."""
+        return self.more[name] if name in self.more else getattr(self, name)
 
 
 @dataclass(frozen=True)
 class Report:
+    """`iou` is the threshold of mAP, or None for the mean over 0.50 to 0.95."""
+
     protocol: Protocol
-    iou: float
+    iou: float | None
     images: int
     classes: dict[str, ClassScore]
+    upright: bool = False
 
     def mean(self, figure: str) -> float | None:
-        """Return the mean of a `ClassScore` field over the classes that have it."""
+        """Return the mean of a `ClassScore` figure over the classes that have it."""
         values = [value for value in self._column(figure).values() if value is not None]
         return fmean(values) if values else None
 
@@ -43,15 +53,21 @@ class Report:
         return {
             "protocol": self.protocol.name,
             "ap_rule": self.protocol.ap_rule,
+            "max_detections": self.protocol.cap,
+            "boxes": self._boxes,
             "iou": self.iou,
             "images": self.images,
             "mAP": self.mean("ap"),
             "AP50": self.mean("ap50"),
             "AP75": self.mean("ap75"),
+            "AP50:95": self.mean("ap50_95"),
+            **{figure: self.mean(figure) for figure in self._more},
             "per_class": self._column("ap"),
             "per_class_AP50": self._column("ap50"),
             "per_class_AP75": self._column("ap75"),
-            "per_class_angle_error": self._column("angle_error"),
+            "per_class_AP50:95": self._column("ap50_95"),
+            **{f"per_class_{figure}": self._column(figure) for figure in self._more},
+            **({} if self.upright else {"per_class_angle_error": self._column("angle_error")}),
             "per_class_objects": self._column("objects"),
         }
 
@@ -66,35 +82,70 @@ class Report:
             for key, value in {title: self.mean(figure), **named}.items():
                 if value is not None:
                     flat[key] = value * scale
-        return flat
+        means = {figure: self.mean(figure) for figure in self._more}
+        return flat | {figure: mean * 100 for figure, mean in means.items() if mean is not None}
 
     def __str__(self) -> str:
         figures = self._figures()
 
         def cells(values: list[float | None]) -> list[str]:
             scaled = zip(values, figures.values(), strict=True)
-            return ["-" if v is None else f"{v * scale:.1f}" for v, (_, scale) in scaled]
+            return [_cell(value, scale) for value, (_, scale) in scaled]
 
         rows = [
-            [name, row.objects, row.detections, *cells([getattr(row, f) for f in figures])]
+            [name, row.objects, row.detections, *cells([row.figure(f) for f in figures])]
             for name, row in self.classes.items()
         ]
         rows.append(["mean", "", "", *cells([self.mean(figure) for figure in figures])])
         titles = ["class", "objects", "detections", *(title for title, _ in figures.values())]
         align = ["left"] + ["right"] * (len(titles) - 1)
+        table = tabulate(rows, titles, colalign=align, disable_numparse=True)
+        return "\n".join([self._heading(), table, *self._footnotes()])
+
+    @property
+    def _boxes(self) -> str:
+        return "upright" if self.upright else "oriented"
+
+    @property
+    def _more(self) -> list[str]:
+        return next((list(row.more) for row in self.classes.values()), [])
+
+    def _heading(self) -> str:
+        rules = self.protocol
+        cap = f"at most {rules.cap} detections per image and class" if rules.cap else ""
+        task = f", Task {2 if self.upright else 1}" if rules.dota_server else ""
         return (
-            f"Protocol {self.protocol.name} (AP: {self.protocol.ap_rule}; no cap on detections), "
-            f"{self.images} images\n{tabulate(rows, titles, colalign=align, disable_numparse=True)}"
+            f"Protocol {rules.name}{task} (AP: {rules.ap_rule}; {cap or 'no cap on detections'}), "
+            f"{self._boxes} boxes, {self.images} images"
         )
 
+    def _footnotes(self) -> list[str]:
+        """The class means that the table has no column for."""
+        at = "0.50:0.95" if self.iou is None else f"{self.iou:g}"
+        kinds = {
+            "AP_": f"AP by size at IoU {at}",
+            "AR": f"Recall at IoU {at}",
+            "oLRP_": "oLRP parts",
+        }
+        lines = []
+        for prefix, title in kinds.items():
+            figures = [figure for figure in self._more if figure.startswith(prefix)]
+            cells = [f"{f.split('_', 1)[-1]} {_cell(self.mean(f), 100)}" for f in figures]
+            lines += [f"{title}: {', '.join(cells)}"] if cells else []
+        return lines
+
     def _column(self, figure: str) -> dict[str, Any]:
-        return {name: getattr(row, figure) for name, row in self.classes.items()}
+        return {name: row.figure(figure) for name, row in self.classes.items()}
 
     def _figures(self) -> dict[str, tuple[str, int]]:
-        """The fields to show, each with its title and the factor that gives its usual unit."""
-        chosen = {} if self.iou in (0.5, 0.75) else {"ap": (f"AP{100 * self.iou:g}", 100)}
-        return chosen | {
-            "ap50": ("AP50", 100),
-            "ap75": ("AP75", 100),
-            "angle_error": ("angle_error", 1),
-        }
+        """The figures to show, each with its title and the factor that gives its usual unit."""
+        shown = {"ap50": ("AP50", 100), "ap75": ("AP75", 100), "ap50_95": ("AP50:95", 100)}
+        if self.iou and self.iou not in (0.5, 0.75):
+            shown = {"ap": (f"AP{100 * self.iou:g}", 100)} | shown
+        if self.protocol.olrp:
+            shown["oLRP"] = ("oLRP", 100)
+        return shown if self.upright else shown | {"angle_error": ("angle_error", 1)}
+
+
+def _cell(value: float | None, scale: int) -> str:
+    return "-" if value is None else f"{value * scale:.1f}"

@@ -1,16 +1,25 @@
-"""Average precision and angle error, by the matching rules of DOTA's devkit."""
+"""From labels and detections to a report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from statistics import fmean
 
 import numpy as np
-from numpy.typing import NDArray
 
 from aerodet.errors import AerodetError
-from aerodet.evaluation.protocols import Protocol
+from aerodet.evaluation.matching import Matcher, Outcome
+from aerodet.evaluation.measures import OLRP_FIGURES, average_precision, optimal_lrp
+from aerodet.evaluation.protocols import Protocol, SizeBand
 from aerodet.evaluation.report import ClassScore, Report
-from aerodet.geometry.boxes import Floats, Indices, angle_error, boxes_to_corners
+from aerodet.geometry.boxes import angle_error
 from aerodet.geometry.objects import Objects
-from aerodet.geometry.polygons import overlapping_pairs
+
+# COCO's ninth threshold is a hair under 0.9. With a strict rule that would let 0.9 itself pass.
+_COCO_IOUS = np.linspace(0.5, 0.95, 10)
+_STRICT_IOUS = _COCO_IOUS.round(2)
+
+_Column = list[float | None]
+"""One figure for each class."""
 
 
 def score(
@@ -18,80 +27,78 @@ def score(
     detections: Mapping[str, Objects],
     classes: Sequence[str],
     protocol: Protocol,
-    iou: float = 0.5,
+    iou: float | None = None,
+    *,
+    upright: bool = False,
 ) -> Report:
-    """Score whole images, given by id. Each overlap is computed once for all thresholds."""
+    """Score whole images, given by id. Equal scores rank in the order of `labels`.
+
+    Args:
+        iou: the threshold of mAP. By default 0.5, or under COCO's rules the mean over 0.50 to 0.95.
+        upright: compare the upright boxes around labels and detections, and give no angle error.
+    """
     for image in sorted(detections.keys() - labels.keys()):
         raise AerodetError(f"There are detections for '{image}', which is not among the images.")
-    if protocol.fit_rectangles:
-        labels = {
-            image: part.with_corners(boxes_to_corners(part.boxes)) for image, part in labels.items()
-        }
-    parts = [detections.get(image, Objects.empty()) for image in labels]
-    truth, found = Objects.concatenate(labels.values()), Objects.concatenate(parts)
-    target, overlap = _best_overlaps(list(labels.values()), parts)
-    ignored = (truth.difficult > 0) & protocol.ignore_difficult
-    ranking = np.argsort(-found.scores, kind="stable")
+    nothing = Objects.empty()
+    parts = [detections.get(image, nothing) for image in labels]
+    matcher = Matcher(list(labels.values()), parts, classes, protocol, upright)
+    iou = 0.5 if iou is None and not protocol.coco else iou
+    ten = (_STRICT_IOUS if protocol.strict else _COCO_IOUS).tolist()
+    chosen = ten if iou is None else [iou]
 
-    def score_class(name: str) -> ClassScore:
-        rows = ranking[(found.classes == name)[ranking]]
-        wanted = int((~ignored & (truth.classes == name)).sum())
-        if not wanted:
-            ap = 0.0 if protocol.count_empty_classes else None
-            return ClassScore(0, len(rows), ap, ap, ap, None)
+    figures = cache(partial(_figures_at, matcher))
 
-        def match(threshold: float) -> tuple[Indices, NDArray[np.bool_]]:
-            close = overlap[rows] > threshold if protocol.strict else overlap[rows] >= threshold
-            hits, counted = _match(np.where(close, target[rows], -1), ignored)
-            return rows[hits], hits[counted]
+    def mean(figure: str, thresholds: list[float], band: SizeBand | None = None) -> _Column:
+        columns = (figures(threshold, band)[figure] for threshold in thresholds)
+        return [None if None in row else fmean(row) for row in zip(*columns, strict=True)]
 
-        matches = {threshold: match(threshold) for threshold in {iou, 0.5, 0.75}}
-        aps = [average_precision(matches[t][1], wanted, protocol) for t in (iou, 0.5, 0.75)]
-        hits = matches[0.5][0]
-        errors = angle_error(found.corners[hits], truth.corners[target[hits]])
-        median = float(np.median(errors)) if len(errors) else None
-        return ClassScore(wanted, len(rows), aps[0], aps[1], aps[2], median)
+    aps = [mean("AP", thresholds) for thresholds in (chosen, [0.5], [0.75], ten)]
+    more = {f"AP_{band.name}": mean("AP", chosen, band) for band in protocol.sizes}
+    if protocol.caps:
+        more |= {f"AR{cap}": mean(f"AR{cap}", chosen) for cap in protocol.caps}
+        more |= {f"AR_{b.name}": mean(f"AR{protocol.cap}", chosen, b) for b in protocol.sizes}
 
-    return Report(protocol, iou, len(labels), {name: score_class(name) for name in classes})
-
-
-def _best_overlaps(labels: list[Objects], detections: list[Objects]) -> tuple[Indices, Floats]:
-    """For each detection, the object of its image and class that it overlaps most, and the IoU.
-
-    Objects are numbered through all images; -1 stands for none.
-    """
-    targets, overlaps, first = [np.zeros(0, np.intp)], [np.zeros(0)], 0
-    for truth, found in zip(labels, detections, strict=True):
-        i, j, iou = overlapping_pairs(found.corners, truth.corners, (found.classes, truth.classes))
-        order = np.lexsort((j, -iou, i))  # of equal overlaps, the first in the file wins
-        best = order[np.unique(i[order], return_index=True)[1]]
-        targets.append(np.full(len(found), -1))
-        overlaps.append(np.zeros(len(found)))
-        targets[-1][i[best]], overlaps[-1][i[best]] = first + j[best], iou[best]
-        first += len(truth)
-    return np.concatenate(targets), np.concatenate(overlaps)
+    at_half, objects, scores = matcher.match(0.5), _object_counts(matcher), {}
+    for n, (name, rows) in enumerate(zip(classes, matcher.rows, strict=True)):
+        extra = {figure: column[n] for figure, column in more.items()}
+        if protocol.olrp:
+            counted = at_half.counted[rows]
+            hits, overlaps = at_half.hit[rows][counted], at_half.iou[rows][counted]
+            undefined = dict.fromkeys(OLRP_FIGURES)
+            extra |= optimal_lrp(hits, overlaps, objects[n]) if objects[n] else undefined
+        ap, ap50, ap75, ap50_95 = (column[n] for column in aps)
+        angle = None if upright else _median_angle_error(matcher, at_half, rows)
+        found = rows.stop - rows.start
+        scores[name] = ClassScore(objects[n], found, ap, ap50, ap75, ap50_95, angle, extra)
+    return Report(protocol, iou, len(labels), scores, upright)
 
 
-def _match(
-    targets: Indices, ignored: NDArray[np.bool_]
-) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Say which ranked detections are hits, and which count at all.
-
-    The first to claim an object takes it. Later ones are false alarms and get no second choice.
-    """
-    counted = (targets < 0) | ~ignored[targets]
-    first = np.zeros(len(targets), bool)
-    first[np.unique(targets, return_index=True)[1]] = True
-    return first & (targets >= 0) & counted, counted
+def _object_counts(matcher: Matcher, band: SizeBand | None = None) -> list[int]:
+    classes = matcher.truth_classes[matcher.wanted(band)]
+    return np.bincount(classes, minlength=len(matcher.rows)).tolist()
 
 
-def average_precision(hits: NDArray[np.bool_], objects: int, protocol: Protocol) -> float:
-    """Return the AP of ranked detections, each a hit or a false alarm."""
-    found = hits.cumsum()
-    precision = found / np.arange(1, len(hits) + 1)
-    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
-    if not protocol.eleven_point:
-        return float(best_from_here[hits].sum() / objects)
-    # As in the devkit, 3 * 0.1 is a little more than 0.3, so a recall of 0.3 falls short of it.
-    reached = np.searchsorted(found / objects, np.arange(11) * 0.1)
-    return float(np.append(best_from_here, 0)[reached].mean())
+def _figures_at(matcher: Matcher, threshold: float, band: SizeBand | None) -> dict[str, _Column]:
+    """Return AP, and the recall under each of the protocol's caps, at one IoU."""
+    protocol, (hit, counted, _, _) = matcher.protocol, matcher.match(threshold, band)
+    objects = _object_counts(matcher, band)
+    undefined = 0.0 if protocol.count_empty_classes else None
+
+    def column(measure: Callable[[slice, int], float]) -> _Column:
+        classes = zip(matcher.rows, objects, strict=True)
+        return [measure(rows, count) if count else undefined for rows, count in classes]
+
+    def precision(rows: slice, count: int) -> float:
+        return average_precision(hit[rows][counted[rows]], count, protocol)
+
+    def recall(cap: int, rows: slice, count: int) -> float:
+        return float(np.count_nonzero(matcher.rank[rows][hit[rows]] < cap) / count)
+
+    recalls = {f"AR{cap}": column(partial(recall, cap)) for cap in protocol.caps}
+    return {"AP": column(precision), **recalls}
+
+
+def _median_angle_error(matcher: Matcher, outcome: Outcome, rows: slice) -> float | None:
+    hits = rows.start + np.flatnonzero(outcome.hit[rows])
+    errors = angle_error(matcher.found.corners[hits], matcher.truth.corners[outcome.target[hits]])
+    return float(np.median(errors)) if len(errors) else None

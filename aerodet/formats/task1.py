@@ -1,41 +1,66 @@
-"""DOTA's Task 1 results: `Task1_<class>.txt`, with `id score x1 y1 ... x4 y4` on each line."""
+"""DOTA's results: one text file per class.
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+`Task1_<class>.txt` has `id score x1 y1 ... x4 y4` on each line. `Task2_<class>.txt`, for upright
+boxes, has `id score xmin ymin xmax ymax`.
+"""
+
+import logging
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from math import isfinite
 from pathlib import Path
+from sys import intern
 from urllib.parse import unquote
 
 import numpy as np
 
 from aerodet.errors import AerodetError
 from aerodet.files import read_text, replacing
+from aerodet.formats.found import Detections, by_image
+from aerodet.geometry.boxes import envelopes, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import untangle
 
-_PREFIX = "Task1_"
+logger = logging.getLogger(__name__)
+
+_NAME = re.compile(r"task([12])_(.+)\.txt", re.IGNORECASE)
+_COLUMNS = {False: "id score x1 y1 x2 y2 x3 y3 x4 y4", True: "id score xmin ymin xmax ymax"}
 # The characters that a file name cannot hold are written as in a URL.
 _ESCAPES = {ord(char): f"%{ord(char):02X}" for char in '%/\\:*?"<>|'}
 
 
-def file_name(class_name: str) -> str:
-    return f"{_PREFIX}{class_name.translate(_ESCAPES)}.txt"
+def file_name(class_name: str, upright: bool = False) -> str:
+    return f"Task{2 if upright else 1}_{class_name.translate(_ESCAPES)}.txt"
+
+
+def format_lines(image: str, found: Objects, upright: bool) -> Iterator[tuple[str, str]]:
+    """Yield each detection's class and line. Scores are not rounded, so that their order holds."""
+    values = envelopes(found.corners) if upright else found.corners.reshape(-1, 8)
+    layout = "%s %r" + " %.2f" * values.shape[1] + "\n"
+    rows = zip(found.classes.tolist(), found.scores.tolist(), values.tolist(), strict=True)
+    return ((name, layout % (image, score, *row)) for name, score, row in rows)
 
 
 def write_detections(
-    folder: Path, detections: Iterable[tuple[str, Objects]], classes: Sequence[str]
+    folder: Path,
+    detections: Iterable[tuple[str, Objects]],
+    classes: Sequence[str],
+    upright: bool = False,
 ) -> int:
     """Write one file per class, as the images come, and return the number of detections.
 
     Earlier files stay as they are until all the new ones are complete.
     """
     count = 0
-    ours = {folder / file_name(name): name for name in classes}
-    for path in sorted(set(folder.glob(f"{_PREFIX}*.txt")) - ours.keys()):
-        raise AerodetError(
-            f"{path} belongs to other classes and would be read with the new files. "
-            "Choose another folder."
-        )
+    ours = {folder / file_name(name, upright): name for name in classes}
+    for path in sorted(set(folder.glob("*")) - ours.keys()):
+        if _NAME.fullmatch(path.name):
+            raise AerodetError(
+                f"{path} belongs to other results and would be read with the new files. "
+                "Choose another folder."
+            )
     with ExitStack() as renames, ExitStack() as handles:
         files = {
             name: handles.enter_context(
@@ -45,40 +70,65 @@ def write_detections(
         }
         for image, found in detections:
             count += len(found)
-            corners = found.corners.reshape(-1, 8).tolist()
-            for name, score, row in zip(found.classes, found.scores, corners, strict=True):
-                files[name].write(f"{image} {score:.9g} {' '.join(f'{v:.2f}' for v in row)}\n")
+            for name, line in format_lines(image, found, upright):
+                files[name].write(line)
     return count
 
 
 def read_detections(folder: Path) -> dict[str, Objects]:
-    """Read a folder of Task 1 files, by image id."""
-    paths = sorted(folder.glob(f"{_PREFIX}*.txt"))
-    if not paths:
-        raise AerodetError(f"{folder}: no {_PREFIX}<class>.txt files found.")
-    rows_of: dict[str, list[int]] = defaultdict(list)
-    names, values = [], []
-    for path in paths:
-        name = unquote(path.stem.removeprefix(_PREFIX))
-        for number, line in enumerate(read_text(path).split("\n"), 1):
-            if line.strip():
-                image, numbers = _parse(line, path, number)
-                rows_of[image].append(len(values))
-                names.append(name)
-                values.append(numbers)
-    table = np.array(values).reshape(-1, 9)
-    corners, _ = untangle(table[:, 1:].reshape(-1, 4, 2))
-    found = Objects.from_corners(corners, names, table[:, 0])
-    return {image: found[np.array(rows)] for image, rows in rows_of.items()}
+    """Read a folder of Task 1 or Task 2 files, by image id."""
+    return read_files(folder.glob("*"), folder).images
 
 
-def _parse(line: str, path: Path, number: int) -> tuple[str, list[float]]:
-    # Splitting from the right lets an id hold spaces.
-    image, *fields = line.strip().rsplit(None, 9)
-    try:
-        numbers = [float(field) for field in fields]
-    except ValueError:
-        numbers = []
-    if len(numbers) != 9 or not np.isfinite(sum(numbers)):
-        raise AerodetError(f"{path}:{number}: expected 'id score x1 y1 x2 y2 x3 y3 x4 y4'.")
-    return image, numbers
+def read_files(paths: Iterable[Path], source: Path) -> Detections:
+    """Read those of `paths`, the contents of `source`, that are named like results."""
+    tasks: dict[bool, dict[str, Path]] = {False: {}, True: {}}
+    for path in sorted(paths, key=str):
+        if match := _NAME.fullmatch(path.name):
+            name = unquote(match[2])
+            if (other := tasks[match[1] == "2"].setdefault(name, path)) is not path:
+                raise AerodetError(f"{other} and {path} both hold the class '{name}'.")
+    if not any(tasks.values()):
+        raise AerodetError(f"{source}: no Task1_<class>.txt or Task2_<class>.txt files found.")
+    if all(tasks.values()):
+        logger.info("%s holds both tasks. Using its Task 1 files.", source)
+    upright = not tasks[False]
+
+    ids: list[str] = []
+    numbers, counts = array("d"), []
+    for path in tasks[upright].values():
+        before = len(ids)
+        for image, values in _parse(path, upright):
+            ids.append(intern(image))
+            numbers.extend(values)
+        counts.append(len(ids) - before)
+    table = np.array(numbers).reshape(-1, 5 if upright else 9)
+    boxes = table[:, 1:]
+    corners = envelopes_to_corners(boxes) if upright else untangle(boxes.reshape(-1, 4, 2))[0]
+    classes = tuple(tasks[upright])
+    found = Objects.from_corners(corners, np.repeat(classes, counts), table[:, 0])
+    return Detections(by_image(ids, found), classes, upright)
+
+
+def _parse(path: Path, upright: bool) -> Iterator[tuple[str, list[float]]]:
+    count = 5 if upright else 9
+    for number, text in enumerate(read_text(path).split("\n"), 1):
+        if not (line := text.strip()):
+            continue
+        # Splitting from the right lets an id hold spaces.
+        image, *fields = line.rsplit(None, count)
+        try:
+            values = list(map(float, fields))
+        except ValueError:
+            values = []
+        if len(values) != count or not isfinite(sum(values)):
+            raise AerodetError(
+                f"{path}:{number}: expected '{_COLUMNS[upright]}', with finite numbers and spaces "
+                f"between them, not '{line[:100]}'."
+            )
+        if upright and (values[3] < values[1] or values[4] < values[2]):
+            raise AerodetError(
+                f"{path}:{number}: the box ends before it starts. Expected '{_COLUMNS[upright]}', "
+                "not a width and a height."
+            )
+        yield image, values

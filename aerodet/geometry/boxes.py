@@ -71,6 +71,14 @@ def envelopes_to_corners(bounds: ArrayLike) -> Floats:
     return np.asarray(bounds, np.float64).reshape(-1, 4)[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
 
 
+def upright_corners(corners: Floats, inclusive: bool = False) -> Floats:
+    """Return the corners of the upright boxes around (N, 4, 2) corners.
+
+    `inclusive` makes them a pixel wider and higher, as DOTA's Task 2 does before it takes an IoU.
+    """
+    return envelopes_to_corners(envelopes(corners) + np.array([0, 0, inclusive, inclusive]))
+
+
 def angle_error(found: Floats, truth: Floats) -> Floats:
     """Return the angle in degrees between the long sides of paired (N, 4, 2) corners.
 

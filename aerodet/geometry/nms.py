@@ -6,6 +6,11 @@ from numpy.typing import NDArray
 from aerodet.geometry.boxes import Floats, Indices
 from aerodet.geometry.polygons import polygon_iou, touching_pairs
 
+# Up to this many polygons are settled together. It bounds the pairs that a dense pile makes.
+_BLOCK = 1024
+# Below this many pairs, taking all their IoUs costs less than another round of choosing among them.
+_FEW_PAIRS = 256
+
 
 def polygon_nms(
     corners: Floats, scores: Floats, threshold: float, groups: NDArray | None = None
@@ -16,19 +21,37 @@ def polygon_nms(
     if it is not finite. Of two equal scores the earlier one is the better.
     """
     finite = np.flatnonzero(np.isfinite(corners).all((1, 2)) & np.isfinite(scores))
-    order = finite[np.argsort(-scores[finite], kind="stable")]
-    ranked = corners[order]
-    better, worse = touching_pairs(ranked, ranked)
-    rivals = better < worse
-    if groups is not None:
-        codes = np.unique(groups[order], return_inverse=True)[1]
-        rivals &= codes[better] == codes[worse]
-    better, worse = better[rivals], worse[rivals]
-    close = polygon_iou(ranked[better], ranked[worse]) > threshold
+    codes = np.zeros(len(scores)) if groups is None else np.unique(groups, return_inverse=True)[1]
 
-    kept = [True] * len(order)
+    def survivors(rows: Indices) -> Indices:
+        if len(rows) <= _BLOCK:
+            return rows[_settle(corners[rows], codes[rows], threshold)]
+        kept, rest = survivors(rows[: len(rows) // 2]), rows[len(rows) // 2 :]
+        i, j = touching_pairs(corners[rest], corners[kept], (codes[rest], codes[kept]))
+        beaten = i[polygon_iou(corners[kept[j]], corners[rest[i]]) > threshold]
+        return np.concatenate([kept, survivors(np.delete(rest, beaten))])
+
+    return survivors(finite[np.argsort(-scores[finite], kind="stable")])
+
+
+def _settle(ranked: Floats, groups: NDArray, threshold: float) -> NDArray[np.bool_]:
+    """Say which of the polygons, given best first, are kept."""
+    better, worse = touching_pairs(ranked, ranked, (groups, groups))
+    better, worse = better[better < worse], worse[better < worse]
+    kept = np.ones(len(ranked), bool)
+    # A polygon without a better rival is safe. What it suppresses needs no other comparison.
+    while len(better) > _FEW_PAIRS:
+        safe = ~np.isin(better, worse)
+        kept[worse[safe][polygon_iou(ranked[better[safe]], ranked[worse[safe]]) > threshold]] = (
+            False
+        )
+        undecided = ~safe & kept[better] & kept[worse]
+        better, worse = better[undecided], worse[undecided]
+        if undecided.mean() > 0.8:  # long chains of neighbours would take a round for each link
+            break
+    close = polygon_iou(ranked[better], ranked[worse]) > threshold
     # The pairs come sorted by `better`, so its own fate is settled before it suppresses.
     for winner, loser in zip(better[close].tolist(), worse[close].tolist(), strict=True):
         if kept[winner]:
             kept[loser] = False
-    return order[np.array(kept, bool)]
+    return kept

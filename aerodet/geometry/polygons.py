@@ -16,6 +16,8 @@ from aerodet.geometry.boxes import (
 _NEXT = [1, 2, 3, 0]
 # Pairs per pass: few enough that the temporary arrays stay in the cache.
 _CHUNK = 2048
+# Beyond any coordinate in pixels or in metres.
+_REACH = 1e8
 
 
 def _cross(a: Floats, b: Floats) -> Floats:
@@ -82,26 +84,34 @@ def polygon_iou(a: Floats, b: Floats) -> Floats:
     return shared / np.maximum(areas(a) + areas(b) - shared, 1e-300)
 
 
-def touching_pairs(a: Floats, b: Floats) -> tuple[Indices, Indices]:
-    """Find, with an R-tree, the pairs (i, j) for which the envelopes of a[i] and b[j] meet."""
+def touching_pairs(
+    a: Floats, b: Floats, groups: tuple[NDArray, NDArray] | None = None
+) -> tuple[Indices, Indices]:
+    """Find, with an R-tree, the pairs (i, j) for which the envelopes of a[i] and b[j] meet.
+
+    `groups` gives each polygon of `a` and of `b` a value, such as its class; only polygons with
+    equal values are paired. The pairs come sorted by i.
+    """
+    if not len(a) or not len(b):
+        return np.zeros(0, np.intp), np.zeros(0, np.intp)
     # An envelope's diagonal has the same bounds and is the cheapest geometry to build.
-    first, second = (shapely.linestrings(envelopes(c).reshape(-1, 2, 2)) for c in (a, b))
-    i, j = shapely.STRtree(second).query(first)
+    diagonals = envelopes(np.concatenate([a, b])).reshape(-1, 2, 2)
+    if groups is not None:
+        codes = np.unique(np.concatenate(groups), return_inverse=True)[1]
+        # Each group gets a cell of its own on a grid, so that one tree serves them all.
+        cells = np.column_stack(np.divmod(codes, int(codes.max() ** 0.5) + 1))
+        # Clipping keeps one wild coordinate from using up the precision of all the others.
+        diagonals = diagonals.clip(-_REACH, _REACH) + cells[:, None] * 4 * _REACH
+    lines = shapely.linestrings(diagonals)
+    i, j = shapely.STRtree(lines[len(a) :]).query(lines[: len(a)])
     return i, j
 
 
 def overlapping_pairs(
     a: Floats, b: Floats, groups: tuple[NDArray, NDArray] | None = None
 ) -> tuple[Indices, Indices, Floats]:
-    """Return i, j and the IoU for all pairs a[i], b[j] that overlap.
-
-    `groups` gives each polygon of `a` and of `b` a value, such as its class; only polygons with
-    equal values are compared.
-    """
-    i, j = touching_pairs(a, b)
-    if groups is not None:
-        same = groups[0][i] == groups[1][j]
-        i, j = i[same], j[same]
+    """Return i, j and the IoU for all pairs a[i], b[j] that overlap, within their `groups`."""
+    i, j = touching_pairs(a, b, groups)
     overlap = polygon_iou(a[i], b[j])
     return i[overlap > 0], j[overlap > 0], overlap[overlap > 0]
 

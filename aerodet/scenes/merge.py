@@ -8,7 +8,15 @@ import shapely
 from numpy.typing import NDArray
 
 from aerodet.errors import AerodetError
-from aerodet.geometry.boxes import Floats, Indices, boxes_to_corners, corners_to_boxes, envelopes
+from aerodet.geometry.boxes import (
+    Floats,
+    Indices,
+    boxes_to_corners,
+    corners_to_boxes,
+    envelopes,
+    envelopes_to_corners,
+    upright_corners,
+)
 from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, clip, intersection_areas, touching_pairs
@@ -27,12 +35,17 @@ _CREDIBLE = 0.5
 
 
 def merge_tiles(
-    tiles: Sequence[tuple[Window, Objects]], strategy: str = "seams", nms_iou: float = 0.1
+    tiles: Sequence[tuple[Window, Objects]],
+    strategy: str = "seams",
+    nms_iou: float = 0.1,
+    *,
+    upright: bool = False,
 ) -> Objects:
     """Merge detections, each in its own window's pixels, into the scene's; best score first.
 
     `seams` gives one box per object and never compares two boxes of one tile, so close neighbours
-    survive. `nms` is the DOTA protocols' per-class suppression at `nms_iou`.
+    survive. `nms` is the DOTA protocols' per-class suppression at `nms_iou`. Say `upright` for a
+    detector of upright boxes: joined pieces then stay upright, and `nms` takes Task 2's IoU.
     """
     if strategy not in STRATEGIES:
         raise AerodetError(f"Unknown merge '{strategy}'. Choose from: {', '.join(STRATEGIES)}.")
@@ -40,14 +53,16 @@ def merge_tiles(
         part.with_corners(part.corners + window[:2]) for window, part in tiles
     )
     if strategy == "nms":
-        return found[polygon_nms(found.corners, found.scores, nms_iou, found.classes)]
+        outlines = upright_corners(found.corners, inclusive=True) if upright else found.corners
+        return found[polygon_nms(outlines, found.scores, nms_iou, found.classes)]
     if len(tiles) > 1:
         tile_of = np.repeat(np.arange(len(tiles)), [len(part) for _, part in tiles])
-        found = _close_seams(found, np.array([window for window, _ in tiles], float), tile_of)
+        windows = np.array([window for window, _ in tiles], float)
+        found = _close_seams(found, windows, tile_of, upright)
     return found[np.argsort(-found.scores, kind="stable")]
 
 
-def _close_seams(found: Objects, windows: Floats, tile_of: Indices) -> Objects:
+def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: bool) -> Objects:
     cut = _at_seam(found.corners, windows, tile_of)
     corners, scores = found.corners.copy(), found.scores.copy()
     kept = np.ones(len(found), bool)
@@ -57,7 +72,7 @@ def _close_seams(found: Objects, windows: Floats, tile_of: Indices) -> Objects:
         whole = credible[~cut[credible]]
         keeper = whole[scores[whole].argmax()] if len(whole) else credible[0]
         if not len(whole):
-            corners[keeper] = _enclose(corners[credible])
+            corners[keeper] = _enclose(corners[credible], upright)
         kept[members] = members == keeper
         scores[keeper] = best
     return replace(found, corners=corners, scores=scores)[kept]
@@ -102,7 +117,9 @@ def _gather(pairs: Indices, tile_of: Indices) -> list[Indices]:
     return [np.array(list(group.values())) for group in groups.values()]
 
 
-def _enclose(pieces: Floats) -> Floats:
+def _enclose(pieces: Floats, upright: bool) -> Floats:
     """Return the corners of the smallest rectangle around (N, 4, 2) pieces."""
+    if upright:
+        return envelopes_to_corners([*pieces.min((0, 1)), *pieces.max((0, 1))])[0]
     hull = shapely.get_coordinates(shapely.multipoints(pieces.reshape(-1, 2)).convex_hull)
     return boxes_to_corners(corners_to_boxes(hull[None]))[0]

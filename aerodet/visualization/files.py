@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aerodet.data.layouts import read_labels
 from aerodet.errors import AerodetError
-from aerodet.formats import task1
+from aerodet.formats.detections import read_detections
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import Raster
 from aerodet.visualization.drawing import save_picture
@@ -29,7 +29,7 @@ def draw_files(
         if out.resolve() == path.resolve().parent or (out / path.name).resolve() == path.resolve():
             raise AerodetError(f"{out} holds the images themselves. Choose another folder.")
     truth = None if labels is None else read_labels(labels)
-    found = None if detections is None else task1.read_detections(detections)
+    found = None if detections is None else read_detections(detections).images
     sources = [source for source in (found, truth) if source]
     classes = sorted({n for s in sources for part in s.values() for n in part.classes.tolist()})
     keys = {name: _possible_ids(name, path) for name, path in images.items()}

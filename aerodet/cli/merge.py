@@ -1,0 +1,47 @@
+"""`aerodet merge`."""
+
+from pathlib import Path
+
+import click
+
+from aerodet.cli import options
+
+
+@click.command()
+@click.argument("source", type=options.PATH, metavar="PATCH_DETECTIONS")
+@options.detections_out
+@click.option("--manifest", type=options.PATH, help="The manifest.json that `aerodet split` wrote.")
+@options.names
+@click.option(
+    "--iou",
+    type=click.FloatRange(0, 1),
+    default=0.1,
+    help="Of two boxes of a class that overlap more than this, the fainter is dropped.",
+)
+def merge(source: Path, out: Path, manifest: Path | None, names: str | None, iou: float) -> None:
+    """Join any detector's results on patches into results on whole scenes.
+
+    \b
+    aerodet merge found_in_patches --manifest patches/manifest.json --out submission.zip
+    """
+    from aerodet.evaluation.merging import merge_patches
+    from aerodet.formats.detections import check_destination, read_detections, write_detections
+    from aerodet.formats.patches import patches_from_names, read_manifest
+
+    if (manifest is None) == (names is None):
+        raise click.UsageError("Say where the patches lie, with either --manifest or --names.")
+    if out.resolve() in (source.resolve(), manifest and manifest.resolve()) or (
+        source.suffix.lower() == ".txt" and out.resolve() == source.resolve().parent
+    ):
+        raise click.BadParameter("it would replace the input.", param_hint="--out")
+    check_destination(out)
+    found = read_detections(source)
+    patches = (
+        read_manifest(manifest).patches
+        if manifest
+        else patches_from_names(found.images, str(names))
+    )
+    merged = merge_patches(found, patches, iou)
+    count = write_detections(out, merged.items(), found.classes, upright=found.upright)
+    before = sum(map(len, found.images.values()))
+    click.echo(f"Kept {count} of {before} detections, in {len(merged)} scenes. Wrote {out}")

@@ -1,0 +1,63 @@
+"""`aerodet split`."""
+
+from pathlib import Path
+
+import click
+
+from aerodet.cli import options
+from aerodet.cli.console import progress
+
+
+def _parse_scales(_: click.Context, __: click.Parameter, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(scale) for scale in text.split(","))
+    except ValueError:
+        raise click.BadParameter("give numbers such as 0.5,1,1.5.") from None
+
+
+@click.command()
+@click.argument("scenes", type=options.PATH)
+@click.option("--out", type=options.FOLDER, required=True, help="A new or empty folder.")
+@click.option("--size", type=click.IntRange(32), default=1024, help="Patch size in pixels.")
+@click.option("--overlap", type=click.IntRange(0), default=200, help="Of two patches.")
+@click.option(
+    "--scales",
+    default="1",
+    callback=_parse_scales,
+    metavar="R,...",
+    help="At scale R, size and overlap are divided by R. Pixels are never resampled.",
+)
+@click.option("--workers", type=click.IntRange(1), help="Threads.  [default: one per core]")
+@options.bands
+def split(
+    scenes: Path,
+    out: Path,
+    size: int,
+    overlap: int,
+    scales: tuple[float, ...],
+    workers: int | None,
+    bands: tuple[int, ...],
+) -> None:
+    """Cut SCENES and their labels into patches, as MMRotate does.
+
+    SCENES is one split, or images without labels. aerodet's own `train` and `predict` need no
+    patches: they cut scenes as they go.
+
+    \b
+    aerodet split DOTA/val --out patches --overlap 500 --scales 0.5,1,1.5
+    """
+    from aerodet.data.patching import split_scenes
+    from aerodet.formats import dota
+
+    with progress() as show:
+        cut = split_scenes(
+            dota.read_split(scenes),
+            out,
+            size,
+            overlap,
+            scales,
+            bands=bands,
+            workers=workers,
+            progress=show,
+        )
+    click.echo(f"Wrote {len(cut.patches)} patches of {len(cut.labels)} scenes to {out}")

@@ -1,0 +1,177 @@
+"""Which detection finds which object, by DOTA's rules or by COCO's, over all images at once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aerodet.evaluation.protocols import Protocol, SizeBand
+from aerodet.geometry.boxes import Floats, Indices, boxes_to_corners, envelopes, upright_corners
+from aerodet.geometry.objects import Objects
+from aerodet.geometry.polygons import areas, intersection_areas, touching_pairs
+
+Flags = NDArray[np.bool_]
+
+
+class Outcome(NamedTuple):
+    """What became of each ranked detection.
+
+    Attributes:
+        hit: it found a wanted object.
+        counted: it is a hit or a false alarm, and not one that the rules pass over.
+        target, iou: the object that it was matched to, or -1, and its overlap with that.
+    """
+
+    hit: Flags
+    counted: Flags
+    target: Indices
+    iou: Floats
+
+
+class Matcher:
+    """Takes each overlap once, then matches at any threshold and for any band of sizes.
+
+    Attributes:
+        truth, truth_classes: the objects of all images, and each one's index in `classes`.
+        found: the detections, by class and then by falling score. Ties keep their given order.
+        rows: for each class, its slice of `found`.
+        rank: each detection's place, from 0, among those of its image and class.
+    """
+
+    def __init__(
+        self,
+        labels: Sequence[Objects],
+        detections: Sequence[Objects],
+        classes: Sequence[str],
+        protocol: Protocol,
+        upright: bool,
+    ) -> None:
+        self.protocol = protocol
+        self.truth, self.truth_classes, truth_groups = _pool(labels, classes)
+        found, found_classes, groups = _pool(detections, classes)
+        order = np.lexsort((-found.scores, found_classes))
+        self.found, groups = found[order], groups[order]
+        starts = np.searchsorted(found_classes[order], np.arange(len(classes) + 1)).tolist()
+        self.rows = list(map(slice, starts, starts[1:]))
+        self.rank = _ranks(groups)
+        self._under_cap = self.rank < (protocol.cap or np.inf)
+        self._difficult = (self.truth.difficult > 0) & protocol.ignore_difficult
+        self._truth_areas, self._found_areas = _areas(self.truth), _areas(self.found)
+
+        a, b = self._outlines(upright)
+        entered = np.flatnonzero(self._under_cap)
+        i, j = touching_pairs(a[entered], b, (groups[entered], truth_groups))
+        i = entered[i]
+        shared = (_shared_by_upright if upright else intersection_areas)(a[i], b[j])
+        own = areas(a)
+        if protocol.coco and upright:
+            # Width times height as a file gives them can differ in the last bit from the corners'.
+            stated = self.found.stated_areas
+            own = np.where(np.isclose(stated, own, rtol=1e-9), stated, own)
+        self._crowd = self._difficult & protocol.coco
+        union = np.where(self._crowd[j], own[i], own[i] + areas(b)[j] - shared)
+        iou = shared / np.maximum(union, 1e-300)
+        # Of equal overlaps, COCO takes the last object in the file and DOTA the first.
+        order = np.lexsort((-j if protocol.coco else j, -iou, i))
+        if not protocol.coco:
+            order = order[_firsts(i[order])]
+        self._pairs = i[order], j[order], iou[order]
+
+    def wanted(self, band: SizeBand | None = None) -> Flags:
+        """Say which objects a detector has to find."""
+        return ~self._difficult & self._within(self._truth_areas, band)
+
+    def match(self, threshold: float, band: SizeBand | None = None) -> Outcome:
+        """Match at one IoU. Objects outside `band`, and false alarms outside it, do not count."""
+        wanted, overlaps = self.wanted(band), self._pairs[2]
+        close = overlaps > threshold if self.protocol.strict else overlaps >= threshold
+        i, j, overlaps = (column[close] for column in self._pairs)
+        if self.protocol.coco:
+            order = np.lexsort((~wanted[j], i))
+            chosen = order[_choose_in_turn(i[order], j[order], self._crowd)]
+        else:
+            # The first to claim an object takes it. Later ones get no second choice.
+            chosen = np.flatnonzero(_first_claims(i, j, len(wanted)) | ~wanted[j])
+        i, j = i[chosen], j[chosen]
+        count = len(self.found)
+        hit, target, iou = np.zeros(count, bool), np.full(count, -1), np.zeros(count)
+        hit[i], target[i], iou[i] = wanted[j], j, overlaps[chosen]
+        alarm = (target < 0) & self._under_cap & self._within(self._found_areas, band)
+        return Outcome(hit, hit | alarm, target, iou)
+
+    def _outlines(self, upright: bool) -> tuple[Floats, Floats]:
+        """Return the corners of the detections and of the objects as the protocol compares them."""
+        found, truth = self.found.corners, self.truth.corners
+        if upright:
+            task2 = self.protocol.dota_server
+            truth = np.trunc(truth) if task2 else truth
+            return upright_corners(found, task2), upright_corners(truth, task2)
+        return found, boxes_to_corners(self.truth.boxes) if self.protocol.fit_rectangles else truth
+
+    def _within(self, area: Floats, band: SizeBand | None) -> Flags:
+        if band is None:
+            return np.ones(len(area), bool)
+        below = area <= band.high**2 if self.protocol.coco else area < band.high**2
+        return (area >= band.low**2) & below
+
+
+def _pool(images: Sequence[Objects], classes: Sequence[str]) -> tuple[Objects, Indices, Indices]:
+    """Join images. Also return each object's class index, and a number for its image and class.
+
+    Classes that are not in `classes` are left out.
+    """
+    objects = Objects.concatenate(images)
+    index = {name: number for number, name in enumerate(classes)}
+    codes = np.array([index.get(name, -1) for name in objects.classes.tolist()], np.intp)
+    image = np.repeat(np.arange(len(images)), [len(part) for part in images])
+    known = codes >= 0
+    return objects[known], codes[known], (image * len(classes) + codes)[known]
+
+
+def _areas(objects: Objects) -> Floats:
+    return np.where(np.isnan(objects.stated_areas), areas(objects.corners), objects.stated_areas)
+
+
+def _shared_by_upright(a: Floats, b: Floats) -> Floats:
+    first, second = envelopes(a), envelopes(b)
+    sides = np.minimum(first, second)[:, 2:] - np.maximum(first, second)[:, :2]
+    return np.maximum(sides, 0).prod(1)
+
+
+def _firsts(values: Indices) -> Flags:
+    """Say which of the sorted, non-negative values start a run of equal ones."""
+    return np.diff(values, prepend=-1) != 0
+
+
+def _ranks(groups: Indices) -> Indices:
+    """Count, for each entry, the earlier entries of its group."""
+    order = np.argsort(groups, kind="stable")
+    places = np.arange(len(groups))
+    ranks = np.empty_like(places)
+    ranks[order] = places - np.maximum.accumulate(places * _firsts(groups[order]))
+    return ranks
+
+
+def _first_claims(i: Indices, j: Indices, objects: int) -> Flags:
+    """Say in which pairs the detection i is the best one that claims the object j."""
+    best = np.full(objects, np.iinfo(np.intp).max)
+    np.minimum.at(best, j, i)
+    return best[j] == i
+
+
+def _choose_in_turn(i: Indices, j: Indices, crowd: Flags) -> Indices:
+    """Return the pairs that result if each detection in turn takes its first free object.
+
+    The pairs come by detection, in its order of preference. A crowd is never used up. Each round
+    settles every detection whose first choice no better detection could still take.
+    """
+    chosen, left = [np.zeros(0, np.intp)], np.arange(len(i))
+    while len(left):
+        claimant, claimed = i[left], j[left]
+        free = _first_claims(claimant, claimed, len(crowd)) | crowd[claimed]
+        settled = left[_firsts(claimant) & free]
+        chosen.append(settled)
+        taken = np.isin(claimed, j[settled]) & ~crowd[claimed]
+        left = left[~taken & ~np.isin(claimant, i[settled])]
+    return np.concatenate(chosen)

@@ -1,0 +1,102 @@
+"""A submission to DOTA's server: a zip with one results file per class at its root."""
+
+import logging
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from aerodet.errors import AerodetError
+from aerodet.files import replacing
+from aerodet.formats import task1
+from aerodet.formats.found import Detections
+from aerodet.formats.names import DOTA_CLASSES, name_key
+from aerodet.formats.patches import PATCH_NAME
+from aerodet.geometry.objects import Objects
+
+logger = logging.getLogger(__name__)
+
+# The server fails on an empty file. This box, with the lowest score and outside every image, finds
+# nothing, so its class gets the AP of 0 that it has earned.
+_FILLER = Objects.from_corners([-9, -9, -8, -9, -8, -8, -9, -8], "", 0.0)
+
+
+def check_ids(path: Path, ids: Iterable[str]) -> None:
+    """Refuse image ids that the server cannot parse or cannot know."""
+    for image in ids:
+        if re.search(r"[\s/]", image):
+            raise AerodetError(
+                f"{path}: a submission cannot hold the image id '{image}', with its space or "
+                "folder. Rename the image, or write a folder or a .json file."
+            )
+        if PATCH_NAME.fullmatch(image):
+            raise AerodetError(
+                f"{path}: '{image}' is named like a patch, and the server scores whole scenes. "
+                "Write a folder, then make the zip with `aerodet merge`."
+            )
+
+
+def write_submission(
+    path: Path, detections: Iterable[tuple[str, Objects]], classes: Sequence[str], upright: bool
+) -> int:
+    """Check the detections, write the zip and return their number.
+
+    DOTA's classes get the server's spelling, and a file for every class of the first version of
+    DOTA that has them all.
+    """
+    spelling, required = _server_classes(classes)
+    texts = {name: bytearray() for name in required}
+    count, image = 0, None
+    for image, found in detections:
+        check_ids(path, [image])
+        if not (np.isfinite(found.corners).all() and np.isfinite(found.scores).all()):
+            raise AerodetError(f"{path}: a detection in '{image}' is not finite.")
+        count += len(found)
+        for name, line in task1.format_lines(image, found, upright):
+            texts[spelling[name]] += line.encode()
+    if image is None:
+        raise AerodetError(f"{path}: there are no detections to submit.")
+    if empty := [name for name, text in texts.items() if not text]:
+        logger.warning(
+            "No detections of %s. The server fails on an empty file, so each gets one box of score "
+            "0 outside the image.",
+            ", ".join(empty),
+        )
+    [(_, filler)] = task1.format_lines(image, _FILLER, upright)
+    with (
+        replacing(path) as partial,
+        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        for name, text in texts.items():
+            archive.writestr(task1.file_name(name, upright), text or filler)
+    return count
+
+
+def _server_classes(classes: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
+    """Return what each class is called in the zip, and the classes that need a file."""
+    for version in DOTA_CLASSES.values():
+        official = {name_key(name): name for name in version}
+        if all(name_key(name) in official for name in classes):
+            return {name: official[name_key(name)] for name in classes}, version
+    foreign = [name for name in classes if name_key(name) not in official]
+    logger.warning("DOTA's own server does not know the classes %s.", ", ".join(foreign))
+    return {name: name for name in classes}, classes
+
+
+def read_submission(path: Path) -> Detections:
+    """Read the results files anywhere in a zip, less the boxes that only fill an empty class."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [zipfile.Path(archive, name) for name in archive.namelist()]
+            read = task1.read_files(cast(list[Path], members), path)
+    except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
+        raise AerodetError(f"{path}: cannot be read as a zip: {error}") from None
+    real = {
+        image: found[(found.scores != 0) | (found.corners != _FILLER.corners).any((1, 2))]
+        for image, found in read.images.items()
+    }
+    return read._replace(images={image: found for image, found in real.items() if found})
