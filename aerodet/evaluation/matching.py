@@ -13,6 +13,8 @@ from aerodet.geometry.polygons import areas, intersection_areas, touching_pairs
 
 Flags = NDArray[np.bool_]
 
+_BATCH = 8192
+
 
 class Outcome(NamedTuple):
     """What became of each ranked detection.
@@ -61,7 +63,7 @@ class Matcher:
 
         a, b = self._outlines(upright)
         entered = np.flatnonzero(self._under_cap)
-        i, j = touching_pairs(a[entered], b, (groups[entered], truth_groups))
+        i, j = _candidates(a[entered], b, groups[entered], truth_groups)
         i = entered[i]
         shared = (_shared_by_upright if upright else intersection_areas)(a[i], b[j])
         own = areas(a)
@@ -126,7 +128,25 @@ def _pool(images: Sequence[Objects], classes: Sequence[str]) -> tuple[Objects, I
     codes = np.array([index.get(name, -1) for name in objects.classes.tolist()], np.intp)
     image = np.repeat(np.arange(len(images)), [len(part) for part in images])
     known = codes >= 0
-    return objects[known], codes[known], (image * len(classes) + codes)[known]
+    objects = objects if known.all() else objects[known]
+    return objects, codes[known], (image * len(classes) + codes)[known]
+
+
+def _candidates(
+    a: Floats, b: Floats, a_groups: Indices, b_groups: Indices
+) -> tuple[Indices, Indices]:
+    """Return the touching pairs within groups, a few groups at a time to bound the R-tree."""
+    a_order, b_order = np.argsort(a_groups, kind="stable"), np.argsort(b_groups, kind="stable")
+    a_sorted, b_sorted = a_groups[a_order], b_groups[b_order]
+    cuts = np.unique(a_sorted[_BATCH::_BATCH])
+    a_parts = np.split(a_order, np.searchsorted(a_sorted, cuts))
+    b_parts = np.split(b_order, np.searchsorted(b_sorted, cuts))
+    pairs = []
+    for rows, others in zip(a_parts, b_parts, strict=True):
+        i, j = touching_pairs(a[rows], b[others], (a_groups[rows], b_groups[others]))
+        pairs.append((rows[i], others[j]))
+    i, j = np.hstack(pairs)
+    return i, j
 
 
 def _areas(objects: Objects) -> Floats:

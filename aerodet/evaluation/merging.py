@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-import numpy as np
-
 from aerodet.errors import AerodetError
 from aerodet.formats.found import Detections
 from aerodet.formats.patches import Patch
@@ -30,9 +28,11 @@ def merge_scenes(
             if image not in patches:
                 raise AerodetError(f"'{image}' is not one of the manifest's patches.")
             image, x, y, zoom, _ = patches[image]
-            bounds = np.add(window, (x, y, x, y)) / zoom
-            window = Window(*bounds.round().astype(int).tolist())
-            found = found.with_corners((found.corners + np.array([x, y])) / zoom - window[:2])
+            window = Window(window.x0 + x, window.y0 + y, window.x1 + x, window.y1 + y)
+            if zoom != 1:
+                corners = (found.corners + window[:2]) / zoom
+                window = Window(*(round(edge / zoom) for edge in window))
+                found = found.with_corners(corners - window[:2])
         tiles_of[image].append((window, found))
     return {
         scene: merge_tiles(parts, strategy, nms_iou, upright=upright)

@@ -1,7 +1,7 @@
 """What every reader of detection files returns."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,7 @@ class Detections(NamedTuple):
 
 def by_image(ids: Sequence[str], found: Objects) -> dict[str, Objects]:
     """Sort detections, each with the id of its image, into their images. Their order stays."""
-    rows_of = defaultdict(list)
-    for row, image in enumerate(ids):
-        rows_of[image].append(row)
-    return {image: found[np.array(rows)] for image, rows in rows_of.items()}
+    number = {image: n for n, image in enumerate(dict.fromkeys(ids))}
+    codes = np.fromiter(map(number.get, ids), np.intp, len(ids))
+    ordered, ends = found[np.argsort(codes, kind="stable")], np.bincount(codes).cumsum().tolist()
+    return {image: ordered[a:b] for image, (a, b) in zip(number, pairwise([0, *ends]), strict=True)}

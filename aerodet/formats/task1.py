@@ -6,9 +6,8 @@ boxes, has `id score xmin ymin xmax ymax`.
 
 import logging
 import re
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from math import isfinite
 from pathlib import Path
 from sys import intern
@@ -19,7 +18,7 @@ import numpy as np
 from aerodet.errors import AerodetError
 from aerodet.files import read_text, replacing
 from aerodet.formats.found import Detections, by_image
-from aerodet.geometry.boxes import envelopes, envelopes_to_corners
+from aerodet.geometry.boxes import Floats, envelopes, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import untangle
 
@@ -94,25 +93,33 @@ def read_files(paths: Iterable[Path], source: Path) -> Detections:
         logger.info("%s holds both tasks. Using its Task 1 files.", source)
     upright = not tasks[False]
 
-    ids: list[str] = []
-    numbers, counts = array("d"), []
-    for path in tasks[upright].values():
-        before = len(ids)
-        for image, values in _parse(path, upright):
-            ids.append(intern(image))
-            numbers.extend(values)
-        counts.append(len(ids) - before)
-    table = np.array(numbers).reshape(-1, 5 if upright else 9)
-    boxes = table[:, 1:]
-    corners = envelopes_to_corners(boxes) if upright else untangle(boxes.reshape(-1, 4, 2))[0]
-    classes = tuple(tasks[upright])
-    found = Objects.from_corners(corners, np.repeat(classes, counts), table[:, 0])
-    return Detections(by_image(ids, found), classes, upright)
+    ids, parts = [], []
+    for name, path in tasks[upright].items():
+        images, table = _read_table(path, upright)
+        boxes = table[:, 1:]
+        corners = envelopes_to_corners(boxes) if upright else untangle(boxes.reshape(-1, 4, 2))[0]
+        parts.append(Objects.from_corners(corners, name, table[:, 0]))
+        ids += map(intern, images)
+    return Detections(by_image(ids, Objects.concatenate(parts)), tuple(tasks[upright]), upright)
 
 
-def _parse(path: Path, upright: bool) -> Iterator[tuple[str, list[float]]]:
-    count = 5 if upright else 9
-    for number, text in enumerate(read_text(path).split("\n"), 1):
+def _read_table(path: Path, upright: bool) -> tuple[list[str], Floats]:
+    """Return each line's image id, and its score and coordinates."""
+    lines, count = read_text(path).split("\n"), 5 if upright else 9
+    # NumPy's parser is the faster one, but it cannot say what is wrong, or take spaces in an id.
+    if any(map(str.strip, lines)):
+        with suppress(ValueError):
+            rows = np.loadtxt(lines, [("id", object), ("v", float, count)], comments=None, ndmin=1)
+            table = rows["v"]
+            if np.isfinite(table).all() and not (upright and (table[:, 3:] < table[:, 1:3]).any()):
+                return rows["id"].tolist(), table
+    parsed = list(_parse(lines, path, count))
+    return [image for image, _ in parsed], np.array([row for _, row in parsed]).reshape(-1, count)
+
+
+def _parse(lines: list[str], path: Path, count: int) -> Iterator[tuple[str, list[float]]]:
+    upright = count == 5
+    for number, text in enumerate(lines, 1):
         if not (line := text.strip()):
             continue
         # Splitting from the right lets an id hold spaces.

@@ -39,6 +39,8 @@ def untangle(corners: Floats) -> tuple[Floats, NDArray[np.bool_]]:
     turns = np.sign(_cross(sides, sides[:, _NEXT]))
     # A convex outline turns one way four times, a concave one three times, a bow tie twice.
     crossed = ((turns > 0).sum(1) == 2) & ((turns < 0).sum(1) == 2)
+    if not crossed.any():
+        return corners, crossed
     offsets = corners - corners.mean(1, keepdims=True)
     order = np.arctan2(offsets[..., 1], offsets[..., 0]).argsort(1)
     around = np.take_along_axis(corners, order[..., None], 1)

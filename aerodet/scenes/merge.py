@@ -49,15 +49,14 @@ def merge_tiles(
     """
     if strategy not in STRATEGIES:
         raise AerodetError(f"Unknown merge '{strategy}'. Choose from: {', '.join(STRATEGIES)}.")
-    found = Objects.concatenate(
-        part.with_corners(part.corners + window[:2]) for window, part in tiles
-    )
+    windows = np.array([window for window, _ in tiles], float).reshape(-1, 4)
+    tile_of = np.repeat(np.arange(len(tiles)), [len(part) for _, part in tiles])
+    found = Objects.concatenate(part for _, part in tiles)
+    found = found.with_corners(found.corners + windows[tile_of, None, :2])
     if strategy == "nms":
         outlines = upright_corners(found.corners, inclusive=True) if upright else found.corners
         return found[polygon_nms(outlines, found.scores, nms_iou, found.classes)]
     if len(tiles) > 1:
-        tile_of = np.repeat(np.arange(len(tiles)), [len(part) for _, part in tiles])
-        windows = np.array([window for window, _ in tiles], float)
         found = _close_seams(found, windows, tile_of, upright)
     return found[np.argsort(-found.scores, kind="stable")]
 

@@ -122,7 +122,7 @@ def test_task_files_as_people_save_them(tmp_path, text):
         ("Task1_a.txt", LINE + "a 0.9 1 2 3 4", r"Task1_a.txt:2: expected"),
         ("Task1_a.txt", LINE.replace("0.9", "nan"), r"Task1_a.txt:1: expected"),
         ("Task2_a.txt", "a 0.9 100 100 20 20", r"Task2_a.txt:1: .* not a width"),
-        ("Task2_a.txt", LINE, r"Task2_a.txt:1: expected"),
+        ("Task2_a.txt", LINE, r"Task2_a.txt:1: .*xmin"),
         ("a.zip", LINE, "cannot be read as a zip"),
         ("a.json", "[\n{", r"a.json:2: "),
         ("a.json", '{"images": []}', "label file"),
