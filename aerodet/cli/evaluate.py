@@ -20,6 +20,7 @@ from aerodet.cli.console import progress
 @options.device
 @options.batch
 @options.bands
+@options.label_format
 def evaluate(
     model: Path,
     data: str,
@@ -32,6 +33,7 @@ def evaluate(
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
+    label_format: str | None,
 ) -> None:
     """Score MODEL on the whole images of DATA.
 
@@ -50,7 +52,13 @@ def evaluate(
     predictor = api.load(model, device, [*given, *overrides])
     with progress() as show:
         report = api.evaluate(
-            predictor, data, iou=iou, names=names, scene_labels=scene_labels, progress=show
+            predictor,
+            data,
+            iou=iou,
+            format=label_format,
+            names=names,
+            scene_labels=scene_labels,
+            progress=show,
         )
     click.echo(report)
     if json_file:
