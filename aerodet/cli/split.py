@@ -29,6 +29,7 @@ def _parse_scales(_: click.Context, __: click.Parameter, text: str) -> tuple[flo
 )
 @click.option("--workers", type=click.IntRange(1), help="Threads.  [default: one per core]")
 @options.bands
+@options.label_format
 def split(
     scenes: Path,
     out: Path,
@@ -37,27 +38,23 @@ def split(
     scales: tuple[float, ...],
     workers: int | None,
     bands: tuple[int, ...],
+    label_format: str | None,
 ) -> None:
     """Cut SCENES and their labels into patches, as MMRotate does.
 
-    SCENES is one split, or images without labels. aerodet's own `train` and `predict` need no
-    patches: they cut scenes as they go.
+    SCENES is a data set, one split, a benchmark's name, or images without labels. aerodet's own
+    `train` and `predict` need no patches: they cut scenes as they go.
 
     \b
     aerodet split DOTA/val --out patches --overlap 500 --scales 0.5,1,1.5
     """
-    from aerodet.data.patching import split_scenes
-    from aerodet.formats import dota
+    from aerodet.data.patching import read_scenes, split_scenes
 
-    with progress() as show:
-        cut = split_scenes(
-            dota.read_split(scenes),
-            out,
-            size,
-            overlap,
-            scales,
-            bands=bands,
-            workers=workers,
-            progress=show,
-        )
-    click.echo(f"Wrote {len(cut.patches)} patches of {len(cut.labels)} scenes to {out}")
+    splits = read_scenes(scenes, label_format)
+    for name, part in splits.items():
+        folder = out if len(splits) == 1 else out / name
+        with progress() as show:
+            cut = split_scenes(
+                part, folder, size, overlap, scales, bands=bands, workers=workers, progress=show
+            )
+        click.echo(f"Wrote {len(cut.patches)} patches of {len(cut.labels)} scenes to {folder}")

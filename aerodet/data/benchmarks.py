@@ -13,19 +13,13 @@ import numpy as np
 
 from aerodet.errors import AerodetError
 from aerodet.formats import coco, dota, problems, voc
+from aerodet.formats.class_names import DOTA_V1_CLASSES, DOTA_V2_CLASSES, DOTA_V15_CLASSES
 from aerodet.formats.folders import child, read_pairs
 from aerodet.formats.records import Split, visible_files
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, Source, with_classes
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import is_image
 
-DOTA_V1_CLASSES = (
-    *("plane", "baseball-diamond", "bridge", "ground-track-field", "small-vehicle"),
-    *("large-vehicle", "ship", "tennis-court", "basketball-court", "storage-tank"),
-    *("soccer-ball-field", "roundabout", "harbor", "swimming-pool", "helicopter"),
-)
-DOTA_V15_CLASSES = (*DOTA_V1_CLASSES, "container-crane")
-DOTA_V2_CLASSES = (*DOTA_V15_CLASSES, "airport", "helipad")
 DIOR_CLASSES = (
     *("airplane", "airport", "baseballfield", "basketballcourt", "bridge", "chimney"),
     *("expressway-service-area", "expressway-toll-station", "dam", "golffield"),

@@ -12,6 +12,7 @@ from detectron2.structures import BoxMode, Instances, RotatedBoxes
 
 from aerodet.errors import AerodetError
 from aerodet.formats import dota
+from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.records import LabelledImage, Split, checked
 from aerodet.geometry.boxes import boxes_to_corners, envelopes_to_corners
 from aerodet.geometry.objects import Objects
@@ -34,6 +35,7 @@ def register(name: str, read: Callable[[], Split], **metadata: Any) -> None:
     def load() -> list[Record]:
         split = read()
         MetadataCatalog.get(name).thing_classes = list(split.classes)
+        MetadataCatalog.get(name).coco_ids = CocoIds(split.image_ids, split.class_ids)
         return [_to_record(image, split.classes) for image in split.images]
 
     DatasetCatalog.register(name, cache(load))
@@ -74,6 +76,8 @@ def _to_record(image: LabelledImage, classes: Sequence[str]) -> Record:
         }
         for box, corners, name, difficult in zip(*(c.tolist() for c in columns), strict=True)
     ]
+    for row in np.flatnonzero(np.isfinite(objects.stated_areas)):
+        annotations[row]["area"] = float(objects.stated_areas[row])
     return {"file_name": str(image.path), "image_id": image.id, **size, "annotations": annotations}
 
 
@@ -91,6 +95,7 @@ def record_objects(record: Record, classes: Sequence[str]) -> Objects:
         [_annotation_corners(annotation) for annotation in annotations],
         [classes[annotation["category_id"]] for annotation in annotations],
         difficult=[a.get("difficult", 0) or a.get("iscrowd", 0) for a in annotations],
+        stated_areas=[annotation.get("area", np.nan) for annotation in annotations],
     )
     return checked(objects, places)
 

@@ -24,6 +24,10 @@ logger = logging.getLogger(__name__)
 _SPLIT_ORDER = ("train", "trainval", "all", "val", "test")
 
 
+class NoLabelsError(AerodetError):
+    """There are no labels at a path, as opposed to labels that cannot be read."""
+
+
 def find_splits(
     root: Path, *, kind: str = ORIENTED, format: str | None = None
 ) -> dict[str, Source]:
@@ -41,7 +45,7 @@ def find_splits(
             problems.warning(f"{folder}: no labels found, so it is not used.")
         found += [(name, replace(source, split=split)) for name, source in inside]
     if not found:
-        raise AerodetError(
+        raise NoLabelsError(
             f"{root}: no {' or '.join(formats)} labels found. Expected, for example, images/ and "
             "labelTxt/ in it, or in its train/ and val/ folders."
         )

@@ -1,5 +1,6 @@
 """Cutting scenes into patch files, with the windows, names and object rule of MMRotate."""
 
+import logging
 import os
 import shutil
 import tempfile
@@ -13,13 +14,19 @@ import cv2
 import numpy as np
 from rasterio.errors import NotGeoreferencedWarning
 
+from aerodet.data.benchmarks import get_benchmark
 from aerodet.data.cutting import Tile, cut_scene
+from aerodet.data.layouts import NoLabelsError, find_splits
 from aerodet.errors import AerodetError
 from aerodet.formats import dota
+from aerodet.formats.folders import child
 from aerodet.formats.patches import MANIFEST, Patch, PatchSet, patch_name, write_manifest
-from aerodet.formats.records import LabelledImage, Split
+from aerodet.formats.records import LabelledImage, Split, collect_images
+from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import Raster
 from aerodet.scenes.tiles import check_tiling
+
+logger = logging.getLogger(__name__)
 
 _PADDING_BGR = (104, 116, 124)
 # A window needs this share of image in it, unless no window of the scene has that much.
@@ -33,6 +40,20 @@ class _Cut(NamedTuple):
     size: int
     patch: Patch
     tile: Tile
+
+
+def read_scenes(data: Path, format: str | None = None) -> dict[str, Split]:
+    """Return the splits at a path or of a benchmark's name. Images without labels are one split."""
+    if benchmark := get_benchmark(data):
+        return {"all": benchmark.read()}
+    try:
+        return {name: source.read() for name, source in find_splits(data, format=format).items()}
+    except NoLabelsError:
+        if format:
+            raise
+    logger.warning("%s: no labels found, so only the images are cut.", data)
+    images = collect_images([child(data, "images") or data] if data.is_dir() else [data])
+    return {"all": Split([LabelledImage(n, path, Objects.empty()) for n, path in images.items()])}
 
 
 def split_scenes(

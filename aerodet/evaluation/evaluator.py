@@ -17,8 +17,10 @@ from aerodet.evaluation.merging import merge_scenes
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.evaluation.scoring import score
+from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.detections import check_destination, write_detections
 from aerodet.formats.patches import PatchSet, find_manifest, patches_from_names
+from aerodet.formats.records import renamed
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.tiles import Window
 
@@ -63,6 +65,8 @@ class SceneEvaluator(DatasetEvaluator):
         self.patches = None
         if cut := self._find_patches(metadata):
             self.patches, self.labels = cut.patches, dict(cut.labels)
+        self.ids = metadata.get("coco_ids") or self._detectron2_ids(metadata, names)
+        self.labels = self.ids.in_order(self.labels)
         present = {name for labels in self.labels.values() for name in labels.classes.tolist()}
         if unknown := sorted(present - set(self.classes)):
             raise AerodetError(
@@ -100,7 +104,9 @@ class SceneEvaluator(DatasetEvaluator):
         if self.output_dir:
             self.output_dir.mkdir(parents=True, exist_ok=True)  # so that a dot in it is no suffix
         for path in self._outputs():
-            write_detections(path, detections.items(), self.classes, upright=self.upright)
+            write_detections(
+                path, detections.items(), self.classes, upright=self.upright, ids=self.ids
+            )
         if not any(self.labels.values()):
             return {}
         self.report = score(
@@ -109,6 +115,12 @@ class SceneEvaluator(DatasetEvaluator):
         if self.output_dir:
             self.report.save(self.output_dir / "score.json")
         return {self.protocol.name: self.report.metrics()}
+
+    def _detectron2_ids(self, metadata: Metadata, names: Sequence[str]) -> CocoIds:
+        """Return the ids of a data set that Detectron2's own COCO reader registered."""
+        classes = metadata.get("thing_dataset_id_to_contiguous_id", {})
+        images = {str(r["image_id"]): r["image_id"] for r in self.records} if classes else {}
+        return CocoIds(images, {names[index]: number for number, index in classes.items()})
 
     def _outputs(self) -> list[Path]:
         if not self.output_dir:
@@ -144,4 +156,9 @@ class SceneEvaluator(DatasetEvaluator):
                 logger.warning("Patches such as '%s' are missing, so their objects are too.", image)
                 break
         logger.info("Merging %d patches into %d scenes.", len(self.labels), len(scenes))
-        return cut._replace(labels={n: part for n, part in cut.labels.items() if n in scenes})
+        labels = {
+            scene: renamed(part, [f"{metadata.name}, scene {scene}"] * len(part), self.classes)[0]
+            for scene, part in cut.labels.items()
+            if scene in scenes
+        }
+        return cut._replace(labels=labels)

@@ -9,6 +9,14 @@ from functools import lru_cache
 from aerodet.errors import AerodetError
 from aerodet.formats import problems
 
+DOTA_V1_CLASSES = (
+    *("plane", "baseball-diamond", "bridge", "ground-track-field", "small-vehicle"),
+    *("large-vehicle", "ship", "tennis-court", "basketball-court", "storage-tank"),
+    *("soccer-ball-field", "roundabout", "harbor", "swimming-pool", "helicopter"),
+)
+DOTA_V15_CLASSES = (*DOTA_V1_CLASSES, "container-crane")
+DOTA_V2_CLASSES = (*DOTA_V15_CLASSES, "airport", "helipad")
+
 
 @lru_cache(maxsize=1 << 14)
 def name_key(name: str) -> str:

@@ -5,8 +5,10 @@ oriented box is written as its extent, which any COCO tool reads, with its corne
 `segmentation`.
 """
 
+import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from math import isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,10 +24,20 @@ from aerodet.geometry.polygons import untangle
 
 
 class CocoIds(NamedTuple):
-    """The numbers that a COCO label file gives to its images and classes."""
+    """The ids that a COCO label file gives to its images and classes."""
 
-    images: Mapping[str, int]
-    classes: Mapping[str, int]
+    images: Mapping[str, int | str] = {}
+    classes: Mapping[str, int | str] = {}
+
+    def in_order(self, labels: Mapping[str, Objects]) -> dict[str, Objects]:
+        """Sort images by their ids, which is the order that COCO ranks equal scores in."""
+        ids = {name: self.images.get(name, 0) for name in labels}
+        order = sorted(labels, key=lambda name: (isinstance(ids[name], str), ids[name]))
+        return {name: labels[name] for name in order}
+
+
+ReadIds = Callable[[bool], CocoIds]
+"""Returns the ids of the labels that suit upright detections, or else oriented ones."""
 
 
 def write_results(
@@ -40,10 +52,10 @@ def write_results(
     Without `ids`, an image goes by its id as text and the classes count from 1. Either way
     `image_name` and `category_name` let the file be read without the labels.
     """
-    ids = ids or CocoIds({}, {})
+    ids = ids or CocoIds()
     categories = dict(ids.classes)
-    for name in classes:
-        categories.setdefault(name, max(categories.values(), default=0) + 1)
+    unused = (number for number in itertools.count(1) if number not in ids.classes.values())
+    categories |= {name: next(unused) for name in classes if name not in categories}
     count = 0
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
         file.write("[")
@@ -66,32 +78,35 @@ def write_results(
     return count
 
 
-def read_results(path: Path, ids: CocoIds | None = None) -> Detections:
-    """Read results. Those that give only numbers for images and classes need the labels' `ids`."""
+def read_results(path: Path, read_ids: ReadIds | None = None) -> Detections:
+    """Read results. Those that give only numbers for images and classes need `read_ids`."""
     entries = read_json(path)
     if not isinstance(entries, list):
         raise AerodetError(f"{path}: COCO results are a list of detections. Is this a label file?")
-    ids = ids or CocoIds({}, {})
-    images, categories = ({number: name for name, number in part.items()} for part in ids)
-    names, classes, rows, rotated, upright = [], [], [], {}, True
+    upright = not any(map(_is_oriented, entries))
+    ids = read_ids(upright) if read_ids else CocoIds()
+    images, categories = ({_text(key): name for name, key in part.items()} for part in ids)
+    names, classes, rows, rotated = [], [], [], {}
     for row, entry in enumerate(entries):
         try:
+            if not isinstance(entry, dict):
+                raise ValueError("expected an object with keys")
             names.append(_image(entry, images))
             classes.append(_category(entry, categories))
-            box, outline = [float(value) for value in entry["bbox"]], _outline(entry)
+            box, outline = (
+                _numbers(entry["bbox"], "bbox"),
+                _numbers(_outline(entry), "segmentation"),
+            )
+            [score] = _numbers([entry["score"]], "score")
             if len(box) not in (4, 5) or min(box[2:4]) < 0:
                 raise ValueError("bbox needs 4 or 5 numbers, and no negative width or height")
             x, y, w, h = box[:4]
-            oriented = bool(outline) or len(box) == 5
             corners = outline or [x, y, x + w, y, x + w, y + h, x, y + h]
-            rows.append([*corners, float(entry["score"]), np.nan if oriented else w * h])
-            if not isfinite(sum(box) + sum(rows[-1][:9])):
-                raise ValueError("a number is not finite")
+            rows.append([*corners, score, w * h if upright else np.nan])
         except KeyError as error:
             raise AerodetError(f"{path}, detection {row + 1}: {error} is missing.") from None
-        except (ValueError, TypeError, AttributeError) as error:
+        except ValueError as error:
             raise AerodetError(f"{path}, detection {row + 1}: {error}.") from None
-        upright &= not oriented
         if len(box) == 5 and not outline:
             rotated[row] = box
     table = np.array(rows).reshape(-1, 10)
@@ -101,33 +116,54 @@ def read_results(path: Path, ids: CocoIds | None = None) -> Detections:
     return Detections(by_image(names, found), tuple(dict.fromkeys(classes)), upright)
 
 
-def _image(entry: dict[str, Any], known: Mapping[int, str]) -> str:
-    image = entry["image_id"]
-    if known and not isinstance(image, str):
-        if image not in known:
-            raise ValueError(f"the labels have no image_id {image}")
-        return known[image]
-    return str(entry.get("image_name", image))
+def _text(value: Any) -> str:
+    """Return an id or a name as text, so that 1, 1.0 and "1" are the same."""
+    if not isinstance(value, int | float | str) or value == "":
+        raise ValueError(f"{json.dumps(value)} is no id or name")
+    return value.strip() if isinstance(value, str) else str(value).removesuffix(".0")
 
 
-def _category(entry: dict[str, Any], known: Mapping[int, str]) -> str:
+def _numbers(values: Any, key: str) -> list[float]:
+    with suppress(ValueError, TypeError, OverflowError):
+        numbers = list(map(float, values))
+        if isinstance(values, list) and isfinite(sum(numbers)):
+            return numbers
+    raise ValueError(f"{key} needs finite numbers, not {json.dumps(values)}")
+
+
+def _image(entry: dict[str, Any], known: Mapping[str, str]) -> str:
+    image = _text(entry["image_id"])
+    if not known or entry["image_id"] == entry.get("image_name"):
+        return _text(entry.get("image_name", image))
+    if image not in known and not isinstance(entry["image_id"], str):
+        raise ValueError(f"the labels have no image_id {image}")
+    return known.get(image, image)
+
+
+def _category(entry: dict[str, Any], known: Mapping[str, str]) -> str:
     if "category_name" in entry:
-        return str(entry["category_name"])
-    number = entry["category_id"]
+        return _text(entry["category_name"])
+    number = _text(entry["category_id"])
     if number in known:
         return known[number]
     if known:
-        listed = ", ".join(map(str, known))
-        raise ValueError(f"the labels have no category_id {number!r}, only {listed}")
+        raise ValueError(f"the labels have no category_id {number}, only {', '.join(known)}")
     raise ValueError(
-        f"only the COCO label file can say which class category_id {number!r} is. Give that as "
+        f"only the COCO label file can say which class category_id {number} is. Give that as "
         "the labels, or add a category_name"
     )
 
 
-def _outline(entry: dict[str, Any]) -> list[float] | None:
+def _outline(entry: Any) -> list[Any]:
     """Return a `segmentation` that is one quadrilateral. A mask says nothing about the box."""
-    match entry.get("segmentation"):
-        case [list(points)] if len(points) == 8:
-            return [float(value) for value in points]
-    return None
+    match entry:
+        case {"segmentation": [list(points)]} if len(points) == 8:
+            return points
+    return []
+
+
+def _is_oriented(entry: Any) -> bool:
+    match entry:
+        case {"bbox": [_, _, _, _, _]}:
+            return True
+    return bool(_outline(entry))

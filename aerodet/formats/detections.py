@@ -5,7 +5,7 @@ from pathlib import Path
 
 from aerodet.errors import AerodetError
 from aerodet.formats import coco_results, submission, task1
-from aerodet.formats.coco_results import CocoIds
+from aerodet.formats.coco_results import CocoIds, ReadIds
 from aerodet.formats.found import Detections
 from aerodet.geometry.objects import Objects
 
@@ -54,7 +54,7 @@ def write_detections(
     return task1.write_detections(path, detections, classes, upright)
 
 
-def read_detections(path: Path, ids: CocoIds | None = None) -> Detections:
+def read_detections(path: Path, read_ids: ReadIds | None = None) -> Detections:
     """Read a folder of Task files or one of them, a zip of them, or COCO results."""
     if not path.exists():
         raise AerodetError(f"{path}: no such file or folder.")
@@ -64,5 +64,5 @@ def read_detections(path: Path, ids: CocoIds | None = None) -> Detections:
         case ".zip":
             return submission.read_submission(path)
         case ".json":
-            return coco_results.read_results(path, ids)
+            return coco_results.read_results(path, read_ids)
     return task1.read_files(path.glob("*"), path)

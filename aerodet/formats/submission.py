@@ -13,8 +13,8 @@ import numpy as np
 from aerodet.errors import AerodetError
 from aerodet.files import replacing
 from aerodet.formats import task1
+from aerodet.formats.class_names import DOTA_V1_CLASSES, DOTA_V2_CLASSES, DOTA_V15_CLASSES, name_key
 from aerodet.formats.found import Detections
-from aerodet.formats.names import DOTA_CLASSES, name_key
 from aerodet.formats.patches import PATCH_NAME
 from aerodet.geometry.objects import Objects
 
@@ -78,7 +78,7 @@ def write_submission(
 
 def _server_classes(classes: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
     """Return what each class is called in the zip, and the classes that need a file."""
-    for version in DOTA_CLASSES.values():
+    for version in DOTA_V1_CLASSES, DOTA_V15_CLASSES, DOTA_V2_CLASSES:
         official = {name_key(name): name for name in version}
         if all(name_key(name) in official for name in classes):
             return {name: official[name_key(name)] for name in classes}, version

@@ -1,6 +1,7 @@
 """From scenes to patches, and from the patches' detections to a score."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -116,6 +117,23 @@ def test_merge_keeps_its_input(tmp_path, aerodet_command):
 def test_score_refuses_classes_that_share_nothing(scenes, tmp_path, aerodet_command):
     (tmp_path / "Task1_0.txt").write_text(f"a.v1 0.9 {SQUARE}")
     assert "only ship" in aerodet_command("score", scenes, tmp_path, status=1)
+
+
+def test_benchmark_name_brings_its_protocol_and_classes(tmp_path, aerodet_command, monkeypatch):
+    monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path))
+    (tmp_path / "DOTA/val/labelTxt").mkdir(parents=True)
+    (tmp_path / "DOTA/val/labelTxt/P1.txt").write_text(f"{SQUARE} ship 0")
+    (tmp_path / "Task1_ship.txt").write_text(f"P1 0.9 {SQUARE}")
+    aerodet_command("score", "dota_v1_val", tmp_path, "--json", tmp_path / "score.json")
+    saved = json.loads((tmp_path / "score.json").read_text())
+    assert (saved["protocol"], saved["mAP"]) == ("dota-v1.0", pytest.approx(1 / 15))
+
+
+def test_split_of_a_data_set_keeps_its_splits(scenes, tmp_path, aerodet_command):
+    for split in "train", "val":
+        shutil.copytree(scenes, tmp_path / "data" / split)
+    aerodet_command("split", tmp_path / "data", "--out", tmp_path / "out", "--size", 320)
+    assert [p.parent.name for p in sorted(tmp_path.glob("out/*/manifest.json"))] == ["train", "val"]
 
 
 def test_the_commands_need_no_torch(scenes, tmp_path):

@@ -10,7 +10,8 @@ import torch
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 from pytest import approx
 
-from aerodet.data.catalog import record_objects, register_dota
+from aerodet.data.catalog import record_objects, register, register_dota
+from aerodet.data.layouts import scoring_split
 from aerodet.errors import AerodetError
 from aerodet.evaluation.evaluator import SceneEvaluator
 from aerodet.formats import dota
@@ -65,6 +66,23 @@ def test_upright_detector_under_coco(scene, tmp_path, aerodet_command):
     assert (report.mean("ap"), report.mean("angle_error")) == (1, None)
     for written in out, out / "coco_results.json":
         assert str(report) in aerodet_command("score", scene, written, "--protocol", "coco")
+
+
+def test_coco_labels_keep_their_ids_and_areas(scene, tmp_path):
+    box = {"image_id": 42, "category_id": 7, "bbox": [10, 10, 40, 40]}
+    content = {
+        "images": [{"id": 42, "file_name": "a.png"}],
+        "categories": [{"id": 7, "name": "ship"}],
+        "annotations": [box | {"id": 1, "area": 900}],
+    }
+    (scene / "coco.json").write_text(json.dumps(content))
+    register("coco", lambda: scoring_split(scene / "coco.json"), protocol="coco")
+    evaluator = SceneEvaluator("coco", upright=True, output_dir=tmp_path / "out")
+    evaluator.process([{"image_id": "a"}], [output([(10, 10, 50, 50)])])
+    metrics = evaluator.evaluate()["coco"]
+    assert (metrics["AP_small"], metrics.get("AP_medium")) == (100, None)
+    [written] = json.loads((tmp_path / "out/coco_results.json").read_text())
+    assert written.items() >= box.items()
 
 
 def test_split_without_labels_leaves_a_submission(scene, tmp_path):
