@@ -86,9 +86,9 @@ class Matcher:
 
     def match(self, threshold: float, band: SizeBand | None = None) -> Outcome:
         """Match at one IoU. Objects outside `band`, and false alarms outside it, do not count."""
-        wanted, overlaps = self.wanted(band), self._pairs[2]
+        wanted, (i, j, overlaps) = self.wanted(band), self._pairs
         close = overlaps > threshold if self.protocol.strict else overlaps >= threshold
-        i, j, overlaps = (column[close] for column in self._pairs)
+        i, j, overlaps = i[close], j[close], overlaps[close]
         if self.protocol.coco:
             order = np.lexsort((~wanted[j], i))
             chosen = order[_choose_in_turn(i[order], j[order], self._crowd)]

@@ -93,7 +93,8 @@ def read_files(paths: Iterable[Path], source: Path) -> Detections:
         logger.info("%s holds both tasks. Using its Task 1 files.", source)
     upright = not tasks[False]
 
-    ids, parts = [], []
+    ids: list[str] = []
+    parts = []
     for name, path in tasks[upright].items():
         images, table = _read_table(path, upright)
         boxes = table[:, 1:]
