@@ -13,7 +13,7 @@ from aerodet.evaluation.report import Report
 
 
 def build_evaluator(
-    predictor: Predictor, dataset: str, iou: float = 0.5, output_dir: Path | None = None
+    predictor: Predictor, dataset: str, iou: float | None = None, output_dir: Path | None = None
 ) -> SceneEvaluator:
     """Read and check the labels, and return an evaluator that suits the predictor's config."""
     cfg = predictor.cfg
@@ -25,6 +25,7 @@ def build_evaluator(
         merge=cfg.TILES.MERGE,
         nms_iou=cfg.TILES.NMS_IOU,
         output_dir=output_dir,
+        upright=not cfg.MODEL.ORIENTED,
     )
 
 

@@ -1,0 +1,38 @@
+"""`aerodet score`."""
+
+from pathlib import Path
+
+import click
+
+from aerodet.cli import options
+
+
+@click.command()
+@click.argument("labels", type=options.PATH)
+@click.argument("detections", type=options.PATH)
+@options.protocol
+@options.iou
+@options.json_file
+@options.label_format
+def score(
+    labels: Path,
+    detections: Path,
+    protocol: str | None,
+    iou: float | None,
+    json_file: Path | None,
+    label_format: str | None,
+) -> None:
+    """Score any detector's DETECTIONS on whole images against LABELS.
+
+    LABELS is a path or a benchmark's name. DETECTIONS is a folder or a zip of Task1_<class>.txt or
+    Task2_<class>.txt files, or COCO results.
+
+    \b
+    aerodet score DOTA/val/labelTxt found --protocol dota-v1.0
+    """
+    from aerodet.evaluation.files import score_files
+
+    report = score_files(labels, detections, protocol, iou, format=label_format)
+    click.echo(report)
+    if json_file:
+        report.save(json_file)
