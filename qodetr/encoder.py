@@ -96,11 +96,13 @@ class Encoder(nn.Module):
             self.norms, pyramid.table.split(counts, 1), inside.split(counts, 1), strict=True
         )
         tokens = torch.cat([norm(level, own) for norm, level, own in parts], 1)
+        tokens = tokens.to(pyramid.table.dtype)
         memory = Memory(pyramid, tokens, inside, sizes.clamp(min=self.canvas)[:, None])
 
         width = tokens.shape[-1] // 2
         position = sine_embedding(pyramid.layout.centres / memory.canvas, width, temperature=20)
-        position = position + self.level_embedding[pyramid.layout.levels]
+        levels = self.level_embedding.index_select(0, pyramid.layout.levels)
+        position = (position + levels).to(tokens.dtype)
         for layer in self.layers:
             memory = layer(memory, position)
         return memory

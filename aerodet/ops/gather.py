@@ -3,6 +3,7 @@
 Shapes: the table is (R, C); `index` and `weight` are (P, K); the result is (P, C).
 """
 
+import warnings
 from functools import cache, reduce
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,7 +11,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from scipy.sparse import csr_array
 from torch import Tensor
+
+# With rows this narrow, sorting the taps takes several times as long as SciPy's scattering them.
+_NARROW = 32
 
 
 class TorchKernels:
@@ -24,18 +29,29 @@ class TorchKernels:
     def table_gradient(grad: Tensor, index: Tensor, weight: Tensor, rows: int) -> Tensor:
         # The transposed gather. Unlike `embedding_bag`'s own backward pass it sums in fp32, which
         # matters because thousands of samples fall on each row under a tiny object.
+        if grad.is_cpu and grad.shape[1] <= _NARROW:
+            parts = weight.detach().float().flatten(), index.flatten(), _starts(index)
+            matrix = csr_array(tuple(part.numpy() for part in parts), (len(index), rows))
+            return torch.from_numpy(matrix.T @ grad.float().numpy()).to(grad.dtype)
         targets, order = index.flatten().sort(stable=True)
         starts = torch.searchsorted(targets, torch.arange(rows).to(targets))
-        weight = weight.flatten()[order].to(grad.dtype)
+        weight = weight.flatten().index_select(0, order).to(grad.dtype)
         sources = order.div(index.shape[1], rounding_mode="trunc")
         return F.embedding_bag(sources, grad, starts, mode="sum", per_sample_weights=weight)
 
     @staticmethod
     def weight_gradient(grad: Tensor, table: Tensor, index: Tensor) -> Tensor:
-        with torch.enable_grad():
-            weight = torch.zeros(index.shape, device=index.device, requires_grad=True)
-            result = TorchKernels.forward(table.detach().float(), index, weight)
-        return torch.autograd.grad(result, weight, grad.float())[0]
+        with warnings.catch_warnings(action="ignore"):  # that sparse matrices are in beta
+            zeros = torch.zeros(index.numel(), device=index.device)
+            shape = len(index), len(table)
+            pattern = torch.sparse_csr_tensor(_starts(index), index.flatten(), zeros, shape)
+            products = torch.sparse.sampled_addmm(pattern, grad.float(), table.float().T, beta=0)
+        return products.values().view(index.shape)
+
+
+def _starts(index: Tensor) -> Tensor:
+    """Return the row pointers of the sparse (P, R) matrix that a gather multiplies its table by."""
+    return torch.arange(0, index.numel() + 1, index.shape[1]).to(index)
 
 
 class Gather(torch.autograd.Function):

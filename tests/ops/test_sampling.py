@@ -20,9 +20,13 @@ def with_gradients(result, inputs):
     return result, *torch.autograd.grad(result, inputs, torch.randn(result.shape).to(result))
 
 
-def test_gather_equals_indexing():
+@pytest.mark.parametrize("channels", [5, 64])
+def test_gather_equals_indexing(channels):
     torch.manual_seed(0)
-    table, weight = torch.randn(30, 5, requires_grad=True), torch.randn(9, 6, requires_grad=True)
+    table, weight = (
+        torch.randn(30, channels, requires_grad=True),
+        torch.randn(9, 6, requires_grad=True),
+    )
     index = torch.randint(28, (9, 6), dtype=torch.int32)
     expected = (table[index] * weight[..., None]).sum(1)
     torch.testing.assert_close(
@@ -31,10 +35,11 @@ def test_gather_equals_indexing():
     )
 
 
-def test_many_small_bf16_gradients_still_add_up():
-    table = torch.zeros(2, 4, dtype=torch.bfloat16, requires_grad=True)
+@pytest.mark.parametrize("channels", [5, 64])
+def test_many_small_bf16_gradients_still_add_up(channels):
+    table = torch.zeros(2, channels, dtype=torch.bfloat16, requires_grad=True)
     gather(table, torch.zeros(256, 16, dtype=torch.int32), torch.ones(256, 16)).sum().backward()
-    assert table.grad.tolist() == [[4096] * 4, [0] * 4]
+    assert table.grad.tolist() == [[4096] * channels, [0] * channels]
 
 
 def test_pooling_equals_detectron2s_operator(maps):
