@@ -1,9 +1,11 @@
 """Reading text and replacing files, the same way everywhere."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from aerodet.errors import AerodetError
 
@@ -17,6 +19,13 @@ def read_text(path: Path) -> str:
         raise AerodetError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
     except OSError as error:
         raise AerodetError(f"{path}: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise AerodetError(f"{path}:{error.lineno}: not JSON: {error.msg}.") from None
 
 
 @contextmanager

@@ -42,8 +42,8 @@ def find_splits(
         found += [(name, replace(source, split=split)) for name, source in inside]
     if not found:
         raise AerodetError(
-            f"{root}: no {' or '.join(formats)} labels found. Expected, for example, images/ and "
-            "labelTxt/ in it, or in its train/ and val/ folders."
+            f"{root}: no labels found (formats tried: {', '.join(formats)}). Expected, for "
+            "example, images/ and labelTxt/ in it, or in its train/ and val/ folders."
         )
     if any(source.split == "train" for _, source in found):
         found = [pair for pair in found if pair[1].split not in ("all", "trainval")]

@@ -11,6 +11,12 @@ from aerodet.formats import problems
 
 
 @lru_cache(maxsize=1 << 14)
+def tidy(name: str) -> str:
+    """Return a name with single spaces, composed accents and no control characters."""
+    return " ".join(re.sub(r"[\x00-\x1f]", " ", unicodedata.normalize("NFC", name)).split())
+
+
+@lru_cache(maxsize=1 << 14)
 def name_key(name: str) -> str:
     """Return a name without its case, hyphens, underscores and spaces."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())

@@ -8,8 +8,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from aerodet.errors import AerodetError
-from aerodet.files import read_text
+from aerodet.files import read_json, read_text
 from aerodet.formats import problems, values
+from aerodet.formats.class_names import tidy
 from aerodet.formats.folders import IMAGE_FOLDERS, child, folded
 from aerodet.formats.records import Row, Split, labelled
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
@@ -58,7 +59,7 @@ def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Spli
 
     For oriented labels a polygon is preferred to a `bbox` of 4 values.
     """
-    document = values.read_json(file)
+    document = read_json(file)
     if not isinstance(document, dict) or "images" not in document:
         raise AerodetError(f"{file}: a COCO file needs the list 'images'.")
     classes = _categories(document, file)
@@ -75,7 +76,8 @@ def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Spli
             box = _numbers(entry.get("bbox") or [])
             flag = values.difficulty(entry.get("iscrowd") or entry.get("difficult", 0))
             corners = _corners(box, entry, kind)
-            rows[image].append(Row(place, corners, classes[category]["name"], flag))
+            area = values.number(entry["area"]) if entry.get("area") else math.nan
+            rows[image].append(Row(place, corners, classes[category]["name"], flag, area))
             angles += box[4:]
         except AerodetError as error:
             problems.error(f"{place}: {error}")
@@ -117,7 +119,7 @@ def _categories(document: Entry, file: Path) -> dict[str, Entry]:
     classes: dict[str, Entry] = {}
     for place, entry in _entries(document, "categories", file):
         with problems.skippable(place):
-            key, name = _key(entry, "id"), " ".join(_key(entry, "name").split())
+            key, name = _key(entry, "id"), tidy(_key(entry, "name"))
             if classes.setdefault(key, {"id": entry["id"], "name": name})["name"] != name:
                 raise AerodetError(f"the id {key} is already that of '{classes[key]['name']}'.")
     return dict(sorted(classes.items(), key=lambda item: (len(item[0]), item[0])))

@@ -8,6 +8,7 @@ from pathlib import Path
 from aerodet.errors import AerodetError
 from aerodet.files import write_text
 from aerodet.formats import problems, values
+from aerodet.formats.class_names import tidy
 from aerodet.formats.folders import Pairing, child, find_pairings
 from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled, renamed
 from aerodet.formats.sources import ORIENTED, Source
@@ -17,6 +18,8 @@ LABEL_FOLDERS = ("labelTxt", "annfiles")
 
 _SHARED_FOLDERS = ("labels", "annotations")
 _HEADER = re.compile(r"[A-Za-z][\w ]*:")
+_SEPARATOR = re.compile(r'[\s,;"]+')
+_EMPTY_CELL = re.compile(r"([\t,;])\1[^\t,;]+$")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _LAYOUT = "Expected 'x1 y1 x2 y2 x3 y3 x4 y4 class difficulty'."
 
@@ -69,9 +72,19 @@ def _parse(line: str) -> tuple[list[float], str, int]:
     corners, words, difficult = list(map(values.number, fields[:8])), fields[8:], 0
     if len(words) > 1 and _NUMBER.fullmatch(words[-1]):
         difficult = values.difficulty(words.pop())
-    if len(words) > 1 and _NUMBER.fullmatch(words[0]):
-        raise AerodetError("more than 8 numbers before the class name.")
-    return corners, " ".join(words), difficult
+    if _NUMBER.fullmatch(words[0]):
+        if len(words) > 1:
+            raise AerodetError(
+                "more than 8 numbers before the class name. Use decimal points, not commas, and "
+                "join a number that starts a name to it, as in 20-ft."
+            )
+        if len(fields) == 9 and _EMPTY_CELL.search(line):
+            raise AerodetError("the class is empty.")
+    name = words[0]
+    if len(words) > 1:  # the name keeps its own punctuation
+        name = _SEPARATOR.split(line.strip('"'), maxsplit=8)[8]
+        name = name.removesuffix(fields[-1]) if len(fields) > 8 + len(words) else name
+    return corners, tidy(name.strip(' \t,;"')), difficult
 
 
 def write_labels(path: Path, objects: Objects) -> None:

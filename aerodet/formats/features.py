@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
-from aerodet.formats import values
+from aerodet.files import read_json
 
 # GDAL picks its driver by content, and some drivers open other files or addresses.
 _FIRST_BYTES = {".gpkg": b"SQLite format 3", ".shp": b"\0\0\x27\x0a"}
@@ -32,7 +32,7 @@ def read_features(file: Path) -> Features:
 
 
 def _read_geojson(file: Path) -> Features:
-    document = values.read_json(file)
+    document = read_json(file)
     try:
         features = [document] if document["type"] == "Feature" else document["features"]
         texts = [json.dumps(feature["geometry"]) for feature in features]

@@ -83,9 +83,13 @@ class Pairing(NamedTuple):
             near = {folded(key): path for key, path in find_images(self.images, False).items()}
             images = {name: near[folded(name)]} if folded(name) in near else {}
             return read_pairs(images, {name: self.labels}, parse, self.images)
-        return read_pairs(
-            find_images(self.images), by_id(self.files(), self.labels), parse, self.images
-        )
+        files = by_id(self.files(), self.labels)
+        split = read_pairs(find_images(self.images), files, parse, self.images)
+        name = self.labels.name.lower()
+        if name in SPLIT_NAMES and name not in map(str.lower, self.images.parts[-2:]):
+            # The splits share one folder, so an image without a file here is another split's.
+            return Split([image for image in split.images if image.origin])
+        return split
 
 
 def read_pairs(

@@ -62,6 +62,7 @@ class Row(NamedTuple):
     corners: Sequence[float]
     name: str
     difficult: int = 0
+    stated_area: float = np.nan
 
 
 def labelled(
@@ -74,8 +75,9 @@ def labelled(
     """Build an image's record from its rows, reordering crossed corners and dropping flat boxes."""
     if not rows:
         return LabelledImage(name, path, Objects.empty(), origin, (), stated_size)
-    places, corners, names, difficult = zip(*rows, strict=True)
-    objects, kept = _with_area(Objects.from_corners(corners, names, difficult=difficult), places)
+    places, corners, names, difficult, stated_areas = zip(*rows, strict=True)
+    objects = Objects.from_corners(corners, names, difficult=difficult, stated_areas=stated_areas)
+    objects, kept = _with_area(objects, places)
     return LabelledImage(name, path, objects, origin, kept, stated_size)
 
 

@@ -1,6 +1,5 @@
 """The numbers, flags and outlines inside label files."""
 
-import json
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -27,8 +26,8 @@ def lines(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def fields(line: str) -> list[str]:
-    """Split at spaces, tabs, commas or semicolons."""
-    return line.replace(",", " ").replace(";", " ").split()
+    """Split at spaces, tabs, commas or semicolons, and drop a spreadsheet's quotes."""
+    return line.replace(",", " ").replace(";", " ").replace('"', " ").split()
 
 
 def number(value: Any) -> float:
@@ -99,14 +98,3 @@ def outline(coordinates: ArrayLike) -> list[float]:
         fitted = shapely.get_coordinates(shapely.oriented_envelope(shapely.linestrings(points)))
         points = boxes_to_corners(corners_to_boxes(np.resize(fitted, (1, 4, 2))))
     return points.ravel().tolist()
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise AerodetError(
-            f"{path}:{error.lineno}: not valid JSON at column {error.colno}: {error.msg}."
-        ) from None
-    except (RecursionError, ValueError) as error:
-        raise AerodetError(f"{path}: not valid JSON: {error}.") from None

@@ -15,6 +15,7 @@ from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
 from aerodet.formats import problems, values
+from aerodet.formats.class_names import tidy
 from aerodet.formats.features import SUFFIXES, Features, read_features
 from aerodet.formats.folders import child, folded, images_beside, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled
@@ -123,7 +124,7 @@ def _usable_rows(features: Features, file: Path) -> dict[int, Row]:
         place = f"{file}, feature {index + 1}"
         with problems.skippable(place):
             if not polygons[index]:
-                raise AerodetError("not a closed polygon. Points and lines cannot be boxes.")
+                raise AerodetError("expected a closed polygon of numbers, not a point or a line.")
             if not names[index]:
                 raise AerodetError("its class is empty.")
             rows[index] = Row(place, (), names[index], values.difficulty(_text(flag)))
@@ -151,7 +152,8 @@ def _grids(rasters: Mapping[str, Path], file: Path) -> dict[str, tuple[CRS, Any,
 
 
 def _apply(transform: Any, points: Floats) -> Floats:
-    return np.column_stack(transform * (points[:, 0], points[:, 1]))
+    matrix = np.reshape(transform[:6], (2, 3))
+    return points @ matrix[:, :2].T + matrix[:, 2]
 
 
 def _projected(shapes: NDArray[np.object_], source: CRS, crs: CRS) -> NDArray[np.object_]:
@@ -176,7 +178,7 @@ def _projected(shapes: NDArray[np.object_], source: CRS, crs: CRS) -> NDArray[np
 def _text(value: Any) -> str:
     if isinstance(value, float):
         return "" if np.isnan(value) else str(value).removesuffix(".0")
-    return "" if value is None else " ".join(str(value).split())
+    return "" if value is None else tidy(str(value))
 
 
 def _classes(features: Features, file: Path) -> list[str]:

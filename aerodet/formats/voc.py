@@ -10,6 +10,7 @@ from xml.parsers import expat
 
 from aerodet.errors import AerodetError
 from aerodet.formats import problems, values
+from aerodet.formats.class_names import tidy
 from aerodet.formats.folders import IMAGE_FOLDERS, Pairing, child, find_pairings, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, by_id, find_images, labelled
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, Source
@@ -75,7 +76,7 @@ def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     for element in root.iter("object"):
         place = f"{file}:{element.get('line')}"
         try:
-            if not (label := " ".join(element.findtext("name", "").split())):
+            if not (label := tidy(element.findtext("name", ""))):
                 raise AerodetError("the object has no <name>.")
             difficult = values.difficulty(element.findtext("difficult", ""))
             rows.append(Row(place, _corners(element), label, difficult))

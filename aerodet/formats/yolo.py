@@ -15,6 +15,7 @@ import yaml
 from aerodet.errors import AerodetError
 from aerodet.files import read_text
 from aerodet.formats import problems, values
+from aerodet.formats.class_names import tidy
 from aerodet.formats.folders import Pairing, child, find_pairings, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, collect_images, labelled
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
@@ -85,7 +86,7 @@ def _names(document: dict[str, Any], file: Path) -> Names:
         raise AerodetError(f"{file}: 'names' must be a list, or a map from 0, 1, ... to names.")
     if count and int(count) != len(listed):
         raise AerodetError(f"{file}: 'nc' is {count}, but 'names' has {len(listed)} classes.")
-    return dict(sorted((int(key), " ".join(name.split())) for key, name in listed.items()))
+    return dict(sorted((int(key), tidy(name)) for key, name in listed.items()))
 
 
 def _described(file: Path) -> list[Source]:
@@ -162,7 +163,7 @@ def _names_near(labels: Path) -> Names:
         if file := _data_file(folder):
             return _names(_load(file), file)
         for file in folder.glob("[Cc]lasses.txt"):
-            return dict(enumerate(" ".join(line.split()) for _, line in values.lines(file)))
+            return dict(enumerate(tidy(line) for _, line in values.lines(file)))
         if folder.name.lower() not in ("labels", "images", *SPLIT_NAMES):
             break
     return {}

@@ -19,12 +19,14 @@ class Objects:
         classes: (N,) class names. Names, because tools disagree about the classes' order.
         scores: (N,) confidences; 1 for labels.
         difficult: (N,) DOTA's flag: 0 ordinary, 1 difficult, 2 cut by a patch.
+        stated_areas: (N,) the area that a COCO file gives, often a mask's; NaN if there is none.
     """
 
     corners: Floats
     classes: NDArray[np.str_]
     scores: Floats
     difficult: NDArray[np.uint8]
+    stated_areas: Floats
 
     @classmethod
     def from_corners(
@@ -33,6 +35,7 @@ class Objects:
         classes: ArrayLike,
         scores: ArrayLike = 1.0,
         difficult: ArrayLike = 0,
+        stated_areas: ArrayLike = np.nan,
     ) -> "Objects":
         """Build from (N, 4, 2) or (N, 8) corners. The other values are given once or per row."""
         points = np.asarray(corners, np.float64).reshape(-1, 4, 2)
@@ -40,7 +43,8 @@ class Objects:
         def column(values: ArrayLike, dtype: type) -> NDArray[Any]:
             return np.broadcast_to(np.asarray(values, dtype), len(points)).copy()
 
-        return cls(points, column(classes, str), column(scores, float), column(difficult, np.uint8))
+        names, flags = column(classes, str), column(difficult, np.uint8)
+        return cls(points, names, column(scores, float), flags, column(stated_areas, float))
 
     @classmethod
     def from_boxes(
