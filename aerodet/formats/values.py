@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 import shapely
-from numpy.typing import ArrayLike
+from numpy.typing import NDArray
 
 from aerodet.errors import AerodetError
 from aerodet.files import read_text
-from aerodet.geometry.boxes import Floats, boxes_to_corners, corners_to_boxes
+from aerodet.geometry.boxes import boxes_to_corners
 
 _FLAGS = {"": 0, "0": 0, "1": 1, "2": 2, "false": 0, "true": 1, "no": 0, "yes": 1, "none": 0}
 # Beyond any image, and far enough from overflow that areas can be computed.
@@ -88,13 +88,21 @@ def _check_sides(width: float, height: float) -> None:
         raise AerodetError(f"the box has a negative size, {width:g} by {height:g}.")
 
 
-def outline(coordinates: ArrayLike) -> list[float]:
-    """Return four points as they are, and any other outline's minimum-area rectangle."""
-    points: Floats = np.asarray(coordinates, np.float64).reshape(-1, 2)
-    if len(points) == 5 and (points[0] == points[4]).all():
-        points = points[:4]
-    if len(points) != 4:
-        # Trying every chord of an outline would cost the cube of its length.
-        fitted = shapely.get_coordinates(shapely.oriented_envelope(shapely.linestrings(points)))
-        points = boxes_to_corners(corners_to_boxes(np.resize(fitted, (1, 4, 2))))
-    return points.ravel().tolist()
+def outline(coordinates: Sequence[float]) -> list[float]:
+    """Return `outlines` of one polygon, given as x1 y1 x2 y2 ..."""
+    if len(coordinates) == 8:
+        return list(coordinates)
+    return outlines(shapely.linestrings(np.reshape(coordinates, (1, -1, 2))))[0]
+
+
+def outlines(shapes: NDArray[np.object_]) -> list[list[float]]:
+    """Return a quadrilateral's own corners, and any other shape's minimum-area rectangle."""
+    counts, points = shapely.get_num_coordinates(shapes), shapely.get_coordinates(shapes)
+    ends = counts.cumsum()
+    other = (counts != 5) | (points[ends - counts] != points[ends - 1]).any(1)
+    # GEOS, because `corners_to_boxes` would cost the cube of an outline's length.
+    shapes = np.where(other, shapely.oriented_envelope(np.where(other, shapes, None)), shapes)
+    counts, points = shapely.get_num_coordinates(shapes), shapely.get_coordinates(shapes)
+    # A shape without area has become a line or a point, whose ends are repeated.
+    rows = (counts.cumsum() - counts)[:, None] + np.arange(4) % counts[:, None]
+    return points[rows].reshape(-1, 8).tolist()

@@ -100,8 +100,8 @@ def _lay_over(
         if sift and not (shapely.area(shapely.envelope(pixels)) >= 1).any():
             continue
         here = [
-            found[row]._replace(corners=values.outline(shapely.get_coordinates(shape)))
-            for row, shape in zip(near.tolist(), pixels, strict=True)
+            found[row]._replace(corners=corners)
+            for row, corners in zip(near.tolist(), values.outlines(pixels), strict=True)
         ]
         images.append(labelled(name, rasters[name], file, here))
         seen[near] = True
