@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
-from detectron2.data import DatasetCatalog
+from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.utils.file_io import PathManager
 
 from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
@@ -21,7 +21,9 @@ from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
+from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from igoformer import add_igoformer_config
+from qodetr import add_qodetr_config
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ MODELS = {
     "igoformer": "igoformer/r50.yaml",
     "igoformer-small": "igoformer/small.yaml",
     "igoformer-tiny": "igoformer/tiny.yaml",
+    "qodetr": "qodetr/r50.yaml",
+    "qodetr-small": "qodetr/small.yaml",
 }
 
 # Otherwise iopath prints a traceback from its telemetry when Detectron2 first opens a file.
@@ -45,6 +49,7 @@ def default_config() -> CfgNode:
     """Return Detectron2's config with the keys of aerodet and its models."""
     cfg = get_cfg()
     add_igoformer_config(cfg)
+    add_qodetr_config(cfg)
     return cfg
 
 
@@ -146,9 +151,13 @@ def _training_config(
     return get_config(name)
 
 
+def _label_kind(cfg: CfgNode) -> str:
+    return ORIENTED if cfg.MODEL.ORIENTED else HORIZONTAL
+
+
 def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
     """Register a folder's splits and make them the config's DATASETS.TRAIN and TEST."""
-    train, val = layouts.training_splits(folder, kind="oriented", format=format)
+    train, val = layouts.training_splits(folder, kind=_label_kind(cfg), format=format)
     name = folder.resolve().name
     register(f"{name}/train", lambda: train)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{name}/train",), ()
@@ -161,16 +170,26 @@ def evaluate(
     predictor: Predictor,
     data: AnyPath,
     *,
-    iou: float = 0.5,
+    iou: float | None = None,
     format: str | None = None,
+    names: str | None = None,
+    scene_labels: AnyPath | None = None,
     progress: Progress = quietly,
 ) -> Report:
-    """Score a model on a folder or a registered data set, under its config's TEST.PROTOCOL."""
+    """Score a model on a folder or a registered data set, under its config's TEST.PROTOCOL.
+
+    `names` declares the images as patches cut by `devkit` or `mmrotate` from the scenes that
+    `scene_labels` describes.
+    """
     name = str(data)
     if name not in DatasetCatalog or Path(data).exists():
-        split = layouts.scoring_split(Path(data), predictor.classes, kind="oriented", format=format)
+        split = layouts.scoring_split(
+            Path(data), predictor.classes, kind=_label_kind(predictor.cfg), format=format
+        )
         name = str(Path(data).resolve())
         register(name, lambda: split)
+    if names:
+        MetadataCatalog.get(name).set(patch_names=names, scene_labels=scene_labels)
     evaluator = build_evaluator(predictor, name, iou)
     if any(evaluator.labels.values()):
         run_evaluator(predictor, evaluator, progress)

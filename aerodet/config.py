@@ -4,7 +4,6 @@ import ast
 import difflib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +29,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.MODEL.FAST_PATH = True
     # "bf16", "fp32", or "auto": bf16 on the fast path where the hardware has it.
     cfg.MODEL.PRECISION = "auto"
+    # Whether the model takes and gives rotated boxes, or upright ones.
+    cfg.MODEL.ORIENTED = True
     # Training sets this from the data set.
     cfg.MODEL.NUM_CLASSES = 15
     # The most objects that one pass over a tile can find.
@@ -72,6 +73,9 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.DATALOADER.NUM_WORKERS = min(8, (os.cpu_count() or 2) // 2) if gpu else 0
 
     cfg.SOLVER.IMS_PER_BATCH = 8
+    # A process takes its share of the batch in passes of this many tiles, to save memory; the
+    # gradient is the same. 0 takes it in one.
+    cfg.SOLVER.IMS_PER_PASS = 0
     cfg.SOLVER.BASE_LR = 1e-4
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
     # The limit on the norm of all gradients together.
@@ -140,14 +144,27 @@ def set_key(cfg: CfgNode, key: str, value: Any) -> None:
         close = difflib.get_close_matches(key.upper(), [name for name, _ in flatten(cfg)], 1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise AerodetError(f"'{key}' is not a config key.{hint}")
-    kind = type(node[leaf])
+    try:
+        node[leaf] = _like(node[leaf], value)
+    except (TypeError, ValueError, SyntaxError, yaml.YAMLError):
+        raise AerodetError(f"{key} takes a value like {node[leaf]!r}, not {value!r}.") from None
+
+
+def _like(default: Any, value: Any) -> Any:
+    """Return `value`, parsed if it is text, as the type of `default`."""
+    if isinstance(default, list | tuple):
+        if isinstance(value, str):  # (1, 2), [a, b], 1,2 or a
+            value = yaml.safe_load(f"[{value.strip('()[] ')}]")
+        items = value if isinstance(value, list | tuple) else [value]
+        if default and isinstance(default[0], float):
+            items = [_like(0.0, item) for item in items]
+        return type(default)(items)
+    kind = type(default)
     if isinstance(value, str) and kind is not str:
-        with suppress(ValueError, SyntaxError):
-            value = ast.literal_eval(value.capitalize() if kind is bool else value)
-    accepted = {str: (str, int, float), float: (int, float), list: (list, tuple)}
-    if type(value) not in accepted.get(list if kind is tuple else kind, (kind,)):
-        raise AerodetError(f"{key} takes a value like {node[leaf]!r}, not {value!r}.")
-    node[leaf] = kind(value)
+        value = ast.literal_eval(value.capitalize() if kind is bool else value)
+    if type(value) not in {str: (str, int, float), float: (int, float)}.get(kind, (kind,)):
+        raise TypeError(value)
+    return kind(value)
 
 
 def flatten(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

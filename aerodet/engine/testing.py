@@ -6,11 +6,14 @@ from detectron2.data.samplers import InferenceSampler
 from detectron2.evaluation import inference_context
 
 from aerodet.engine.predictor import Predictor, Progress, quietly
+from aerodet.engine.run_folder import RunFolder
+from aerodet.errors import AerodetError
 from aerodet.evaluation.evaluator import SceneEvaluator
+from aerodet.evaluation.report import Report
 
 
 def build_evaluator(
-    predictor: Predictor, dataset: str, iou: float = 0.5, output_dir: Path | None = None
+    predictor: Predictor, dataset: str, iou: float | None = None, output_dir: Path | None = None
 ) -> SceneEvaluator:
     """Read and check the labels, and return an evaluator that suits the predictor's config."""
     cfg = predictor.cfg
@@ -22,6 +25,7 @@ def build_evaluator(
         merge=cfg.TILES.MERGE,
         nms_iou=cfg.TILES.NMS_IOU,
         output_dir=output_dir,
+        upright=not cfg.MODEL.ORIENTED,
     )
 
 
@@ -36,3 +40,14 @@ def run_evaluator(
         for tile, output in predictor.run_tiles(images, progress):
             evaluator.process([tile], [output])
     return evaluator.evaluate()
+
+
+def score_datasets(predictor: Predictor, folder: RunFolder) -> dict[str, Report]:
+    """Predict DATASETS.TEST into a run's folder, and return the scores of those with labels."""
+    names = predictor.cfg.DATASETS.TEST
+    if not names:
+        raise AerodetError("DATASETS.TEST names no data set.")
+    evaluators = [build_evaluator(predictor, n, output_dir=folder.results(n)) for n in names]
+    for evaluator in evaluators:
+        run_evaluator(predictor, evaluator)
+    return {n: part.report for n, part in zip(names, evaluators, strict=True) if part.report}

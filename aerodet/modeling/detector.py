@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.structures import Boxes, Instances
+from detectron2.utils import comm
 from torch import Tensor, nn
 
 from aerodet.config import choice, positive
@@ -26,7 +28,7 @@ def padded(length: int) -> int:
 
 
 class QueryDetector(nn.Module):
-    """Runs a subclass's `detect` and `losses`, which see only tensors, as a Detectron2 model.
+    """Runs a subclass's `all_stages` and `losses`, which see only tensors, as a Detectron2 model.
 
     Both get normalised `images` (B, 3, H, W), padded at the right and bottom, and each image's own
     `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's `box_type`.
@@ -61,8 +63,8 @@ class QueryDetector(nn.Module):
             "precision": choice("MODEL.PRECISION", cfg.MODEL.PRECISION, ("auto", "bf16", "fp32")),
         }
 
-    def detect(self, images: Tensor, sizes: Tensor) -> Predictions:
-        """Return the last stage's predictions."""
+    def all_stages(self, images: Tensor, sizes: Tensor) -> Predictions:
+        """Return what each stage of the decoder predicts, (S, B, N, ...)."""
         raise NotImplementedError
 
     def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
@@ -86,9 +88,9 @@ class QueryDetector(nn.Module):
         """Return named losses in training, and otherwise each image's `instances`."""
         images, sizes = self.preprocess([item["image"] for item in batched_inputs])
         if self.training:
-            targets = self._targets([item["instances"] for item in batched_inputs])
+            targets = self._targets(batched_inputs)
             return self.losses(images, sizes, targets)
-        best = self.select(self.detect(images, sizes))
+        best = self.select(self.all_stages(images, sizes).stages(-1))
         return [self._output(*parts) for parts in zip(batched_inputs, *best, strict=True)]
 
     def preprocess(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -112,7 +114,9 @@ class QueryDetector(nn.Module):
         queries = (index // classes)[..., None].expand(-1, -1, boxes.shape[2])
         return boxes.gather(1, queries), best.sigmoid(), index % classes
 
-    def _targets(self, labels: Sequence[Instances]) -> Targets:
+    def _targets(self, batch: list[dict[str, Any]]) -> Targets:
+        """A batch that is one pass of a larger step gives the step's count as `step_objects`."""
+        labels = [item["instances"] for item in batch]
         for item in labels:
             if type(item.gt_boxes) is not self.box_type:
                 raise TypeError(
@@ -126,7 +130,11 @@ class QueryDetector(nn.Module):
             torch.arange(len(labels)).repeat_interleave(torch.tensor(counts)),
         )
         boxes, classes, images = (c.to(self.device, non_blocking=True) for c in columns)
-        return Targets(boxes, classes, images, counts)
+        total, processes = batch[0].get("step_objects", sum(counts)), comm.get_world_size()
+        total = torch.full((), float(total), device=self.device)
+        if processes > 1:
+            dist.all_reduce(total)
+        return Targets(boxes, classes, images, counts, total.clamp(min=1) / processes)
 
     def _output(
         self, item: dict[str, Any], boxes: Tensor, scores: Tensor, classes: Tensor
@@ -134,7 +142,7 @@ class QueryDetector(nn.Module):
         """By Detectron2's convention, boxes refer to the input's `height` and `width` if given."""
         seen = tuple(item["image"].shape[1:])
         size = item.get("height", seen[0]), item.get("width", seen[1])
-        found = self.box_type(boxes)
+        found = self.box_type(boxes if size == seen else boxes.clone())
         if size != seen:
             found.scale(size[1] / seen[1], size[0] / seen[0])
         return {"instances": Instances(size, pred_boxes=found, scores=scores, pred_classes=classes)}
