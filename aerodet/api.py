@@ -151,13 +151,14 @@ def _training_config(
     return get_config(name)
 
 
-def _label_kind(cfg: CfgNode) -> str:
+def label_kind(cfg: CfgNode) -> str:
+    """Return the kind of label that suits a model."""
     return ORIENTED if cfg.MODEL.ORIENTED else HORIZONTAL
 
 
 def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
     """Register a folder's splits and make them the config's DATASETS.TRAIN and TEST."""
-    train, val = layouts.training_splits(folder, kind=_label_kind(cfg), format=format)
+    train, val = layouts.training_splits(folder, kind=label_kind(cfg), format=format)
     name = folder.resolve().name
     register(f"{name}/train", lambda: train)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{name}/train",), ()
@@ -184,7 +185,7 @@ def evaluate(
     name = str(data)
     if name not in DatasetCatalog or Path(data).exists():
         split = layouts.scoring_split(
-            Path(data), predictor.classes, kind=_label_kind(predictor.cfg), format=format
+            Path(data), predictor.classes, kind=label_kind(predictor.cfg), format=format
         )
         name = str(Path(data).resolve())
         register(name, lambda: split)

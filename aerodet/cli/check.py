@@ -24,15 +24,17 @@ def check(data: str, json_file: Path | None, model: str | None, label_format: st
     """
     from aerodet.data import checking
     from aerodet.data.findings import Tiling
+    from aerodet.formats.sources import ORIENTED
 
-    tiling = Tiling()
+    tiling, kind = Tiling(), ORIENTED
     if model:
         from aerodet import api
 
         cfg = api.get_config(model)
         tiling = Tiling(cfg.TILES.SIZE, cfg.TILES.OVERLAP, cfg.MODEL.NUM_QUERIES)
+        kind = api.label_kind(cfg)
     with progress() as show:
-        findings = checking.check(data, tiling, kind="oriented", format=label_format, progress=show)
+        findings = checking.check(data, tiling, kind=kind, format=label_format, progress=show)
     click.echo(findings)
     if json_file:
         findings.save(json_file)

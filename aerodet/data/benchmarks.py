@@ -31,6 +31,9 @@ AI_TOD_CLASSES = (
     "wind-mill",
 )
 
+# How the folders end whose horizontal labels unpack beside the oriented ones.
+_TASK_2 = ("_hbb", "_Task2_gt")
+
 
 @dataclass(frozen=True)
 class Benchmark:
@@ -101,8 +104,8 @@ def _read_dota(image_folder: Path, label_folder: Path | None) -> Split:
     files = _by_stem(
         path
         for path in visible_files(label_folder)
-        # The horizontal labels of Task 2 unpack beside the oriented ones.
-        if path.suffix == ".txt" and not path.parent.name.endswith(("_hbb", "_Task2_gt"))
+        if path.suffix == ".txt"
+        and not any(part.endswith(_TASK_2) for part in path.relative_to(label_folder).parts)
     )
     for name in sorted(images.keys() - files.keys()):
         problems.error(f"{images[name]}: {label_folder} has no {name}.txt.")

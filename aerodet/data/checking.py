@@ -69,7 +69,7 @@ def _check_image(image: LabelledImage, tiling: Tiling) -> int:
     if not len(corners):
         return 0
     shown = visible_fractions(corners, (0, 0, width, height))
-    for row in np.flatnonzero(shown < _MOSTLY_INSIDE):
+    for row in np.flatnonzero(shown < _MOSTLY_INSIDE).tolist():
         share = f"{1 - shown[row]:.0%} of the box" if shown[row] else "the whole box"
         problems.warning(f"{image.places[row]}: {share} is outside the {width}x{height} image.")
     first: dict[tuple[bytes, str], str] = {}

@@ -6,18 +6,20 @@ import zlib
 from collections import Counter, defaultdict
 from dataclasses import replace
 
+from aerodet.formats.patches import PATCH_NAME
 from aerodet.formats.records import LabelledImage, Split
 
 logger = logging.getLogger(__name__)
 
 _HELD_OUT = 0.15
-# What the DOTA splitters append to a patch's name, and Roboflow to each copy of an image.
-_PART_OF_SCENE = re.compile(r"(__[\d.]+__\d+___\d+|_\w{3,4}\.rf\.\w+)+$")
+# What Roboflow appends to each augmented copy of an image.
+_COPY = re.compile(r"_[A-Za-z]{3,4}\.rf\.\w+$")
 
 
 def scene_of(image: LabelledImage) -> str:
     """Return the scene that an image was cut from, or else the image's own id."""
-    return _PART_OF_SCENE.sub("", image.id)
+    name = _COPY.sub("", image.id)
+    return patch[1] if (patch := PATCH_NAME.fullmatch(name)) else name
 
 
 def hold_out(split: Split) -> tuple[Split, Split | None]:

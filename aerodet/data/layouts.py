@@ -39,9 +39,10 @@ def find_splits(
     formats = [format.lower()] if format else list(FORMATS)
     found = _sources(root, formats)
     described = {name for name, source in found if source.split != "all"}
+    at_root = bool(found)
     for split, folder in split_folders(root).items():
         inside = _sources(folder, [name for name in formats if name not in described])
-        if split != "test" and not inside and not described:
+        if split != "test" and not inside and not at_root:
             problems.warning(f"{folder}: no labels found, so it is not used.")
         found += [(name, replace(source, split=split)) for name, source in inside]
     if not found:
@@ -128,8 +129,8 @@ def training_splits(
     if "val" not in sources:
         return hold_out(train)
     train, val = share_classes({"train": train, "val": sources["val"].read()}).values()
-    scored = {image.path for image in val.images}
-    unseen = [image for image in train.images if image.path not in scored]
+    scored = {image.path.resolve() for image in val.images}
+    unseen = [image for image in train.images if image.path.resolve() not in scored]
     if not unseen:
         logger.warning("The val split has all the training images, so it is not used.")
         return hold_out(train)

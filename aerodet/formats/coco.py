@@ -159,7 +159,7 @@ def _images(document: Entry, file: Path, folders: Sequence[Path]) -> dict[str, E
 
 def _image_folders(file: Path) -> list[Path]:
     """Return where a file's images may be, those of its own split first."""
-    split = split_of(file)
+    split, file = split_of(file), file.absolute()
     roots = [file.parent]
     if file.parent.name.lower() in ("annotations", "labels"):
         roots.append(file.parent.parent)

@@ -1,5 +1,6 @@
 """Pairing images with label files, for the formats that have one file per image."""
 
+import os
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -131,7 +132,9 @@ def find_pairings(path: Path, label_folders: Sequence[str], suffix: str) -> list
 def images_beside(labels: Path, label_folders: Sequence[str]) -> Path:
     """Return the folder of images that mirrors a folder of labels, or else that folder itself."""
     names = set(map(folded, label_folders))
-    for folder in (labels, *labels.parents[:2]):
+    # The labels may be in the working folder, whose path has no names.
+    full = Path(os.path.normpath(labels.absolute()))
+    for folder in (full, *full.parents[:2]):
         if folded(folder.name) in names and (images := child(folder.parent, *IMAGE_FOLDERS)):
-            return (folder != labels and child(images, labels.name)) or images
+            return (folder != full and child(images, full.name)) or images
     return child(labels, *IMAGE_FOLDERS) or labels

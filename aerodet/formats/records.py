@@ -134,7 +134,7 @@ def checked(
 
     `places` says where each object was written, such as `labels/a.txt:3`.
     """
-    for row in np.flatnonzero(~np.isfinite(objects.corners).all((1, 2))):
+    for row in np.flatnonzero(~np.isfinite(objects.corners).all((1, 2))).tolist():
         raise AerodetError(f"{places[row]}: a coordinate is not a finite number.")
     if classes is not None:
         objects, places = renamed(objects, places, classes)
@@ -161,7 +161,7 @@ def renamed(
 def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, Sequence[str]]:
     corners, crossed = untangle(objects.corners)
     flat = areas(corners) < _MIN_AREA
-    for row in np.flatnonzero(crossed | flat):
+    for row in np.flatnonzero(crossed | flat).tolist():
         problems.warning(
             f"{places[row]}: the box has no area and is left out."
             if flat[row]

@@ -101,7 +101,8 @@ def outlines(shapes: NDArray[np.object_]) -> list[list[float]]:
     ends = counts.cumsum()
     other = (counts != 5) | (points[ends - counts] != points[ends - 1]).any(1)
     # GEOS, because `corners_to_boxes` would cost the cube of an outline's length.
-    shapes = np.where(other, shapely.oriented_envelope(np.where(other, shapes, None)), shapes)
+    shapes = shapes.copy()
+    shapes[other] = shapely.oriented_envelope(shapes[other])
     counts, points = shapely.get_num_coordinates(shapes), shapely.get_coordinates(shapes)
     # A shape without area has become a line or a point, whose ends are repeated.
     rows = (counts.cumsum() - counts)[:, None] + np.arange(4) % counts[:, None]

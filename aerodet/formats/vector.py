@@ -165,7 +165,8 @@ def _projected(shapes: NDArray[np.object_], source: CRS, crs: CRS) -> NDArray[np
     def attempt(part: NDArray[np.object_]) -> NDArray[np.object_]:
         try:
             moved = shapely.transform(part, project)
-            return np.where(np.isfinite(shapely.bounds(moved)).all(1), moved, None)
+            moved[~np.isfinite(shapely.bounds(moved)).all(1)] = None
+            return moved
         except (CPLE_BaseError, shapely.errors.GEOSException):
             # One point that is out of range fails them all, so the culprits are sought by halves.
             if len(part) == 1:

@@ -28,7 +28,8 @@ def test_a_file_that_cannot_be_read_at_all(tmp_path, aerodet_command):
 
 
 def test_real_data_in_both_formats(real_data, tmp_path, aerodet_command):
-    for options in (), ("--format", "coco"):
+    for options in (), ("--format", "coco"), ("--model", "qodetr"):
         aerodet_command("check", real_data / "nwpu_vhr10", "--json", tmp_path / "x.json", *options)
         found = json.loads((tmp_path / "x.json").read_text())
+        assert ("storage_tank" if options else "storage-tank") in found["classes"]
         assert (found["images"], found["objects"]) == (488 + 162, 2933 + 988)

@@ -2,6 +2,7 @@ import json
 import logging
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,12 @@ def test_arrangements_of_folders(tmp_path, images, labels):
         write(tmp_path / labels.format(split) / "README.txt", "Some notes")
     found = [{k: len(v) for k, v in split.labels.items()} for split in training_splits(tmp_path)]
     assert found == [{"Train": 1}, {"valid": 1}]
+
+
+def test_paths_relative_to_the_labels(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_split(tmp_path, ships("a")) / "labelTxt")
+    for path in ".", "a.txt", "..":
+        assert len(scoring_split(Path(path)).labels["a"]) == 1
 
 
 def test_five_scenes_keep_their_own_labels(tmp_path):
