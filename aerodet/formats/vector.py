@@ -100,8 +100,8 @@ def _lay_over(
         if sift and not (shapely.area(shapely.envelope(pixels)) >= 1).any():
             continue
         here = [
-            found[row]._replace(corners=values.outline(shapely.get_coordinates(shape)))
-            for row, shape in zip(near.tolist(), pixels, strict=True)
+            found[row]._replace(corners=corners)
+            for row, corners in zip(near.tolist(), values.outlines(pixels), strict=True)
         ]
         images.append(labelled(name, rasters[name], file, here))
         seen[near] = True
@@ -165,7 +165,8 @@ def _projected(shapes: NDArray[np.object_], source: CRS, crs: CRS) -> NDArray[np
     def attempt(part: NDArray[np.object_]) -> NDArray[np.object_]:
         try:
             moved = shapely.transform(part, project)
-            return np.where(np.isfinite(shapely.bounds(moved)).all(1), moved, None)
+            moved[~np.isfinite(shapely.bounds(moved)).all(1)] = None
+            return moved
         except (CPLE_BaseError, shapely.errors.GEOSException):
             # One point that is out of range fails them all, so the culprits are sought by halves.
             if len(part) == 1:
