@@ -16,6 +16,7 @@ dependencies:
   - py-opencv
   - rasterio>=1.4
   - pyogrio
+  - pyproj
   - matplotlib-base
   - pycocotools
   - tensorboard

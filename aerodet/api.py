@@ -15,12 +15,14 @@ from aerodet.data import layouts
 from aerodet.data.benchmarks import BENCHMARKS, get_benchmark
 from aerodet.data.catalog import register
 from aerodet.engine.devices import build_model
+from aerodet.engine.job import Outcome, predict_files
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.predictor import Predictor, Progress, quietly
 from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
+from aerodet.formats.records import collect_images
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from igoformer import add_igoformer_config
 from qodetr import add_qodetr_config
@@ -99,6 +101,19 @@ def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
     return Predictor(cfg, model.eval(), file.classes)
 
 
+def predict(
+    predictor: Predictor,
+    inputs: Sequence[AnyPath],
+    out: AnyPath,
+    *,
+    min_score: float | None = None,
+    progress: Progress = quietly,
+) -> Outcome | None:
+    """Write the objects in images, or folders of them, in the format that `out` names."""
+    images = collect_images([Path(path) for path in inputs])
+    return predict_files(predictor, images, Path(out), min_score, progress)
+
+
 def train(
     data: AnyPath,
     out: AnyPath,
@@ -117,7 +132,7 @@ def train(
     Return the score on the validation split, if there is one. Without `model`, train the one in
     `weights`, or else the one that suits the device.
     """
-    settings = ["OUTPUT_DIR", str(out)]
+    settings: list[Any] = ["OUTPUT_DIR", str(out)]
     settings += ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0] if epochs else []
     settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
     cfg = _training_config(model, weights, overrides)
@@ -140,7 +155,8 @@ def _training_config(
         return model.clone() if isinstance(model, CfgNode) else get_config(model)
     if weights:
         cfg = _saved_config(ModelFile.open(Path(weights)))
-        # The schedule was sized for other data.
+        # These were filled in from other data.
+        cfg.INPUT.RESOLUTION = ()
         fresh = default_config().SOLVER
         for key in "MAX_ITER", "STEPS", "WARMUP_ITERS":
             cfg.SOLVER[key] = fresh[key]

@@ -62,6 +62,9 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.INPUT.BANDS = ()
     # The raster values that become 0 and 255; empty stretches each scene that is not 8-bit.
     cfg.INPUT.VALUE_RANGE = ()
+    # The least and the most metres per pixel that the model has learnt from. Training fills it in
+    # for georeferenced rasters; prediction resamples other such scenes into it.
+    cfg.INPUT.RESOLUTION = ()
     # Training draws one of these, or none, with equal chances.
     cfg.INPUT.FLIPS = ("horizontal", "vertical", "diagonal")
     # "none", "quarter" for multiples of 90°, or "any".
@@ -92,6 +95,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # Per tile, over all pairs of a query and a class.
     cfg.TEST.DETECTIONS_PER_IMAGE = 500
     cfg.TEST.MIN_SCORE = 0.01
+    # Each scene is looked at once per scale, and the results are merged.
+    cfg.TEST.SCALES = (1.0,)
     # Tiles per step; 0 suits it to the device.
     cfg.TEST.BATCH = 0
     # Empty takes the data set's own protocol, or else "default".

@@ -1,12 +1,15 @@
 """Models and batches that are small enough to build in every test."""
 
+import cv2
 import numpy as np
 import torch
+from detectron2.structures import Instances, RotatedBoxes
 
 from aerodet import api
 from aerodet.data.catalog import to_instances
 from aerodet.data.mapper import to_tensor
 from aerodet.engine.devices import build_model
+from aerodet.engine.predictor import Predictor
 from aerodet.geometry import Objects
 
 TINY = {
@@ -61,3 +64,32 @@ def sample(model, count, size=(64, 96), seed=0, classes=3):
         "image": to_tensor(rng.integers(256, size=(*size, 3), dtype=np.uint8)),
         "instances": to_instances(objects, names, size, oriented),
     }
+
+
+class Blobs(torch.nn.Module):
+    """A stand-in detector: a box around each of the first `limit` regions that are bright red."""
+
+    def __init__(self, limit=20, extra=()):
+        super().__init__()
+        self.limit, self.extra, self.seen = limit, list(extra), []
+
+    def forward(self, batch):
+        return [{"instances": self.detect(item)} for item in batch]
+
+    def detect(self, item):
+        bright = (item["image"][0].numpy() > 127).astype(np.uint8)
+        self.seen.append(bright.shape)
+        outlines, _ = cv2.findContours(bright, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+        bounds = [cv2.boundingRect(outline) for outline in outlines[: self.limit]]
+        boxes = [(x + w / 2, y + h / 2, w, h, 0) for x, y, w, h in bounds] + self.extra
+        scores, classes = torch.full((len(boxes),), 0.9), torch.zeros(len(boxes), dtype=torch.long)
+        found = RotatedBoxes(torch.tensor(boxes).view(-1, 5))
+        found.scale(item["width"] / bright.shape[1], item["height"] / bright.shape[0])
+        size = item["height"], item["width"]
+        return Instances(size, pred_boxes=found, scores=scores, pred_classes=classes)
+
+
+def stand_in(model, classes=("a",), **more):
+    """A predictor with tiles of 256 px around a stand-in detector."""
+    usual = {"TILES__SIZE": 256, "TILES__OVERLAP": 32, "MODEL__WEIGHTS": __file__}
+    return Predictor(tiny_config("igoformer", **usual | more), model, classes)

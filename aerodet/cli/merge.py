@@ -9,7 +9,12 @@ from aerodet.cli import options
 
 @click.command()
 @click.argument("source", type=options.PATH, metavar="PATCH_DETECTIONS")
-@options.detections_out
+@click.option(
+    "--out",
+    type=options.PATH,
+    required=True,
+    help="A folder for DOTA's Task files, a .zip for DOTA's server, or a .json for COCO results.",
+)
 @click.option("--manifest", type=options.PATH, help="The manifest.json that `aerodet split` wrote.")
 @options.names
 @click.option(

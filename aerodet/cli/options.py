@@ -1,6 +1,9 @@
 """The options that several commands share."""
 
+import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -11,11 +14,22 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
 
 
-def _parse_bands(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...]:
-    try:
-        return tuple(int(band) for band in text.split(",")) if text else ()
-    except ValueError:
-        raise click.BadParameter("give band numbers such as 3,2,1.") from None
+def _numbers(kind: type, example: str) -> Callable[..., tuple[Any, ...]]:
+    def parse(_: click.Context, __: click.Parameter, text: str | None) -> tuple[Any, ...]:
+        try:
+            numbers = tuple(map(kind, text.split(","))) if text else ()
+            if all(0 < number < math.inf for number in numbers):
+                return numbers
+        except ValueError:
+            pass
+        raise click.BadParameter(f"give numbers above 0, such as {example}.")
+
+    return parse
+
+
+def scales(meaning: str) -> Callable[..., Any]:
+    parse = _numbers(float, "0.5,1,1.5")
+    return click.option("--scales", default="1", callback=parse, metavar="R,...", help=meaning)
 
 
 model = click.option(
@@ -33,7 +47,7 @@ device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the best
 batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")
 bands = click.option(
     "--bands",
-    callback=_parse_bands,
+    callback=_numbers(int, "3,2,1"),
     metavar="R,G,B",
     help="The raster bands to use as red, green and blue, counted from 1.",
 )
@@ -52,12 +66,6 @@ names = click.option(
     "--names",
     type=click.Choice(["devkit", "mmrotate"]),
     help="The images are patches that this tool cut and named.",
-)
-detections_out = click.option(
-    "--out",
-    type=PATH,
-    required=True,
-    help="A folder for DOTA's Task files, a .zip for DOTA's server, or a .json for COCO results.",
 )
 json_file = click.option("--json", "json_file", type=FILE, help="Also write the result as JSON.")
 overwrite = click.option(

@@ -8,25 +8,12 @@ from aerodet.cli import options
 from aerodet.cli.console import progress
 
 
-def _parse_scales(_: click.Context, __: click.Parameter, text: str) -> tuple[float, ...]:
-    try:
-        return tuple(float(scale) for scale in text.split(","))
-    except ValueError:
-        raise click.BadParameter("give numbers such as 0.5,1,1.5.") from None
-
-
 @click.command()
 @click.argument("scenes", type=options.PATH)
 @click.option("--out", type=options.FOLDER, required=True, help="A new or empty folder.")
 @click.option("--size", type=click.IntRange(32), default=1024, help="Patch size in pixels.")
 @click.option("--overlap", type=click.IntRange(0), default=200, help="Of two patches.")
-@click.option(
-    "--scales",
-    default="1",
-    callback=_parse_scales,
-    metavar="R,...",
-    help="At scale R, size and overlap are divided by R. Pixels are never resampled.",
-)
+@options.scales("At scale R, size and overlap are divided by R. Pixels are never resampled.")
 @click.option("--workers", type=click.IntRange(1), help="Threads.  [default: one per core]")
 @options.bands
 @options.label_format

@@ -64,7 +64,7 @@ def load_dataset(name: str) -> tuple[list[Record], list[str]]:
 def _to_record(image: LabelledImage, classes: Sequence[str]) -> Record:
     objects = image.objects
     with Raster(image.path) as raster:
-        size = {"height": raster.height, "width": raster.width}
+        size = {"height": raster.height, "width": raster.width, "resolution": raster.resolution}
     columns = objects.boxes, objects.corners, objects.classes, objects.difficult
     annotations = [
         {

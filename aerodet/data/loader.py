@@ -37,6 +37,13 @@ def training_tiles(cfg: CfgNode) -> tuple[list[Tile], list[str]]:
     return tiles, classes
 
 
+def training_resolution(cfg: CfgNode) -> tuple[float, ...]:
+    """Return the least and most metres per pixel in DATASETS.TRAIN, if every image has one."""
+    sizes = [r.get("resolution") for name in cfg.DATASETS.TRAIN for r in load_dataset(name)[0]]
+    known = [float(f"{size:.6g}") for size in sizes if size]
+    return (min(known), max(known)) if len(known) == len(sizes) else ()
+
+
 @lru_cache(maxsize=2)
 def _epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
     return np.random.default_rng([seed, epoch]).permutation(count)

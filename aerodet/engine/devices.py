@@ -14,7 +14,7 @@ from torch import nn
 
 from aerodet.errors import AerodetError
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def build_model(cfg: CfgNode) -> nn.Module:
@@ -60,4 +60,5 @@ def _reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_ARENA_MAX, 1)  # the arenas of other threads ignore the other two
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -2,153 +2,159 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from itertools import groupby, islice
-from os import PathLike
-from pathlib import Path
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.structures import Instances
-from numpy.typing import NDArray
 from torch import nn
 
 from aerodet.config import choice
 from aerodet.data.catalog import Record, predicted_objects
-from aerodet.data.mapper import raster_options, to_tensor
+from aerodet.engine.prefetch import ahead
+from aerodet.engine.views import Image, View, Viewer
+from aerodet.errors import AerodetError
+from aerodet.geometry.boxes import envelopes
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
-from aerodet.modeling.detector import padded
-from aerodet.scenes.merge import STRATEGIES, merge_tiles
-from aerodet.scenes.raster import ArrayRaster, Raster
-from aerodet.scenes.tiles import Window, check_tiling, tile_grid
+from aerodet.scenes.merge import CREDIBLE, STRATEGIES, merge_tiles
+from aerodet.scenes.tiles import Window, tile_grid
 
 logger = logging.getLogger(__name__)
 
-Image = str | PathLike[str] | NDArray[np.uint8]
-"""An image file, or pixels as rows x columns (x RGB)."""
 Progress = Callable[[str, int, int], None]
 """Is told what is going on, how many steps are done and how many there are."""
 
 CONFIDENT = 0.3
 # Some queries always go to duplicates and clutter, so a tile is full well before all are confident.
 _FULL_SHARE = 0.5
-_SMALLEST_PART = 64
+# Four rounds of subdividing make room for 40 times the objects.
+_MAX_ROUNDS, _SMALLEST_PART = 4, 48
 
 
 def quietly(what: str, done: int, total: int) -> None:
     """The `Progress` that shows nothing."""
 
 
+class Result(NamedTuple):
+    """What one view gave: the detections of its window, then of any parts of it, or an error."""
+
+    image_id: Any
+    parts: list[tuple[Window, Objects]]
+    error: str = ""
+
+
 class Predictor:
     """A model with its config and class names. `aerodet.load` returns one."""
 
     def __init__(self, cfg: CfgNode, model: nn.Module, classes: Sequence[str]) -> None:
-        check_tiling(cfg.TILES.SIZE, cfg.TILES.OVERLAP)
         choice("TILES.MERGE", cfg.TILES.MERGE, STRATEGIES)
         self.cfg, self.model, self.classes = cfg, model, list(classes)
-        self._reading = raster_options(cfg)
+        self.viewer = Viewer(cfg)
         self._room = min(cfg.MODEL.NUM_QUERIES, cfg.TEST.DETECTIONS_PER_IMAGE)
-        on_cpu = cfg.MODEL.DEVICE == "cpu"
-        # A CPU gains from batches only while they fit its cache.
-        self.batch = cfg.TEST.BATCH or (max(1, 640**2 // cfg.TILES.SIZE**2) if on_cpu else 8)
+        self._warned: set[Any] = set()
 
     def predict(self, image: Image, min_score: float = CONFIDENT) -> Objects:
         """Return the objects in an image of any size, best first, in the image's own pixels."""
-        return next(self.predict_many([image], min_score))
+        (found,) = self.predict_many([image], min_score)
+        return found
 
     def predict_many(
-        self, images: Sequence[Image], min_score: float = CONFIDENT, progress: Progress = quietly
+        self, images: Iterable[Image], min_score: float = CONFIDENT, progress: Progress = quietly
     ) -> Iterator[Objects]:
         """Yield each image's objects in turn. Tiles of different images share batches."""
-        results = self.run_tiles(list(enumerate(images)), progress)
-        for _, group in groupby(results, lambda result: result[0]["image_id"]):
-            tiles = [
-                (tile["window"], predicted_objects(output["instances"], self.classes))
-                for tile, output in group
-            ]
-            found = merge_tiles(tiles, self.cfg.TILES.MERGE, self.cfg.TILES.NMS_IOU)
-            yield found[found.scores >= min_score]
+        results = self.look(enumerate(images), min_score, progress)
+        for _, group in groupby(results, lambda result: result.image_id):
+            yield self.merge(group, min_score)
 
-    def run_tiles(
-        self, images: Sequence[tuple[Any, Image]], progress: Progress = quietly
-    ) -> Iterator[tuple[Record, Record]]:
-        """Yield each tile's input and output in order, as an evaluator's `process` takes them.
+    def look(
+        self, images: Iterable[tuple[Any, Image]], min_score: float, progress: Progress = quietly
+    ) -> Iterator[Result]:
+        """Yield the result of every view of the images, each given with an id, in order.
 
-        `images` pairs an id with an image. All are opened first, so that a bad one fails early.
+        All images are opened first, so that a bad one fails early.
         """
-        grids = []
-        for _, image in images:
-            with self._open(image) as raster:
-                size, overlap = self.cfg.TILES.SIZE, self.cfg.TILES.OVERLAP
-                grids.append(tile_grid(raster.width, raster.height, size, overlap))
-        done, total = 0, sum(map(len, grids))
-        progress("Predicting", done, total)
-        for batch in self._batches(self._read(images, grids)):
-            yield from self._run(batch)
-            done += len(batch)
-            progress("Predicting", done, total)
+        views = [view for name, image in images for view in self.viewer.plan(name, image)]
+        done = 0
+        progress("Predicting", done, len(views))
+        for results in self.run(self.viewer.batches(views), min_score):
+            for result in results:
+                if result.error:
+                    raise AerodetError(result.error)
+                yield result
+            done += len(results)
+            progress("Predicting", done, len(views))
 
-    def _open(self, image: Image) -> Any:
-        if isinstance(image, str | PathLike):
-            return Raster(Path(image), **self._reading)
-        return nullcontext(ArrayRaster(np.asarray(image)))
+    def run(self, batches: Sequence[Sequence[View]], min_score: float) -> Iterator[list[Result]]:
+        """Yield the results batch by batch, while another thread reads the next ones."""
+        # A fainter box can still supply the outline of an object that another tile is surer of.
+        floor = max(self.cfg.TEST.MIN_SCORE, CREDIBLE * min_score)
+        self._warned.clear()
+        for tiles in ahead(self.viewer.read(batches), 2):
+            parts = self._detect(tiles, floor)
+            yield [
+                Result(tile["image_id"], own, tile.get("error", ""))
+                for tile, own in zip(tiles, parts, strict=True)
+            ]
 
-    def _read(
-        self, images: Sequence[tuple[Any, Image]], grids: list[list[Window]]
-    ) -> Iterator[Record]:
-        for (name, image), windows in zip(images, grids, strict=True):
-            with self._open(image) as raster:
-                for window in windows:
-                    pixels = to_tensor(raster.read(window))
-                    yield {"image_id": name, "window": window, "image": pixels}
+    def merge(self, results: Iterable[Result], min_score: float) -> Objects:
+        """Join the results of all views of one image."""
+        parts, tiles = [part for result in results for part in result.parts], self.cfg.TILES
+        found = merge_tiles(parts, tiles.MERGE, tiles.NMS_IOU, upright=not self.cfg.MODEL.ORIENTED)
+        return found[found.scores >= min_score]
 
-    def _batches(self, tiles: Iterable[Record]) -> Iterator[list[Record]]:
-        """Batch only tiles that pad to one shape, so that none depends on its neighbours."""
-        for _, alike in groupby(tiles, lambda tile: tuple(map(padded, tile["image"].shape[1:]))):
-            while batch := list(islice(alike, self.batch)):
-                yield batch
-
-    def _run(self, batch: list[Record]) -> Iterator[tuple[Record, Record]]:
+    def _detect(
+        self, tiles: list[Record], floor: float, rounds: int = 0
+    ) -> list[list[tuple[Window, Objects]]]:
+        """Return each tile's parts. A tile without data is not shown to the model."""
+        shown = [
+            n for n, tile in enumerate(tiles) if "image" in tile and tile["image"].numpy().any()
+        ]
         with torch.no_grad():
-            outputs = self.model(batch)
-        for tile, output in zip(batch, outputs, strict=True):
-            found = output["instances"].to("cpu")
-            confident = int((found.scores > CONFIDENT).sum())
-            parts = _quarters(tile) if self.cfg.TILES.SUBDIVIDE else [tile]
-            if confident >= _FULL_SHARE * self._room and len(parts) > 1:
-                for smaller in self._batches(parts):
-                    yield from self._run(smaller)
+            outputs = self.model([tiles[n] for n in shown]) if shown else []
+        results = [[(tile["window"], Objects.empty())] for tile in tiles]
+        for n, output in zip(shown, outputs, strict=True):
+            tile, found = tiles[n], predicted_objects(output["instances"], self.classes)
+            window, confident = tile["window"], int((found.scores > CONFIDENT).sum())
+            found = found[found.scores >= floor]
+            found = found[visible_fractions(found.corners, (0, 0, window.width, window.height)) > 0]
+            divisible = rounds < _MAX_ROUNDS and max(tile["image"].shape) > _SMALLEST_PART
+            if self.cfg.TILES.SUBDIVIDE and divisible and confident >= _FULL_SHARE * self._room:
+                quarters, overlap = _quarters(tile)
+                closer = [part for q in self._detect(quarters, floor, rounds + 1) for part in q]
+                # The whole tile still has the best view of what no quarter holds in one piece.
+                bounds = envelopes(found.corners)
+                results[n] = [
+                    (window, found[(bounds[:, 2:] - bounds[:, :2]).max(1) > overlap]),
+                    *closer,
+                ]
                 continue
             if confident >= 0.9 * self._room:
-                logger.warning(
-                    "The tile at %s of image %s uses %d of the model's %d queries, so objects may "
-                    "be missing. TILES.SUBDIVIDE looks at such tiles in parts.",
-                    *(tile["window"][:2], tile["image_id"], confident, self._room),
-                )
-            yield tile, {"instances": self._worth_keeping(found)}
+                self._warn_full(tile)
+            results[n] = [(window, found)]
+        return results
 
-    def _worth_keeping(self, found: Instances) -> Instances:
-        """Drop the faintest detections, and those that lie wholly outside the tile."""
-        found = found[found.pred_boxes.tensor.isfinite().all(1)]
-        found = found[found.scores >= self.cfg.TEST.MIN_SCORE]
-        height, width = found.image_size
-        corners = predicted_objects(found, self.classes).corners
-        return found[torch.from_numpy(visible_fractions(corners, (0, 0, width, height)) > 0)]
+    def _warn_full(self, tile: Record) -> None:
+        if tile["image_id"] not in self._warned:
+            self._warned.add(tile["image_id"])
+            logger.warning(
+                "Image %s: the tile at %s uses up the model's %d queries, so objects may be missing.%s",
+                *(tile["image_id"], tile["window"][:2], self._room),
+                ""
+                if self.cfg.TILES.SUBDIVIDE
+                else " TILES.SUBDIVIDE looks at such tiles in parts.",
+            )
 
 
-def _quarters(tile: Record) -> list[Record]:
-    """Return overlapping parts of a tile, each five eighths of its longer side."""
-    x0, y0, _, _ = window = tile["window"]
-    side = max(window.width, window.height)
-    size = max(padded(side * 5 // 8), _SMALLEST_PART)
-    return [
-        tile
-        | {
-            "window": Window(x0 + part.x0, y0 + part.y0, x0 + part.x1, y0 + part.y1),
-            "image": tile["image"][:, part.y0 : part.y1, part.x0 : part.x1],
-        }
-        for part in tile_grid(window.width, window.height, size, size // 4)
-    ]
+def _quarters(tile: Record) -> tuple[list[Record], int]:
+    """Return parts of a tile at the same scale, each 5/8 of its longer side, and their overlap."""
+    window, pixels = tile["window"], tile["image"]
+    side, zoom = max(window.width, window.height), pixels.shape[2] / window.width
+    size = -(-side * 5 // 8)
+    overlap, parts = min(2 * size - side, size - 1), []
+    for part in tile_grid(window.width, window.height, size, overlap):
+        x0, y0, x1, y1 = (round(edge * zoom) for edge in part)
+        moved = Window(*(edge + start for edge, start in zip(part, window[:2] * 2, strict=True)))
+        own = {"window": moved, "height": part.height, "width": part.width}
+        parts.append(tile | own | {"image": pixels[:, y0:y1, x0:x1]})
+    return parts, overlap

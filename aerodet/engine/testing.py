@@ -37,8 +37,9 @@ def run_evaluator(
     images = [(record["image_id"], record["file_name"]) for record in records]
     evaluator.reset()
     with inference_context(predictor.model):
-        for tile, output in predictor.run_tiles(images, progress):
-            evaluator.process([tile], [output])
+        for result in predictor.look(images, 0, progress):
+            for window, found in result.parts:
+                evaluator.add(result.image_id, window, found)
     return evaluator.evaluate()
 
 

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from aerodet.data.catalog import Record
 from aerodet.data.cutting import Tile
-from aerodet.data.loader import training_batches, training_tiles
+from aerodet.data.loader import training_batches, training_resolution, training_tiles
 from aerodet.data.mapper import TileMapper
 from aerodet.engine import solver
 from aerodet.engine.devices import build_model
@@ -71,6 +71,7 @@ class Trainer(TrainerBase):
 
         cfg.defrost()
         cfg.MODEL.NUM_CLASSES = len(self.classes)
+        cfg.INPUT.RESOLUTION = cfg.INPUT.RESOLUTION or training_resolution(cfg)
         solver.size_schedule(cfg, len(self.tiles))
         if cfg.SEED < 0:
             cfg.SEED = checkpoint.config["SEED"] if checkpoint else int(comm.shared_random_seed())

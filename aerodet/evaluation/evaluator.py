@@ -88,8 +88,11 @@ class SceneEvaluator(DatasetEvaluator):
         for item, output in zip(inputs, outputs, strict=True):
             height, width = output["instances"].image_size
             window = Window(*item.get("window", (0, 0, width, height)))
-            found = predicted_objects(output["instances"], self.classes)
-            self._tiles.append((str(item["image_id"]), window, found))
+            self.add(item["image_id"], window, predicted_objects(output["instances"], self.classes))
+
+    def add(self, image_id: Any, window: Window, found: Objects) -> None:
+        """Take the detections in a window of an image, in the window's own pixels."""
+        self._tiles.append((str(image_id), window, found))
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         """Return the metrics and keep the whole `report`, on the main process.

@@ -1,36 +1,51 @@
 """Detection files of any format, told apart by their suffix."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from aerodet.errors import AerodetError
-from aerodet.formats import coco_results, submission, task1
+from aerodet.formats import coco_results, maps, submission, task1
 from aerodet.formats.coco_results import CocoIds, ReadIds
 from aerodet.formats.found import Detections
 from aerodet.geometry.objects import Objects
 
-_MAP_SUFFIXES = (".gpkg", ".geojson", ".shp")
-_CHOICES = "a folder (DOTA's Task files), a .zip (DOTA submission) or a .json (COCO results)"
+_CHOICES = (
+    "a folder (DOTA's Task files), a .zip (DOTA submission), a .json (COCO results) or, for a map, "
+    "a .gpkg or .geojson"
+)
 
 
 def _format(path: Path) -> str:
-    """Return `.zip`, `.json`, or an empty string for a folder, such as `found` or `found_v1.5`."""
+    """Return the suffix, or an empty string for a folder, such as `found` or `found_v1.5`."""
     suffix = path.suffix.lower()
     if path.is_dir() or not suffix[1:].isalpha():
         return ""
-    if suffix not in (".zip", ".json"):
-        kind = "map formats are" if suffix in _MAP_SUFFIXES else f"{suffix} is"
-        raise AerodetError(f"{path}: {kind} not supported for detections. Give {_CHOICES}.")
+    if suffix not in (".zip", ".json", *maps.SUFFIXES):
+        raise AerodetError(f"{path}: {suffix} is not supported for detections. Give {_CHOICES}.")
     return suffix
 
 
-def check_destination(path: Path, images: Iterable[str] = ()) -> None:
-    """Refuse, before any work is done, what `write_detections` would refuse for these image ids."""
-    kind = _format(path)
-    if not kind and path.is_file():
+def is_folder(path: Path) -> bool:
+    return not _format(path)
+
+
+def is_map(path: Path) -> bool:
+    return _format(path) in maps.SUFFIXES
+
+
+def check_destination(path: Path, images: Iterable[str] = (), *, on_map: bool = False) -> None:
+    """Refuse, before any work is done, what `write_detections` would refuse for these image ids.
+
+    `on_map` says that the images' georeferences will be at hand.
+    """
+    if is_folder(path) and path.is_file():
         raise AerodetError(f"{path}: is a file. Give {_CHOICES}.")
-    if kind == ".zip":
+    if _format(path) == ".zip":
         submission.check_ids(path, images)
+    if is_map(path):
+        if not on_map:
+            raise AerodetError(f"{path}: only `aerodet predict` has the rasters that a map needs.")
+        maps.check_destination(path)
 
 
 def write_detections(
@@ -40,12 +55,15 @@ def write_detections(
     *,
     upright: bool = False,
     ids: CocoIds | None = None,
+    places: maps.Places | None = None,
 ) -> int:
     """Write the format that `path` names and return the number of detections.
 
     What was at `path` stays until the new output is complete.
     """
-    check_destination(path)
+    check_destination(path, on_map=places is not None)
+    if is_map(path):
+        return maps.write_map(path, detections, places or {}, upright)
     match _format(path):
         case ".zip":
             return submission.write_submission(path, detections, classes, upright)
@@ -54,12 +72,21 @@ def write_detections(
     return task1.write_detections(path, detections, classes, upright)
 
 
-def read_detections(path: Path, read_ids: ReadIds | None = None) -> Detections:
-    """Read a folder of Task files or one of them, a zip of them, or COCO results."""
+def read_detections(
+    path: Path, read_ids: ReadIds | None = None, images: Mapping[str, Path] | None = None
+) -> Detections:
+    """Read a folder of Task files or one of them, a zip of them, COCO results or a map.
+
+    A map is read into the pixels of `images`, given by id.
+    """
     if not path.exists():
         raise AerodetError(f"{path}: no such file or folder.")
     if path.is_file() and path.suffix.lower() == ".txt":
         return task1.read_files([path], path)
+    if is_map(path):
+        if images is None:
+            raise AerodetError(f"{path}: a map cannot be read without its rasters.")
+        return maps.read_map(path, images)
     match _format(path):
         case ".zip":
             return submission.read_submission(path)

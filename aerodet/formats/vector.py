@@ -21,6 +21,7 @@ from aerodet.formats.folders import child, folded, images_beside, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled
 from aerodet.formats.sources import ORIENTED, Source
 from aerodet.geometry.boxes import Floats
+from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.raster import Raster, is_image
 
 logger = logging.getLogger(__name__)
@@ -90,12 +91,13 @@ def _lay_over(
     found, images, seen = list(rows.values()), [], np.zeros(len(rows), bool)
     trees: dict[CRS, shapely.STRtree] = {}
     grids = _grids(rasters, file)
-    for name, (crs, to_map, size) in grids.items():
+    for name, (place, size) in grids.items():
+        crs = place.crs
         if crs not in trees:
             trees[crs] = shapely.STRtree(_projected(shapes, features.crs, crs))
-        footprint = shapely.transform(shapely.box(0, 0, *size), partial(_apply, to_map))
+        footprint = shapely.transform(shapely.box(0, 0, *size), place.to_map)
         near = np.sort(trees[crs].query(footprint, "intersects"))
-        pixels = shapely.transform(trees[crs].geometries[near], partial(_apply, ~to_map))
+        pixels = shapely.transform(trees[crs].geometries[near], place.to_pixels)
         # A map of the world holds every label, each in less than a pixel.
         if sift and not (shapely.area(shapely.envelope(pixels)) >= 1).any():
             continue
@@ -131,15 +133,17 @@ def _usable_rows(features: Features, file: Path) -> dict[int, Row]:
     return rows
 
 
-def _grids(rasters: Mapping[str, Path], file: Path) -> dict[str, tuple[CRS, Any, tuple[int, int]]]:
-    """Return each raster's coordinate system, transform and size, less any that has none."""
+def _grids(
+    rasters: Mapping[str, Path], file: Path
+) -> dict[str, tuple[Georeference, tuple[int, int]]]:
+    """Return each raster's georeference and size, less any that has none."""
     grids, faults = {}, []
     for name, path in rasters.items():
         try:
             with Raster(path) as raster:
                 if raster.georeference is None:
                     raise AerodetError(f"{path}: has no georeference to place {file.name} by.")
-                grids[name] = (*raster.georeference, (raster.width, raster.height))
+                grids[name] = raster.georeference, (raster.width, raster.height)
         except AerodetError as error:
             faults.append(error)
     if not grids:
@@ -149,11 +153,6 @@ def _grids(rasters: Mapping[str, Path], file: Path) -> dict[str, tuple[CRS, Any,
     for fault in faults:
         problems.warning(f"{fault} It is left out.")
     return grids
-
-
-def _apply(transform: Any, points: Floats) -> Floats:
-    matrix = np.reshape(transform[:6], (2, 3))
-    return points @ matrix[:, :2].T + matrix[:, 2]
 
 
 def _projected(shapes: NDArray[np.object_], source: CRS, crs: CRS) -> NDArray[np.object_]:

@@ -24,14 +24,15 @@ from aerodet.scenes.tiles import Window
 
 STRATEGIES = ("seams", "nms")
 
-# A box that comes this close to a seam, in pixels, may be a piece of something longer.
-_MARGIN = 3
+# A box that comes this close to a seam, in pixels or as a share of its window, may be a piece of
+# something longer.
+_MARGIN, _MARGIN_SHARE = 3, 0.005
 # Two boxes show one object if, where both tiles see, they overlap this much...
 _SAME_IOU = 0.3
 # ...or if one is a piece and this much of it lies in the other.
 _SAME_PART = 0.6
 # A box with less than this share of its object's best score has no say in the object's outline.
-_CREDIBLE = 0.5
+CREDIBLE = 0.5
 
 
 def merge_tiles(
@@ -67,7 +68,7 @@ def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: boo
     kept = np.ones(len(found), bool)
     for members in _gather(_same_objects(found, windows, tile_of, cut), tile_of):
         best = scores[members].max()
-        credible = members[scores[members] >= _CREDIBLE * best]
+        credible = members[scores[members] >= CREDIBLE * best]
         whole = credible[~cut[credible]]
         keeper = whole[scores[whole].argmax()] if len(whole) else credible[0]
         if not len(whole):
@@ -81,7 +82,8 @@ def _at_seam(corners: Floats, windows: Floats, tile_of: Indices) -> NDArray[np.b
     """Which boxes reach an edge of their window that is not an edge of the scene."""
     scene = np.concatenate([windows[:, :2].min(0), windows[:, 2:].max(0)])
     clearance = (envelopes(corners) - windows[tile_of]) * [1, 1, -1, -1]
-    return ((clearance < _MARGIN) & (windows != scene)[tile_of]).any(1)
+    margin = np.maximum(_MARGIN, _MARGIN_SHARE * (windows[:, 2:] - windows[:, :2]).max(1))
+    return ((clearance < margin[tile_of, None]) & (windows != scene)[tile_of]).any(1)
 
 
 def _same_objects(

@@ -3,19 +3,21 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
 
+import cv2
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngImageFile
-from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from aerodet.errors import AerodetError
+from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.tiles import Window
 
 Pixels = NDArray[np.uint8]
@@ -39,6 +41,7 @@ _GDAL_SETTINGS = {
     # This shortcut returns stale memory, and no error, for a file that was cut short.
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",
 }
+_MIN_CACHE, _MAX_CACHE = 32 << 20, 2 << 30
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
 
@@ -82,17 +85,29 @@ class Raster:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    @property
-    def georeference(self) -> tuple[rasterio.CRS, rasterio.Affine] | None:
-        """The coordinate system and the transform from pixels into it, if the file has both."""
+    @cached_property
+    def georeference(self) -> Georeference | None:
+        """Where the pixels lie, by the file's transform or else by its control points."""
         with self._reading():
-            crs, transform = self._file.crs, self._file.transform
-        return (crs, transform) if crs and not transform.is_identity else None
+            file, (points, their_crs) = self._file, self._file.gcps
+            if file.crs and not (file.transform.is_identity or file.transform.is_degenerate):
+                return Georeference(file.crs, file.transform)
+        return Georeference(their_crs, points) if their_crs and len(points) >= 3 else None
+
+    @property
+    def resolution(self) -> float | None:
+        """The size of a pixel on the ground in metres, if it is known."""
+        return self.georeference.resolution(self.width, self.height) if self.georeference else None
 
     def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
-        """Return a window, by default the whole image. Pixels without data are black."""
-        values, valid = self._read_values(window or Window(0, 0, self.width, self.height), shrink)
-        if self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette:
+        """Return a window, by default the whole image, `shrink` times smaller.
+
+        Pixels without data are black.
+        """
+        window = window or Window(0, 0, self.width, self.height)
+        paletted = self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette
+        values, valid = self._read_values(window, shrink, smooth=not paletted)
+        if paletted:
             values = self._palette[values[..., 0]]
         elif self._value_range:
             low, high = self._value_range
@@ -103,8 +118,8 @@ class Raster:
         return np.ascontiguousarray(values.repeat(3, 2) if values.shape[2] == 1 else values)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
-        with rasterio.Env(**_GDAL_SETTINGS):
+    def _reading(self, **settings: int) -> Iterator[None]:
+        with rasterio.Env(**_GDAL_SETTINGS, **settings):
             try:
                 yield
             except (RasterioError, SyntaxError) as error:
@@ -112,13 +127,14 @@ class Raster:
                 raise AerodetError(f"{self.path}: cannot be read as an image: {cause}") from None
 
     def _exif_orientation(self) -> str:
-        """A TIFF's orientation tag is ignored, as by every GIS: georeferences do not heed it."""
-        if self._file.driver != "PNG":
-            return self._file.tags().get("EXIF_Orientation", "1").strip()
-        exif = Image.Exif()
-        with PngImageFile(self.path) as header:  # GDAL does not read a PNG's EXIF
-            exif.load(header.info.get("exif", b""))
-        return str(exif.get(ExifTags.Base.Orientation))
+        """As in a GIS, a TIFF or a georeferenced image stays as it is stored."""
+        orientation = self._file.tags().get("EXIF_Orientation", "1").strip()
+        if self._file.driver == "PNG":  # GDAL does not read a PNG's EXIF
+            exif = Image.Exif()
+            with PngImageFile(self.path) as header:
+                exif.load(header.info.get("exif", b""))
+            orientation = str(exif.get(ExifTags.Base.Orientation, 1))
+        return "1" if orientation != "1" and self.georeference else orientation
 
     def _choose_bands(self, bands: list[int]) -> list[int]:
         file = self._file
@@ -137,7 +153,9 @@ class Raster:
             )
         return bands
 
-    def _read_values(self, window: Window, shrink: float) -> tuple[NDArray, NDArray | None]:
+    def _read_values(
+        self, window: Window, shrink: float, smooth: bool = False
+    ) -> tuple[NDArray, NDArray | None]:
         """Return the upright values, and which pixels hold data (None if all of them do)."""
         x0, y0, x1, y1 = window
         columns = (self.width - x1, self.width - x0) if self._mirror_x else (x0, x1)
@@ -149,15 +167,27 @@ class Raster:
             image = planes.transpose((2, 1, 0) if self._transposed else (1, 2, 0))
             return image[:: -1 if self._mirror_y else 1, :: -1 if self._mirror_x else 1]
 
-        valid = None
-        with self._reading():
-            values = upright(self._file.read(self._bands, window=stored, out_shape=shape))
+        valid, method = None, Resampling.bilinear if smooth else Resampling.nearest
+        rows_needed = stored[0][1] - stored[0][0] if smooth else shape[1]
+        with self._reading(GDAL_CACHEMAX=self._cache_size(rows_needed)):
+            planes = self._file.read(self._bands, window=stored, out_shape=shape, resampling=method)
+            values = upright(planes)
             if MaskFlags.all_valid not in self._file.mask_flag_enums[self._bands[0] - 1]:
                 masks = self._file.read_masks(self._bands, window=stored, out_shape=shape)
                 valid = upright(masks).any(2)
         if values.dtype.kind == "f":
             valid = np.isfinite(values).all(2) & (True if valid is None else valid)
         return values, valid
+
+    def _cache_size(self, rows: int) -> int:
+        """Return the bytes that GDAL may keep. Left alone, it fills a twentieth of the memory.
+
+        A file in strips needs a whole row of windows kept, or each would decode the strips again.
+        """
+        file = self._file
+        striped = file.block_shapes[0][1] == file.width
+        row = file.width * (file.count * np.dtype(file.dtypes[0]).itemsize + 1)
+        return max(_MIN_CACHE, min(striped * rows * row, _MAX_CACHE))
 
     @cached_property
     def _palette(self) -> Pixels:
@@ -170,11 +200,24 @@ class Raster:
     def _value_range(self) -> tuple[float, float] | None:
         if self._given_range or self._file.dtypes[0] == "uint8":
             return self._given_range
+        return _stretch(self.path.resolve(), tuple(self._bands), self.path.stat().st_mtime_ns)
+
+    def sample(self) -> NDArray:
+        """Return up to a million of the scene's values that hold data, evenly spread."""
         shrink = max(1, max(self.width, self.height) / 1024)
         values, valid = self._read_values(Window(0, 0, self.width, self.height), shrink)
-        sample = values if valid is None else values[valid]
-        low, high = np.percentile(sample, [0.5, 99.5]).tolist() if sample.size else (0, 0)
-        return low, high if high > low else low + 1
+        return values if valid is None else values[valid]
+
+
+@lru_cache(maxsize=4096)
+def _stretch(path: Path, bands: tuple[int, ...], _version: int) -> tuple[float, float]:
+    """Return a scene's value range. Training opens a scene once per tile, so it is remembered."""
+    with Raster(path, bands) as raster:
+        sample = raster.sample()
+    low, high = np.percentile(sample, [0.5, 99.5]).tolist() if sample.size else (0, 0)
+    if high <= low and sample.size:  # nearly all of one value, such as a calm sea
+        low, high = float(sample.min()), float(sample.max())
+    return low, high if high > low else low + 1
 
 
 class ArrayRaster:
@@ -191,5 +234,14 @@ class ArrayRaster:
         self.height, self.width = pixels.shape[:2]
         self._pixels = np.broadcast_to(pixels, (self.height, self.width, 3))
 
-    def read(self, window: Window) -> Pixels:
-        return self._pixels[window.y0 : window.y1, window.x0 : window.x1].copy()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def read(self, window: Window, shrink: float = 1) -> Pixels:
+        pixels = self._pixels[window.y0 : window.y1, window.x0 : window.x1].copy()
+        size = [max(1, round(side / shrink)) for side in (window.width, window.height)]
+        method = cv2.INTER_AREA if shrink > 1 else cv2.INTER_LINEAR
+        return np.asarray(cv2.resize(pixels, size, interpolation=method), np.uint8)

@@ -1,39 +1,12 @@
 import cv2
 import numpy as np
 import pytest
-import torch
-from detectron2.structures import Instances, RotatedBoxes
 
 from aerodet.engine.predictor import Predictor
 from aerodet.errors import AerodetError
 from aerodet.geometry import boxes_to_corners, corners_to_boxes, overlapping_pairs
-from tests.models import tiny_config, tiny_model
+from tests.models import Blobs, stand_in, tiny_config, tiny_model
 from tests.oracles import assert_same_boxes
-
-
-class Blobs(torch.nn.Module):
-    """A stand-in detector: a box around each of the first `limit` bright regions."""
-
-    def __init__(self, limit=20, extra=()):
-        super().__init__()
-        self.limit, self.extra = limit, list(extra)
-
-    def forward(self, batch):
-        return [{"instances": self.detect(item["image"][0].numpy())} for item in batch]
-
-    def detect(self, pixels):
-        outlines, _ = cv2.findContours(pixels.copy(), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-        bounds = [cv2.boundingRect(outline) for outline in outlines[: self.limit]]
-        boxes = [(x + w / 2, y + h / 2, w, h, 0) for x, y, w, h in bounds] + self.extra
-        scores, classes = torch.full((len(boxes),), 0.9), torch.zeros(len(boxes), dtype=torch.long)
-        found = RotatedBoxes(torch.tensor(boxes).view(-1, 5))
-        return Instances(pixels.shape, pred_boxes=found, scores=scores, pred_classes=classes)
-
-
-def predictor(model, **more):
-    return Predictor(
-        tiny_config("igoformer", TILES__SIZE=256, TILES__OVERLAP=32, **more), model, ["a"]
-    )
 
 
 def test_a_large_scene_is_tiled_and_comes_back_whole(tmp_path):
@@ -41,14 +14,14 @@ def test_a_large_scene_is_tiled_and_comes_back_whole(tmp_path):
     image[10:20, 100:600] = image[100:110, 230:250] = image[280:290, 660:690] = 255
     cv2.imwrite(str(tmp_path / "scene.png"), image)
     for source in image, tmp_path / "scene.png", str(tmp_path / "scene.png"):
-        found = predictor(Blobs()).predict(source)
+        found = stand_in(Blobs()).predict(source)
         expected = [(350, 15, 500, 10, 0), (240, 105, 20, 10, 0), (675, 285, 30, 10, 0)]
         assert_same_boxes(found.corners[found.boxes[:, 1].argsort()], expected)
 
 
 def test_detections_in_the_padding_and_broken_ones_are_dropped():
     boxes = [(100, 50, 40, 20, 30), (600, 600, 40, 20, 0), (float("nan"), 5, 4, 2, 0)]
-    found = predictor(Blobs(extra=boxes)).predict(np.zeros((100, 200, 3), np.uint8))
+    found = stand_in(Blobs(extra=boxes)).predict(np.full((100, 200, 3), (0, 9, 9), np.uint8))
     assert_same_boxes(found.corners, boxes[:1])
 
 
@@ -58,10 +31,10 @@ def test_a_tile_with_more_objects_than_queries_loses_none(caplog):
     for x, y in places:
         image[y : y + 4, x : x + 8] = 255
     truth = boxes_to_corners([(x + 4, y + 2, 8, 4, 0) for x, y in places])
-    found = predictor(Blobs()).predict(image)
+    found = stand_in(Blobs()).predict(image)
     assert len(found) == (overlapping_pairs(found.corners, truth)[2] > 0.99).sum() == 169
     assert not caplog.text
-    assert len(predictor(Blobs(), TILES__SUBDIVIDE=False).predict(image)) == 20
+    assert len(stand_in(Blobs(), TILES__SUBDIVIDE=False).predict(image)) == 20
     assert "may be missing" in caplog.text
 
 
@@ -83,4 +56,21 @@ def test_an_image_does_not_depend_on_those_beside_it(name):
 @pytest.mark.parametrize("shape", [(3, 50, 50), (0, 5, 3), (5,)])
 def test_arrays_that_are_not_images_are_refused(shape):
     with pytest.raises(AerodetError, match="uint8"):
-        predictor(Blobs()).predict(np.zeros(shape, np.uint8))
+        stand_in(Blobs()).predict(np.zeros(shape, np.uint8))
+
+
+def test_several_scales_still_give_one_box_per_object():
+    image, model = np.zeros((400, 600), np.uint8), Blobs()
+    image[10:30, 100:500] = image[200:220, 230:270] = 255
+    found = stand_in(model, TEST__SCALES=[0.5, 1, 2]).predict(image)
+    expected = [(300, 20, 400, 20, 0), (250, 210, 40, 20, 0)]
+    assert_same_boxes(found.corners[found.boxes[:, 1].argsort()], expected)
+    assert set(model.seen) == {(256, 256), (200, 256)}
+
+
+def test_a_large_object_among_many_small_ones_stays_whole():
+    image = np.zeros((256, 256), np.uint8)
+    image[4:100:12, 4:250:12] = image[200:240, 10:246] = 255
+    found = stand_in(Blobs()).predict(image)
+    assert len(found) == 8 * 21 + 1
+    assert_same_boxes(found.corners[found.boxes[:, 2] > 2], [(128, 220, 236, 40, 0)])

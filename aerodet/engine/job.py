@@ -1,0 +1,167 @@
+"""A prediction job, from image files to one output. It survives bad scenes and being stopped."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from detectron2.utils import comm
+
+from aerodet.engine.journal import Journal, file_state
+from aerodet.engine.model_file import stored_config
+from aerodet.engine.predictor import CONFIDENT, Predictor, Progress, Result, quietly
+from aerodet.engine.prefetch import ahead
+from aerodet.engine.views import View
+from aerodet.errors import AerodetError
+from aerodet.formats import maps
+from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
+from aerodet.geometry.objects import Objects
+from aerodet.scenes.georeference import Georeference
+from aerodet.scenes.raster import Raster
+
+logger = logging.getLogger(__name__)
+
+# The model runs on for this many views while a finished scene is merged and written.
+_LEAD = 256
+
+
+class Outcome(NamedTuple):
+    """How many detections were written, and what went wrong with each image that is left out."""
+
+    detections: int
+    failures: dict[str, str]
+
+
+def predict_files(
+    predictor: Predictor,
+    images: Mapping[str, Path],
+    out: Path,
+    min_score: float | None = None,
+    progress: Progress = quietly,
+) -> Outcome | None:
+    """Write the detections in `images`, given by id, in the format that `out` names.
+
+    By default a map gets the confident ones, and a format for scoring gets all. With several
+    processes, each takes its share of the batches; the first one writes and returns the outcome.
+    """
+    check_destination(out, images, on_map=True)
+    if min_score is None:
+        min_score = CONFIDENT if is_map(out) else 0.0
+    job = _Job(predictor, images, out, min_score, progress)
+    return job.lead() if comm.is_main_process() else job.help()
+
+
+class _Job:
+    def __init__(
+        self,
+        predictor: Predictor,
+        images: Mapping[str, Path],
+        out: Path,
+        min_score: float,
+        progress: Progress,
+    ) -> None:
+        self.predictor, self.out, self.min_score, self.progress = (
+            predictor,
+            out,
+            min_score,
+            progress,
+        )
+        self.failures: dict[str, str] = {}
+        self.places: dict[str, Georeference] = {}
+        self.images = images
+
+    def lead(self) -> Outcome:
+        batches = self.predictor.viewer.batches(self._plan())
+        self._stop_if_all_failed()
+        journal = Journal(self._journal_path(), self._settings(), self.predictor.classes)
+        finished = False
+        try:
+            # A batch is run whole or not at all, since its size can change the last digits.
+            done = [all(map(journal.has, batch)) for batch in batches]
+            if any(done):
+                logger.info(
+                    "Continuing a stopped job: %d of %d steps are done.", sum(done), len(done)
+                )
+            with closing(ahead(self._results(batches, done, journal), _LEAD)) as results:
+                count = write_detections(
+                    self.out,
+                    self._scenes(results),
+                    self.predictor.classes,
+                    upright=not self.predictor.cfg.MODEL.ORIENTED,
+                    places=self.places,
+                )
+            finished = not self.failures
+        finally:
+            journal.close(keep=not finished)
+        return Outcome(count, self.failures)
+
+    def help(self) -> None:
+        for _ in self._shared_out([]):
+            pass
+
+    def _plan(self) -> Iterator[View]:
+        for name, path in self.images.items():
+            try:
+                if is_map(self.out):
+                    with Raster(path) as raster:
+                        self.places[name] = maps.check_place(self.out, path, raster.georeference)
+                yield from self.predictor.viewer.plan(name, path)
+            except AerodetError as error:
+                self._fail(name, str(error))
+
+    def _shared_out(self, batches: list[list[View]]) -> Iterator[list[Result]]:
+        """Run the first process's batches on all processes, and yield the results in order."""
+        batches, processes = comm.all_gather(batches)[0], comm.get_world_size()
+        own = self.predictor.run(batches[comm.get_rank() :: processes], self.min_score)
+        for _ in range(0, len(batches), processes):
+            yield from (results for results in comm.gather(next(own, None)) if results)
+
+    def _results(
+        self, batches: list[list[View]], done: list[bool], journal: Journal
+    ) -> Iterator[Result]:
+        todo = [batch for batch, known in zip(batches, done, strict=True) if not known]
+        fresh, count, total = self._shared_out(todo), 0, sum(map(len, todo))
+        self.progress("Predicting", count, total)
+        for batch, known in zip(batches, done, strict=True):
+            if known:
+                yield from map(journal.get, batch)
+                continue
+            journal.put(batch, results := next(fresh))
+            count += len(batch)
+            self.progress("Predicting", count, total)
+            yield from results
+        deque(fresh, 0)  # even with nothing to do, the other processes wait to hear so
+
+    def _scenes(self, results: Iterator[Result]) -> Iterator[tuple[str, Objects]]:
+        for name, group in groupby(results, lambda result: result.image_id):
+            own = list(group)
+            if error := next((result.error for result in own if result.error), ""):
+                self._fail(name, error)
+            else:
+                yield name, self.predictor.merge(own, self.min_score)
+        self._stop_if_all_failed()
+
+    def _fail(self, name: str, error: str) -> None:
+        self.failures[name] = error
+        if len(self.images) > 1:
+            logger.warning("%s It is left out.", error.rstrip(".") + ".")
+
+    def _stop_if_all_failed(self) -> None:
+        if len(self.failures) == len(self.images):
+            only = len(self.images) == 1
+            raise AerodetError(min(self.failures.values()) if only else "No image could be used.")
+
+    def _journal_path(self) -> Path:
+        out = self.out
+        return out / ".progress" if is_folder(out) else out.with_name(f".{out.name}.progress")
+
+    def _settings(self) -> dict[str, Any]:
+        model = self.predictor.cfg.MODEL
+        return stored_config(self.predictor.cfg) | {
+            "The model file": file_state(Path(model.WEIGHTS)),
+            "The least score": self.min_score,
+            "The precision": [model.DEVICE.partition(":")[0], model.FAST_PATH, model.PRECISION],
+        }
