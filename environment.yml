@@ -15,6 +15,7 @@ dependencies:
   - shapely>=2.1
   - py-opencv
   - rasterio>=1.4
+  - affine>=3
   - pyogrio
   - pyproj
   - matplotlib-base

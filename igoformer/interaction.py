@@ -6,6 +6,7 @@ RoI features (P, M, T, d) to new ones, under `filter_size` numbers that the quer
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +92,9 @@ class CrossAttention(nn.Module):
             "IGA": lambda: GeometryAugmentation(groups, width, roi_size),
             "DI": lambda: DynamicInteraction(groups, width),
         }
-        steps = [builders[choice("Each interaction", kind, list(builders))]() for kind in kinds]
+        steps: list[Any] = [
+            builders[choice("Each interaction", kind, list(builders))]() for kind in kinds
+        ]
         self.steps = nn.ModuleList(steps)
         self.filter_sizes = [step.filter_size for step in steps]
         self.generate = nn.Linear(channels, sum(self.filter_sizes))

@@ -101,8 +101,8 @@ class Encoder(nn.Module):
 
         width = tokens.shape[-1] // 2
         position = sine_embedding(pyramid.layout.centres / memory.canvas, width, temperature=20)
-        levels = self.level_embedding.index_select(0, pyramid.layout.levels)
-        position = (position + levels).to(tokens.dtype)
+        by_level = self.level_embedding.index_select(0, pyramid.layout.levels)
+        position = (position + by_level).to(tokens.dtype)
         for layer in self.layers:
             memory = layer(memory, position)
         return memory

@@ -42,7 +42,7 @@ def build_step(cfg: CfgNode, size: int, batch: int, train: bool) -> Callable[[],
             outputs = model(inputs)
         if train:
             optimizer.zero_grad()
-            sum(outputs.values()).backward()
+            torch.stack(list(outputs.values())).sum().backward()
             optimizer.step()
         if cfg.MODEL.DEVICE != "cpu":
             torch.cuda.synchronize()

@@ -39,7 +39,8 @@ def generate_scene(
 ) -> tuple[Pixels, Objects]:
     """Paint fields, water, roads and trees, then up to `count` long objects that do not touch."""
     image = _landscape(rng, width, height)
-    taken, boxes, names = np.zeros((0, 4, 2)), [], []
+    taken, names = np.zeros((0, 4, 2)), []
+    boxes: list[Floats] = []
     for _ in range(3 * count):
         name = str(rng.choice(list(_CLASSES)))
         lengths, ratios, parts = _CLASSES[name]

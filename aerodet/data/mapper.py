@@ -29,7 +29,7 @@ def raster_options(cfg: CfgNode) -> dict[str, Any]:
 
 def to_tensor(pixels: Pixels) -> torch.Tensor:
     """Return (3, H, W) uint8 that is still channels-last in memory."""
-    return torch.from_numpy(np.require(pixels, requirements="CW")).permute(2, 0, 1)
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1)
 
 
 class TileMapper:

@@ -79,8 +79,8 @@ def export_onnx(predictor: Predictor, path: Path) -> Agreement:
         gaps = _agreement(session.run(None, {"images": images.numpy()}), expected)
         if not (gaps.pixels <= MAX_PIXEL_GAP and gaps.score <= MAX_SCORE_GAP):
             raise AerodetError(
-                f"{path} was not written: ONNX Runtime differs from PyTorch by {gaps.pixels:.2g} px "
-                f"and {gaps.score:.2g} in score."
+                f"{path} was not written: ONNX Runtime differs from PyTorch by {gaps.pixels:.2g} "
+                f"px and {gaps.score:.2g} in score."
             )
     return gaps
 

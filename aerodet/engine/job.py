@@ -51,7 +51,10 @@ def predict_files(
     if min_score is None:
         min_score = CONFIDENT if is_map(out) else 0.0
     job = _Job(predictor, images, out, min_score, progress)
-    return job.lead() if comm.is_main_process() else job.help()
+    if comm.is_main_process():
+        return job.lead()
+    job.help()
+    return None
 
 
 class _Job:

@@ -45,7 +45,8 @@ class Journal:
             self._file = sqlite3.connect(path, timeout=0, check_same_thread=False)
             # The lock keeps a second job off the same output until this one ends or is killed.
             self._file.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL"
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
+                "PRAGMA synchronous = NORMAL"
             )
             (version,) = self._file.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:

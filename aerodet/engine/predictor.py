@@ -138,7 +138,8 @@ class Predictor:
         if tile["image_id"] not in self._warned:
             self._warned.add(tile["image_id"])
             logger.warning(
-                "Image %s: the tile at %s uses up the model's %d queries, so objects may be missing.%s",
+                "Image %s: the tile at %s uses up the model's %d queries, so objects may be "
+                "missing.%s",
                 *(tile["image_id"], tile["window"][:2], self._room),
                 ""
                 if self.cfg.TILES.SUBDIVIDE

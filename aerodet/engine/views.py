@@ -78,8 +78,8 @@ class Viewer:
             overlap = min(round(self.overlap / scale), size - 1)
             if max(1, width / (size - overlap)) * max(1, height / (size - overlap)) > MAX_TILES:
                 raise AerodetError(
-                    f"{image_id}: {width} x {height} pixels make more than {MAX_TILES:,} tiles, the "
-                    "limit for one scene. Predict it in parts, or use a smaller overlap."
+                    f"{image_id}: {width} x {height} pixels make more than {MAX_TILES:,} tiles, "
+                    "the limit for one scene. Predict it in parts, or use a smaller overlap."
                 )
             grid = tile_grid(width, height, size, overlap)
             views += [View(image_id, image, window, self.size / size) for window in grid]
@@ -87,13 +87,11 @@ class Viewer:
 
     def batches(self, views: Iterable[View]) -> list[list[View]]:
         """Batch only views that pad to one shape, so that none depends on its neighbours."""
-        runs = (run for _, run in groupby(views, lambda view: tuple(map(padded, view.shape))))
-        return [
-            batch for run in runs for batch in iter(lambda r=run: list(islice(r, self.batch)), [])
-        ]
+        runs = (list(run) for _, run in groupby(views, lambda view: tuple(map(padded, view.shape))))
+        return [run[n : n + self.batch] for run in runs for n in range(0, len(run), self.batch)]
 
     def read(self, batches: Sequence[Sequence[View]]) -> Iterator[list[Record]]:
-        """Yield the batches as a model's inputs. What cannot be read has an `error`, not an `image`."""
+        """Yield the batches as a model's inputs. A failed read has `error`, not `image`."""
         tiles = self._tiles(view for batch in batches for view in batch)
         for batch in batches:
             yield list(islice(tiles, len(batch)))

@@ -56,7 +56,7 @@ def _fold_norms(resnet: nn.Module) -> None:
 
 def _check_weights(name: str, path: str) -> None:
     """Refuse a file that does not fit. timm would load what matches and leave the rest random."""
-    whole = timm.create_model(name, num_classes=0)
+    whole: Any = timm.create_model(name, num_classes=0)
     state = timm.models.load_state_dict(path)
     if rename := getattr(inspect.getmodule(whole), "checkpoint_filter_fn", None):
         state = rename(state, whole)
@@ -111,7 +111,7 @@ class TimmBackbone(Backbone):
     ) -> None:
         super().__init__()
         self.net: Any = _create(name, weights)
-        info = self.net.feature_info
+        info: Any = self.net.feature_info
         if info.reduction() != list(_STRIDES.values()):
             raise AerodetError(f"MODEL.TIMM.NAME: {name} has no stages at strides 4 to 32.")
         self._out_features = list(_STRIDES)

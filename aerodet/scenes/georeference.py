@@ -33,14 +33,14 @@ class Georeference:
     def to_map(self, pixels: Floats) -> Floats:
         x, y = pixels.reshape(-1, 2).T
         if isinstance(self._placement, Affine):
-            return _joined(self._placement * (x, y), pixels)
+            return _joined(self._placement @ (x, y), pixels)
         with GCPTransformer(self._placement) as transformer:
             return _joined(transformer.xy(y, x, offset="ul"), pixels)
 
     def to_pixels(self, points: Floats) -> Floats:
         x, y = points.reshape(-1, 2).T
         if isinstance(self._placement, Affine):
-            return _joined(~self._placement * (x, y), points)
+            return _joined(~self._placement @ (x, y), points)
         with GCPTransformer(self._placement) as transformer:
             return _joined(transformer.rowcol(x, y, op=np.positive)[::-1], points)
 

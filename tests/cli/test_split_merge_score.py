@@ -87,7 +87,7 @@ def test_images_without_labels_give_patches_without_labels(scenes, tmp_path, aer
 def test_split_never_replaces_or_half_writes(scenes, tmp_path, aerodet_command):
     assert "not empty" in aerodet_command("split", scenes, "--out", scenes, status=1)
     out, image = tmp_path / "out", scenes / "images/south/c.png"
-    assert "Scales" in aerodet_command("split", scenes, "--out", out, "--scales", "0", status=1)
+    assert "above 0" in aerodet_command("split", scenes, "--out", out, "--scales", "0", status=2)
     image.write_bytes(image.read_bytes()[:20_000])
     assert "c.png" in aerodet_command("split", scenes, "--out", out, "--size", 256, status=1)
     assert not list(out.glob("*"))

@@ -230,7 +230,11 @@ import os, signal
 from aerodet.cli import main
 from aerodet.engine.journal import Journal
 put, calls = Journal.put, []
-Journal.put = lambda *a: calls.append(put(*a)) or len(calls) < 4 or os.kill(os.getpid(), signal.SIGKILL)
+def put_then_die(*arguments):
+    calls.append(put(*arguments))
+    if len(calls) == 4:
+        os.kill(os.getpid(), signal.SIGKILL)
+Journal.put = put_then_die
 main()
 """
 

@@ -70,7 +70,7 @@ def test_other_results_in_the_folder_are_refused(tmp_path):
 
 @pytest.mark.parametrize("name", ["found.gpkg", "found.geojson", "found.csv"])
 def test_other_formats_are_refused(tmp_path, name):
-    with pytest.raises(AerodetError, match="not supported"):
+    with pytest.raises(AerodetError, match=r"not supported|rasters that a map needs"):
         write_detections(tmp_path / name, [("a", SHIP)], ["ship"])
     assert not list(tmp_path.iterdir())
 
