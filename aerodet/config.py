@@ -92,7 +92,9 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.SOLVER.WARMUP_ITERS = 500
     cfg.SOLVER.CHECKPOINT_PERIOD = 500
 
-    # Per tile, over all pairs of a query and a class.
+    # False lets a query give one detection per class, as in the papers.
+    cfg.TEST.BEST_CLASS_ONLY = True
+    # Per tile.
     cfg.TEST.DETECTIONS_PER_IMAGE = 500
     cfg.TEST.MIN_SCORE = 0.01
     # Each scene is looked at once per scale, and the results are merged.

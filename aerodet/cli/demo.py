@@ -44,7 +44,7 @@ def demo(
     run.starting_point(resume=False, overwrite=overwrite)
     click.echo(f"Generating {_TRAIN_SCENES} + {_VAL_SCENES} labelled scenes in {scenes}")
     write_scenes(scenes / "train", _TRAIN_SCENES, seed=1)
-    write_scenes(scenes / "val", _VAL_SCENES, seed=2)
+    write_scenes(scenes / "val", _VAL_SCENES, seed=3)
 
     given = [*options.settings(MODEL__DEVICE=device, SOLVER__IMS_PER_BATCH=batch), *overrides]
     with progress() as show:
@@ -52,6 +52,6 @@ def demo(
 
     predictor, scene = api.load(run.model, device), dota.read_split(scenes / "val").images[0]
     with Raster(scene.path) as raster:
-        picture = draw_scene(raster, None, predictor.predict(scene.path), predictor.classes)
+        picture = draw_scene(raster, None, predictor.predict(scene.path, 0.5), predictor.classes)
     save_picture(out / "demo.png", picture)
     click.echo(f"Saved {run.model}, and its detections in an unseen scene as {out / 'demo.png'}")

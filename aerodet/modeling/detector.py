@@ -11,6 +11,7 @@ from detectron2.utils import comm
 from torch import Tensor, nn
 
 from aerodet.config import choice, positive
+from aerodet.modeling.layers import pick
 from aerodet.modeling.structures import Predictions, Targets
 
 SIZE_DIVISIBILITY = 32
@@ -44,11 +45,12 @@ class QueryDetector(nn.Module):
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
         max_detections: int,
+        best_class_only: bool = True,
         fast_path: bool = True,
         precision: str = "auto",
     ) -> None:
         super().__init__()
-        self.max_detections = max_detections
+        self.max_detections, self.best_class_only = max_detections, best_class_only
         self.fast_path, self.precision = fast_path, precision
         for name, values in ("pixel_mean", pixel_mean), ("pixel_std", pixel_std):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
@@ -59,6 +61,7 @@ class QueryDetector(nn.Module):
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
             "max_detections": positive("TEST.DETECTIONS_PER_IMAGE", cfg.TEST.DETECTIONS_PER_IMAGE),
+            "best_class_only": cfg.TEST.BEST_CLASS_ONLY,
             "fast_path": cfg.MODEL.FAST_PATH,
             "precision": choice("MODEL.PRECISION", cfg.MODEL.PRECISION, ("auto", "bf16", "fp32")),
         }
@@ -109,10 +112,11 @@ class QueryDetector(nn.Module):
     def select(self, predictions: Predictions) -> tuple[Tensor, Tensor, Tensor]:
         """Return the boxes, scores and classes of the best pairs of a query and a class."""
         logits, boxes = predictions
-        pairs, classes = logits.flatten(1), logits.shape[2]
+        logits, classes = logits.topk(1 if self.best_class_only else logits.shape[2])
+        pairs = logits.flatten(1)
         best, index = pairs.topk(min(self.max_detections, pairs.shape[1]))
-        queries = (index // classes)[..., None].expand(-1, -1, boxes.shape[2])
-        return boxes.gather(1, queries), best.sigmoid(), index % classes
+        chosen = pick(boxes, index // logits.shape[2])
+        return chosen, best.sigmoid(), classes.flatten(1).gather(1, index)
 
     def _targets(self, batch: list[dict[str, Any]]) -> Targets:
         """A batch that is one pass of a larger step gives the step's count as `step_objects`."""

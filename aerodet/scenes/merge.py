@@ -31,6 +31,8 @@ _MARGIN, _MARGIN_SHARE = 3, 0.005
 _SAME_IOU = 0.3
 # ...or if one is a piece and this much of it lies in the other.
 _SAME_PART = 0.6
+# A piece and a whole of different classes must overlap more: a ship is not a piece of its harbour.
+_SAME_OUTLINE = 0.5
 # A box with less than this share of its object's best score has no say in the object's outline.
 CREDIBLE = 0.5
 
@@ -66,14 +68,20 @@ def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: boo
     cut = _at_seam(found.corners, windows, tile_of)
     corners, scores = found.corners.copy(), found.scores.copy()
     kept = np.ones(len(found), bool)
-    for members in _gather(_same_objects(found, windows, tile_of, cut), tile_of):
+    pairs = _same_objects(found, windows, tile_of, cut)
+    # Every piece gives way to a whole that another tile sees, whatever class the piece suggested.
+    piece, other = np.concatenate([pairs, pairs[:, ::-1]]).T
+    kept[piece[cut[piece] & ~cut[other] & (scores[other] >= CREDIBLE * scores[piece])]] = False
+
+    alike = found.classes[pairs[:, 0]] == found.classes[pairs[:, 1]]
+    for members in _gather(pairs[alike], tile_of):
         best = scores[members].max()
         credible = members[scores[members] >= CREDIBLE * best]
         whole = credible[~cut[credible]]
         keeper = whole[scores[whole].argmax()] if len(whole) else credible[0]
         if not len(whole):
             corners[keeper] = _enclose(corners[credible], upright)
-        kept[members] = members == keeper
+        kept[members] = (members == keeper) & kept[credible].any()
         scores[keeper] = best
     return replace(found, corners=corners, scores=scores)[kept]
 
@@ -91,8 +99,9 @@ def _same_objects(
 ) -> Indices:
     """Return the (P, 2) pairs of boxes from two tiles that show one object, surest first."""
     i, j = touching_pairs(found.corners, found.corners)
-    rivals = (tile_of[i] < tile_of[j]) & (found.classes[i] == found.classes[j])
-    i, j = i[rivals], j[rivals]
+    i, j = i[tile_of[i] < tile_of[j]], j[tile_of[i] < tile_of[j]]
+    alike = found.classes[i] == found.classes[j]
+    i, j, alike = (column[alike | (cut[i] != cut[j])] for column in (i, j, alike))
     first, second = windows[tile_of[i]], windows[tile_of[j]]
     both_see = np.hstack([np.maximum(first, second)[:, :2], np.minimum(first, second)[:, 2:]])
     (a, a_shown), (b, b_shown) = clip(found.corners[i], both_see), clip(found.corners[j], both_see)
@@ -102,7 +111,8 @@ def _same_objects(
     overlap = shared / (a_area + b_area - shared)
     part = np.maximum(cut[i] * shared / a_area, cut[j] * shared / b_area)
     sureness = overlap * np.minimum(found.scores[i], found.scores[j])
-    same = np.flatnonzero((overlap > _SAME_IOU) | (part > _SAME_PART))
+    close = (overlap > _SAME_IOU) | (part > _SAME_PART)
+    same = np.flatnonzero(np.where(alike, close, overlap > _SAME_OUTLINE))
     return np.column_stack([i, j])[same[np.argsort(-sureness[same], kind="stable")]]
 
 

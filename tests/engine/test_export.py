@@ -27,7 +27,7 @@ def test_plain_onnx_runtime_gives_pytorchs_detections(
     (boxes,), (scores,) = session.run(None, {"images": image[None].float().numpy()})
     with torch.no_grad():
         expected = model([{"image": image}])[0]["instances"]
-    np.testing.assert_allclose(np.sort(scores, None)[::-1], expected.scores, atol=1e-4)
+    np.testing.assert_allclose(np.sort(scores.max(1))[::-1], expected.scores, atol=1e-4)
     np.testing.assert_allclose(
         boxes[scores.max(1).argmax()], expected.pred_boxes.tensor[0], atol=0.01
     )

@@ -4,6 +4,7 @@ import pytest
 import torch
 from detectron2.structures import Boxes, RotatedBoxes
 
+from aerodet.modeling.structures import Predictions
 from tests.models import MODELS, sample, tiny_model
 
 pytestmark = [pytest.mark.parametrize("name", MODELS), pytest.mark.usefixtures("events")]
@@ -39,6 +40,15 @@ def test_one_class_gives_at_most_one_box_per_query(name, size):
     assert found.image_size == size
     assert not found.pred_classes.any()
     assert found.pred_boxes.tensor.isfinite().all()
+
+
+@pytest.mark.parametrize("best_only", [True, False])
+def test_selection_takes_the_best_pairs_of_a_query_and_a_class(name, best_only):
+    model = tiny_model(name, TEST__BEST_CLASS_ONLY=best_only, TEST__DETECTIONS_PER_IMAGE=2)
+    logits = torch.tensor([[[-9.0, 0, -9], [2, -9, 3], [-9, -9, -9]]])
+    boxes, scores, classes = model.select(Predictions(logits, torch.arange(3.0).view(1, 3, 1)))
+    found = [part.flatten().tolist() for part in (boxes, scores.logit().round(), classes)]
+    assert found == ([[1, 0], [3, 0], [2, 1]] if best_only else [[1, 1], [3, 2], [2, 0]])
 
 
 def test_the_two_paths_share_their_weights_and_agree(name):

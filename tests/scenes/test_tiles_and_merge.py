@@ -44,6 +44,17 @@ def test_a_whole_object_beats_its_better_scored_piece():
     assert_same_boxes(merged.corners, [(1020, 500, 80, 20, 0)])
 
 
+def test_a_piece_that_was_taken_for_another_class_gives_way_too():
+    pieces = [(1002, 500, 44, 20, 0), (1002, 501, 44, 20, 0), (1014, 100, 20, 8, 0)]
+    wholes = [(196, 500, 80, 20, 0), (196, 100, 200, 150, 0)]
+    left = Objects.from_boxes(pieces, ["car", "ship", "ship"], 0.6)
+    merged = merge_tiles(
+        [(LEFT, left), (RIGHT, Objects.from_boxes(wholes, ["ship", "harbor"], 0.9))]
+    )
+    assert merged.classes.tolist() == ["ship", "harbor", "ship"]
+    assert_same_boxes(merged.corners[::2], [(1020, 500, 80, 20, 0), pieces[2]])
+
+
 def test_a_faint_box_does_not_replace_a_confident_one():
     merged = two_tiles([(1002, 500, 44, 20, 0)], [(196, 503, 90, 26, 0)], 0.95, 0.02)
     assert_same_boxes(merged.corners, [(1002, 500, 44, 20, 0)])
