@@ -22,8 +22,11 @@ from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
+from aerodet.visualization.insides import ModelView
 from igoformer import add_igoformer_config
+from igoformer.figures import igoformer_figures
 from qodetr import add_qodetr_config
+from qodetr.figures import qodetr_figures
 
 logger = logging.getLogger(__name__)
 
@@ -196,3 +199,9 @@ def evaluate(
     if evaluator.report is None:
         raise AerodetError(f"{data} has no labelled objects to score against.")
     return evaluator.report
+
+
+def view(predictor: Predictor, title: str = "model", figures: Sequence[str] = ()) -> ModelView:
+    """Return what draws a model's detections and insides: the named figures, or all that suit."""
+    offered = igoformer_figures(predictor.model) | qodetr_figures(predictor.model)
+    return ModelView(predictor, title, offered, figures)

@@ -15,6 +15,7 @@ from aerodet.cli.console import progress
 @options.protocol
 @options.iou
 @options.json_file
+@options.report
 @options.names
 @click.option("--scene-labels", type=options.PATH, help="With --names: the uncut scenes' labels.")
 @options.device
@@ -28,6 +29,7 @@ def evaluate(
     protocol: str | None,
     iou: float | None,
     json_file: Path | None,
+    report_folder: Path | None,
     names: str | None,
     scene_labels: Path | None,
     device: str | None,
@@ -63,3 +65,9 @@ def evaluate(
     click.echo(report)
     if json_file:
         report.save(json_file)
+    if report_folder:
+        from aerodet.data.mapper import raster_options
+        from aerodet.visualization.page import write_report
+
+        title, reading = f"{model} on {data}", raster_options(predictor.cfg)
+        click.echo(f"Wrote {write_report(report, report_folder, title, **reading)}")

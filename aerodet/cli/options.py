@@ -9,6 +9,7 @@ from aerodet.formats.registry import FORMATS
 PATH = click.Path(path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
+OVERLAP = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 
 def _parse_bands(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...]:
@@ -45,7 +46,7 @@ protocol = click.option(
 )
 iou = click.option(
     "--iou",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
+    type=OVERLAP,
     help="The IoU threshold of mAP.  [default: 0.5; 0.50 to 0.95 under coco and ai-tod]",
 )
 names = click.option(
@@ -60,6 +61,9 @@ detections_out = click.option(
     help="A folder for DOTA's Task files, a .zip for DOTA's server, or a .json for COCO results.",
 )
 json_file = click.option("--json", "json_file", type=FILE, help="Also write the result as JSON.")
+report = click.option(
+    "--report", "report_folder", type=FOLDER, help="Also write report.html, with plots, there."
+)
 overwrite = click.option(
     "--overwrite", is_flag=True, help="Replace a training run that is already in the folder."
 )

@@ -13,6 +13,8 @@ from aerodet.cli import options
 @options.protocol
 @options.iou
 @options.json_file
+@options.report
+@options.bands
 @options.label_format
 def score(
     labels: Path,
@@ -20,6 +22,8 @@ def score(
     protocol: str | None,
     iou: float | None,
     json_file: Path | None,
+    report_folder: Path | None,
+    bands: tuple[int, ...],
     label_format: str | None,
 ) -> None:
     """Score any detector's DETECTIONS on whole images against LABELS.
@@ -36,3 +40,8 @@ def score(
     click.echo(report)
     if json_file:
         report.save(json_file)
+    if report_folder:
+        from aerodet.visualization.page import write_report
+
+        title = f"{detections} on {labels}"
+        click.echo(f"Wrote {write_report(report, report_folder, title, bands=bands)}")

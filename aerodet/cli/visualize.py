@@ -11,34 +11,82 @@ from aerodet.cli.console import progress
 @click.command()
 @click.argument("inputs", nargs=-1, required=True, type=options.PATH, metavar="IMAGE...")
 @click.option("--labels", type=options.PATH, help="A label file, or a folder of them.")
-@click.option("--detections", type=options.PATH, help="What `aerodet predict` wrote.")
+@click.option(
+    "--detections",
+    type=options.PATH,
+    multiple=True,
+    help="What `aerodet predict` wrote. Give it several times to compare models side by side.",
+)
+@click.option("--model", type=options.PATH, help="A model file to run on the images.")
+@click.option(
+    "--figure",
+    "figures",
+    type=click.Choice(["detections", "matching", "correlations", "anchors"]),
+    multiple=True,
+    help="What to draw of --model.  [default: all that suit it]",
+)
 @click.option("--out", type=options.FOLDER, required=True, help="The folder for the pictures.")
 @click.option(
     "--min-score", type=click.FloatRange(0, 1), default=0.3, help="Hide fainter detections."
 )
+@click.option("--protocol", metavar="NAME", default="default", help="The rules of what is a hit.")
+@click.option("--iou", type=options.OVERLAP, default=0.5, help="The IoU that a hit needs.")
+@options.device
+@options.batch
 @options.bands
 @options.label_format
 def visualize(
     inputs: tuple[Path, ...],
     labels: Path | None,
-    detections: Path | None,
+    detections: tuple[Path, ...],
+    model: Path | None,
+    figures: tuple[str, ...],
     out: Path,
     min_score: float,
+    protocol: str,
+    iou: float,
+    device: str | None,
+    batch: int | None,
     bands: tuple[int, ...],
     label_format: str | None,
 ) -> None:
-    """Draw labels, detections or both on images, or on folders of images.
+    """Draw labels, detections or a model's insides on images, or on folders of images.
+
+    Beside labels, detections are shown as hits, misses and false alarms.
 
     \b
     aerodet visualize my_data/val/images --labels my_data/val --detections found --out pictures
+    aerodet visualize scene.tif --model runs/first/model.safetensors --out pictures
     """
+    from aerodet.evaluation.files import LabelFiles
     from aerodet.formats.records import collect_images
     from aerodet.visualization.files import draw_files
 
-    if labels is None and detections is None:
-        raise click.UsageError("Give --labels, --detections or both.")
+    if figures and not model:
+        raise click.UsageError("--figure needs --model.")
+    if not (labels or detections or model):
+        raise click.UsageError("Give --labels, --detections or --model.")
+    if "matching" in figures and not labels:
+        raise click.UsageError("--figure matching needs --labels.")
+    images, view = collect_images(inputs), None
+    if model:
+        from aerodet import api
+
+        given = options.settings(TEST__BATCH=batch, INPUT__BANDS=bands)
+        view = api.view(api.load(model, device, given), str(model), figures)
     with progress() as show:
         written = draw_files(
-            collect_images(inputs), labels, detections, out, min_score, bands, show, label_format
+            images,
+            out,
+            show,
+            labels=LabelFiles(labels, label_format) if labels else None,
+            detections=detections,
+            model=view,
+            min_score=min_score,
+            bands=bands,
+            protocol=protocol,
+            iou=iou,
         )
+    if not written:
+        raise click.ClickException("There was nothing to draw.")
     click.echo(f"Wrote {written[0] if len(written) == 1 else f'{len(written)} pictures to {out}'}")

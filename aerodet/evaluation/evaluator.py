@@ -19,7 +19,7 @@ from aerodet.evaluation.report import Report
 from aerodet.evaluation.scoring import score
 from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.detections import check_destination, write_detections
-from aerodet.formats.patches import PatchSet, find_manifest, patches_from_names
+from aerodet.formats.patches import Patch, PatchSet, find_manifest, patches_from_names
 from aerodet.formats.records import renamed
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.tiles import Window
@@ -111,10 +111,15 @@ class SceneEvaluator(DatasetEvaluator):
             return {}
         self.report = score(
             self.labels, detections, self.classes, self.protocol, self.iou, upright=self.upright
-        )
+        ).with_files(map(self._place, self.records))
         if self.output_dir:
             self.report.save(self.output_dir / "score.json")
         return {self.protocol.name: self.report.metrics()}
+
+    def _place(self, record: Record) -> tuple[Path, Patch]:
+        image = str(record["image_id"])
+        patch = self.patches[image] if self.patches else Patch(image, 0, 0)
+        return Path(record["file_name"]), patch
 
     def _detectron2_ids(self, metadata: Metadata, names: Sequence[str]) -> CocoIds:
         """Return the ids of a data set that Detectron2's own COCO reader registered."""

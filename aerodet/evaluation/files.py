@@ -1,9 +1,8 @@
 """Scoring any detector's files against labels."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +16,36 @@ from aerodet.evaluation.scoring import score
 from aerodet.formats.class_names import name_key
 from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.detections import read_detections
-from aerodet.formats.patches import PATCH_NAME
+from aerodet.formats.patches import PATCH_NAME, Patch
 from aerodet.formats.records import Split
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, with_classes
+from aerodet.geometry.objects import Objects
 
 logger = logging.getLogger(__name__)
+
+
+class LabelFiles:
+    """A path of labels, or a benchmark's name, read when it is known which kind of box is wanted.
+
+    Which labels suit depends on the detections, and COCO results depend on the labels' ids.
+    """
+
+    def __init__(self, path: Path, format: str | None = None) -> None:
+        self.path, self.format = path, format
+        self._splits: dict[bool, Split] = {}
+
+    def split(self, upright: bool) -> Split:
+        if upright not in self._splits:
+            self._splits[upright] = self._read(HORIZONTAL if upright else ORIENTED)
+        return self._splits[upright]
+
+    def ids(self, upright: bool) -> CocoIds:
+        return CocoIds(self.split(upright).image_ids, self.split(upright).class_ids)
+
+    def _read(self, kind: str) -> Split:
+        if benchmark := get_benchmark(self.path):
+            return with_classes(benchmark.source().parse(), benchmark.classes)
+        return with_classes(scoring_source(self.path, kind=kind, format=self.format).parse())
 
 
 def score_files(
@@ -39,20 +63,10 @@ def score_files(
     benchmark = get_benchmark(labels)
     rules = get_protocol(protocol or (benchmark.protocol if benchmark else "default"))
 
-    # Which labels suit depends on the detections, and COCO results depend on the labels' ids.
-    @cache
-    def read_split(upright: bool) -> Split:
-        if benchmark:
-            return with_classes(benchmark.source().parse(), benchmark.classes)
-        kind = HORIZONTAL if upright else ORIENTED
-        return with_classes(scoring_source(labels, kind=kind, format=format).parse())
-
-    def read_ids(upright: bool) -> CocoIds:
-        return CocoIds(read_split(upright).image_ids, read_split(upright).class_ids)
-
-    found = read_detections(detections, read_ids)
-    split = read_split(found.upright)
-    truth = read_ids(found.upright).in_order(split.labels)
+    source = LabelFiles(labels, format)
+    found = read_detections(detections, source.ids)
+    split = source.split(found.upright)
+    truth = source.ids(found.upright).in_order(split.labels)
     if not any(truth.values()):
         raise AerodetError(f"{labels} has no labelled objects to score against.")
     for image in sorted(found.images.keys() - truth.keys()):
@@ -62,21 +76,28 @@ def score_files(
             f"such as '{next(iter(truth))}'. "
             + ("Join patches with `aerodet merge` first." if PATCH_NAME.fullmatch(image) else hint)
         )
-    spelling = _spelling(found.classes, split.classes, detections)
-    images = {
-        image: replace(part, classes=np.array([spelling[name] for name in part.classes.tolist()]))
-        for image, part in found.images.items()
-    }
+    spelling = spelling_of(found.classes, split.classes)
+    _check_classes(spelling, split.classes, detections)
+    images = {image: respelled(part, split.classes) for image, part in found.images.items()}
     classes = list(dict.fromkeys([*split.classes, *spelling.values()]))
-    return score(truth, images, classes, rules, iou, upright=found.upright)
+    report = score(truth, images, classes, rules, iou, upright=found.upright)
+    return report.with_files((image.path, Patch(image.id, 0, 0)) for image in split.images)
 
 
-def _spelling(names: Sequence[str], classes: Sequence[str], path: Path) -> dict[str, str]:
+def respelled(objects: Objects, classes: Sequence[str]) -> Objects:
+    """Spell the objects' classes as in `classes`. Any other class keeps its name."""
+    names = objects.classes.tolist()
+    spelling = spelling_of(set(names), classes)
+    return replace(objects, classes=np.array([spelling[name] for name in names], str))
+
+
+def spelling_of(names: Iterable[str], classes: Sequence[str]) -> dict[str, str]:
     """Return what the labels call each of the detections' classes; its own name if they lack it."""
     known = {name_key(name): name for name in classes}
-    spelling = {
-        name: name if name in classes else known.get(name_key(name), name) for name in names
-    }
+    return {name: name if name in classes else known.get(name_key(name), name) for name in names}
+
+
+def _check_classes(spelling: dict[str, str], classes: Sequence[str], path: Path) -> None:
     if extra := [name for name in spelling.values() if name not in classes]:
         if len(extra) == len(spelling):
             raise AerodetError(
@@ -84,4 +105,3 @@ def _spelling(names: Sequence[str], classes: Sequence[str], path: Path) -> dict[
                 f"{', '.join(classes)}."
             )
         logger.warning("The labels have no objects of %s.", ", ".join(extra))
-    return spelling

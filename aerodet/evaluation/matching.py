@@ -37,6 +37,8 @@ class Matcher:
     Attributes:
         truth, truth_classes: the objects of all images, and each one's index in `classes`.
         found: the detections, by class and then by falling score. Ties keep their given order.
+        found_classes: each detection's index in `classes`.
+        truth_images, found_images: the index of the image that each is in.
         rows: for each class, its slice of `found`.
         rank: each detection's place, from 0, among those of its image and class.
     """
@@ -54,9 +56,11 @@ class Matcher:
         found, found_classes, groups = _pool(detections, classes)
         order = np.lexsort((-found.scores, found_classes))
         self.found, groups = found[order], groups[order]
-        starts = np.searchsorted(found_classes[order], np.arange(len(classes) + 1)).tolist()
+        self.found_classes = found_classes[order]
+        self.truth_images, self.found_images = truth_groups // len(classes), groups // len(classes)
+        starts = np.searchsorted(self.found_classes, np.arange(len(classes) + 1)).tolist()
         self.rows = list(map(slice, starts, starts[1:]))
-        self.rank = _ranks(groups)
+        self.rank = ranks(groups)
         self._under_cap = self.rank < (protocol.cap or np.inf)
         self._difficult = (self.truth.difficult > 0) & protocol.ignore_difficult
         self._truth_areas, self._found_areas = _areas(self.truth), _areas(self.found)
@@ -164,13 +168,13 @@ def _firsts(values: Indices) -> Flags:
     return np.diff(values, prepend=-1) != 0
 
 
-def _ranks(groups: Indices) -> Indices:
+def ranks(groups: Indices) -> Indices:
     """Count, for each entry, the earlier entries of its group."""
     order = np.argsort(groups, kind="stable")
     places = np.arange(len(groups))
-    ranks = np.empty_like(places)
-    ranks[order] = places - np.maximum.accumulate(places * _firsts(groups[order]))
-    return ranks
+    earlier = np.empty_like(places)
+    earlier[order] = places - np.maximum.accumulate(places * _firsts(groups[order]))
+    return earlier
 
 
 def _first_claims(i: Indices, j: Indices, objects: int) -> Flags:

@@ -1,15 +1,18 @@
 """A score as a table, as JSON and as Detectron2's metrics."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from tabulate import tabulate
 
+from aerodet.evaluation.matching import Matcher
 from aerodet.evaluation.protocols import Protocol
 from aerodet.files import write_text
+from aerodet.formats.patches import Patch
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,21 @@ class ClassScore:
 
 @dataclass(frozen=True)
 class Report:
-    """`iou` is the threshold of mAP, or None for the mean over 0.50 to 0.95."""
+    """A score, and what is needed to explain it.
+
+    Attributes:
+        iou: the threshold of mAP, or None for the mean over 0.50 to 0.95.
+        matcher: the matching that the figures come from.
+        files: for each image, in the matcher's order, the files known to show it or its patches.
+    """
 
     protocol: Protocol
     iou: float | None
     images: int
     classes: dict[str, ClassScore]
-    upright: bool = False
+    upright: bool
+    matcher: Matcher = field(compare=False, repr=False)
+    files: Mapping[str, Sequence[tuple[Path, Patch]]] = field(compare=False, repr=False)
 
     def mean(self, figure: str) -> float | None:
         """Return the mean of a `ClassScore` figure over the classes that have it."""
@@ -85,22 +96,38 @@ class Report:
         means = {figure: self.mean(figure) for figure in self._more}
         return flat | {figure: mean * 100 for figure, mean in means.items() if mean is not None}
 
-    def __str__(self) -> str:
+    def with_files(self, files: Iterable[tuple[Path, Patch]]) -> "Report":
+        """Return a copy that knows the image files, each with its place in a scored image."""
+        known: dict[str, list[tuple[Path, Patch]]] = {image: [] for image in self.files}
+        for path, patch in files:
+            known[patch.scene].append((path, patch))
+        return replace(self, files=known)
+
+    def table(self) -> list[list[str]]:
+        """Return the titles, a row for each class and the row of means."""
         figures = self._figures()
 
         def cells(values: list[float | None]) -> list[str]:
             scaled = zip(values, figures.values(), strict=True)
-            return [_cell(value, scale) for value, (_, scale) in scaled]
+            return [cell(value, scale) for value, (_, scale) in scaled]
 
         rows = [
-            [name, row.objects, row.detections, *cells([row.figure(f) for f in figures])]
+            [name, str(row.objects), str(row.detections), *cells([row.figure(f) for f in figures])]
             for name, row in self.classes.items()
         ]
         rows.append(["mean", "", "", *cells([self.mean(figure) for figure in figures])])
         titles = ["class", "objects", "detections", *(title for title, _ in figures.values())]
+        return [titles, *rows]
+
+    def __str__(self) -> str:
+        titles, *rows = self.table()
         align = ["left"] + ["right"] * (len(titles) - 1)
         table = tabulate(rows, titles, colalign=align, disable_numparse=True)
-        return "\n".join([self._heading(), table, *self._footnotes()])
+        return "\n".join([self.heading(), table, *self.footnotes()])
+
+    @property
+    def iou_name(self) -> str:
+        return "0.50:0.95" if self.iou is None else f"{self.iou:g}"
 
     @property
     def _boxes(self) -> str:
@@ -110,7 +137,7 @@ class Report:
     def _more(self) -> list[str]:
         return next((list(row.more) for row in self.classes.values()), [])
 
-    def _heading(self) -> str:
+    def heading(self) -> str:
         rules = self.protocol
         cap = f"at most {rules.cap} detections per image and class" if rules.cap else ""
         task = f", Task {2 if self.upright else 1}" if rules.dota_server else ""
@@ -119,18 +146,17 @@ class Report:
             f"{self._boxes} boxes, {self.images} images"
         )
 
-    def _footnotes(self) -> list[str]:
+    def footnotes(self) -> list[str]:
         """The class means that the table has no column for."""
-        at = "0.50:0.95" if self.iou is None else f"{self.iou:g}"
         kinds = {
-            "AP_": f"AP by size at IoU {at}",
-            "AR": f"Recall at IoU {at}",
+            "AP_": f"AP by size at IoU {self.iou_name}",
+            "AR": f"Recall at IoU {self.iou_name}",
             "oLRP_": "oLRP parts",
         }
         lines = []
         for prefix, title in kinds.items():
             figures = [figure for figure in self._more if figure.startswith(prefix)]
-            cells = [f"{f.split('_', 1)[-1]} {_cell(self.mean(f), 100)}" for f in figures]
+            cells = [f"{f.split('_', 1)[-1]} {cell(self.mean(f))}" for f in figures]
             lines += [f"{title}: {', '.join(cells)}"] if cells else []
         return lines
 
@@ -147,5 +173,5 @@ class Report:
         return shown if self.upright else shown | {"angle_error": ("angle_error", 1)}
 
 
-def _cell(value: float | None, scale: int) -> str:
+def cell(value: float | None, scale: int = 100) -> str:
     return "-" if value is None else f"{value * scale:.1f}"

@@ -46,7 +46,7 @@ def score(
     ten = (_STRICT_IOUS if protocol.strict else _COCO_IOUS).tolist()
     chosen = ten if iou is None else [iou]
 
-    figures = cache(partial(_figures_at, matcher))
+    figures = cache(partial(figures_at, matcher))
 
     def mean(figure: str, thresholds: list[float], band: SizeBand | None = None) -> _Column:
         columns = (figures(threshold, band)[figure] for threshold in thresholds)
@@ -58,7 +58,7 @@ def score(
         more |= {f"AR{cap}": mean(f"AR{cap}", chosen) for cap in protocol.caps}
         more |= {f"AR_{b.name}": mean(f"AR{protocol.cap}", chosen, b) for b in protocol.sizes}
 
-    at_half, objects, scores = matcher.match(0.5), _object_counts(matcher), {}
+    at_half, objects, scores = matcher.match(0.5), object_counts(matcher), {}
     for n, (name, rows) in enumerate(zip(classes, matcher.rows, strict=True)):
         extra = {figure: column[n] for figure, column in more.items()}
         if protocol.olrp:
@@ -70,18 +70,20 @@ def score(
         angle = None if upright else _median_angle_error(matcher, at_half, rows)
         found = rows.stop - rows.start
         scores[name] = ClassScore(objects[n], found, ap, ap50, ap75, ap50_95, angle, extra)
-    return Report(protocol, iou, len(labels), scores, upright)
+    return Report(
+        protocol, iou, len(labels), scores, upright, matcher, {image: [] for image in labels}
+    )
 
 
-def _object_counts(matcher: Matcher, band: SizeBand | None = None) -> list[int]:
+def object_counts(matcher: Matcher, band: SizeBand | None = None) -> list[int]:
     classes = matcher.truth_classes[matcher.wanted(band)]
     return np.bincount(classes, minlength=len(matcher.rows)).tolist()
 
 
-def _figures_at(matcher: Matcher, threshold: float, band: SizeBand | None) -> dict[str, _Column]:
+def figures_at(matcher: Matcher, threshold: float, band: SizeBand | None) -> dict[str, _Column]:
     """Return AP, and the recall under each of the protocol's caps, at one IoU."""
     protocol, (hit, counted, _, _) = matcher.protocol, matcher.match(threshold, band)
-    objects = _object_counts(matcher, band)
+    objects = object_counts(matcher, band)
     undefined = 0.0 if protocol.count_empty_classes else None
 
     def column(measure: Callable[[slice, int], float]) -> _Column:

@@ -18,6 +18,7 @@ from aerodet.scenes.raster import Pixels
 Colour = tuple[int, int, int]
 
 WHITE: Colour = (255, 255, 255)
+STRIP: Colour = (24, 24, 24)
 
 _SUBPIXEL_BITS = 4
 _TEXT_SIZE = 12
@@ -36,9 +37,9 @@ def palette(classes: Sequence[str]) -> dict[str, Colour]:
 
 
 @cache
-def _font() -> ImageFont.FreeTypeFont:
+def _font(size: int = _TEXT_SIZE) -> ImageFont.FreeTypeFont:
     path = Path(matplotlib.get_data_path()) / "fonts" / "ttf" / "DejaVuSans.ttf"
-    return ImageFont.truetype(path, _TEXT_SIZE)
+    return ImageFont.truetype(path, size)
 
 
 def draw_objects(
@@ -73,19 +74,35 @@ def add_legend(image: Pixels, entries: dict[str, Colour]) -> Pixels:
     """Return `image` with a strip below it that shows each text beside its colour."""
     if not entries:
         return image
-    line, x, y, places = _TEXT_SIZE + 6, 6.0, 3, []
+    size = _strip_text_size(image)
+    line, x, y, places = size + size // 2, 6.0, 3, []
     for text in entries:
-        length = line + _font().getlength(text) + 10
+        length = line + _font(size).getlength(text) + size - 2
         if places and x + length > image.shape[1]:
             x, y = 6, y + line
         places.append((x, y))
         x += length
-    strip = Image.new("RGB", (image.shape[1], y + line + 2), (24, 24, 24))
+    strip = Image.new("RGB", (image.shape[1], y + line + 2), STRIP)
     pen = ImageDraw.Draw(strip)
     for (x, y), (text, colour) in zip(places, entries.items(), strict=True):
-        pen.rectangle((x, y + 3, x + 10, y + 13), colour)
-        pen.text((x + 15, y + 1), text, WHITE, _font())
+        pen.rectangle((x, y + 3, x + size - 2, y + size + 1), colour)
+        pen.text((x + size + 3, y + 1), text, WHITE, _font(size))
     return np.vstack([image, np.array(strip)])
+
+
+def add_title(image: Pixels, title: str) -> Pixels:
+    """Return `image` below a strip with `title`, or with as much of its end as fits."""
+    size, width = _strip_text_size(image) * 5 // 4, image.shape[1]
+    while len(title) > 1 and _font(size).getlength(title) > width - 12:
+        title = "…" + title[2:]
+    strip = Image.new("RGB", (width, 2 * size), STRIP)
+    ImageDraw.Draw(strip).text((6, size), title, WHITE, _font(size), "lm")
+    return np.vstack([np.array(strip), image])
+
+
+def _strip_text_size(image: Pixels) -> int:
+    """Text grows with the picture, so that it can be read when the whole is in view."""
+    return max(_TEXT_SIZE, image.shape[1] // 60)
 
 
 def save_picture(path: Path, image: Pixels) -> None:

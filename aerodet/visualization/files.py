@@ -1,60 +1,110 @@
 """From files of images, labels and detections to pictures."""
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from aerodet.data.layouts import read_labels
 from aerodet.errors import AerodetError
+from aerodet.evaluation.files import LabelFiles, respelled, spelling_of
+from aerodet.evaluation.protocols import get_protocol
 from aerodet.formats.detections import read_detections
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import Raster
 from aerodet.visualization.drawing import save_picture
-from aerodet.visualization.scenes import draw_scene
+from aerodet.visualization.scenes import Panel, draw_panels
+
+if TYPE_CHECKING:
+    from aerodet.visualization.insides import ModelView
 
 logger = logging.getLogger(__name__)
 
 
 def draw_files(
     images: Mapping[str, Path],
-    labels: Path | None,
-    detections: Path | None,
     out: Path,
-    min_score: float,
-    bands: Sequence[int],
     progress: Callable[[str, int, int], None],
-    label_format: str | None = None,
+    *,
+    labels: LabelFiles | None = None,
+    detections: Sequence[Path] = (),
+    model: "ModelView | None" = None,
+    min_score: float = 0.3,
+    bands: Sequence[int] = (),
+    protocol: str = "default",
+    iou: float = 0.5,
 ) -> list[Path]:
-    """Write `out/<id>.png` for each image, and return those paths."""
-    for path in images.values():
-        if out.resolve() == path.resolve().parent or (out / path.name).resolve() == path.resolve():
-            raise AerodetError(f"{out} holds the images themselves. Choose another folder.")
-    truth = None if labels is None else read_labels(labels, format=label_format)
-    found = None if detections is None else read_detections(detections).images
-    sources = [source for source in (found, truth) if source]
-    classes = sorted({n for s in sources for part in s.values() for n in part.classes.tolist()})
-    keys = {name: _possible_ids(name, path) for name, path in images.items()}
-    for source, place in (truth, labels), (found, detections):
-        if source and not any(key in source for ids in keys.values() for key in ids):
-            logger.warning("%s names none of these images; it has '%s'.", place, next(iter(source)))
+    """Write `out/<id>.png` and the model's `out/<id>.<figure>.png`, and return those paths."""
+    _check_folder(images, out)
+    rules = get_protocol(protocol)
+    found = [read_detections(path, labels.ids if labels else None) for path in detections]
+    kinds = [source.upright for source in found] + ([model.upright] if model else [])
+    splits = {upright: labels.split(upright) for upright in set(kinds or [False]) if labels}
+    truth = {upright: _own(split.labels, images) for upright, split in splits.items()}
+    known = [name for split in splits.values() for name in split.classes]
+    results = [_own(source.images, images) for source in found]
+    for path, source, own in zip(detections, found, results, strict=True):
+        if source.images and not own:
+            example = next(iter(source.images))
+            logger.warning("%s names none of these images; it has '%s'.", path, example)
+    if unlabelled := [name for name in images if any(name not in own for own in truth.values())]:
+        logger.warning(
+            "The labels do not name %d of these images, such as '%s'. Nothing in those is judged.",
+            *(len(unlabelled), unlabelled[0]),
+        )
+    names = [name for source in found for name in source.classes] + (model.classes if model else [])
+    classes = sorted({*known, *spelling_of(names, known).values()})
+    sources = list(zip(_titles(detections), found, results, strict=True))
 
-    def objects(source: dict[str, Objects] | None, name: str) -> Objects | None:
-        if source is None:
-            return None
-        part = next((source[key] for key in keys[name] if key in source), Objects.empty())
-        return part[part.scores >= min_score]
+    def panel(name: str, objects: Objects | None, title: str = "", upright: bool = False) -> Panel:
+        if objects is not None:
+            objects = respelled(objects[objects.scores >= min_score], known)
+        return Panel(truth.get(upright, {}).get(name), objects, title, upright)
 
     written = []
-    for name, path in images.items():
-        with Raster(path, bands) as raster:
-            picture = draw_scene(raster, objects(truth, name), objects(found, name), classes)
-        written.append(out / f"{name}.png")
-        save_picture(written[-1], picture)
-        progress("Drawing", len(written), len(images))
+    for done, (name, path) in enumerate(images.items(), 1):
+        panels = [
+            panel(name, own.get(name, Objects.empty()), title, source.upright)
+            for title, source, own in sources
+        ]
+        if model:
+            predicted = model.predict(path, min_score)
+            own = panel(name, predicted, model.title, model.upright)
+            panels += [own] if model.draws_detections else []
+            written += model.write_figures(path, out / name, own.labels, predicted)
+        if panels or not model:
+            with Raster(path, **(model.reading if model else {"bands": bands})) as raster:
+                picture = draw_panels(raster, panels or [panel(name, None)], classes, rules, iou)
+            written.append(out / f"{name}.png")
+            save_picture(written[-1], picture)
+        progress("Drawing", done, len(images))
     return written
+
+
+def _check_folder(images: Mapping[str, Path], out: Path) -> None:
+    for name, path in images.items():
+        if path.resolve().parent in (out.resolve(), (out / name).parent.resolve()) or (
+            (out / path.name).resolve() == path.resolve()
+        ):
+            raise AerodetError(f"{out} holds the images themselves. Choose another folder.")
+
+
+def _own(source: Mapping[str, Objects], images: Mapping[str, Path]) -> dict[str, Objects]:
+    """Return what `source` has on each of the images, by their ids here."""
+    keys = {
+        name: next((key for key in _possible_ids(name, path) if key in source), None)
+        for name, path in images.items()
+    }
+    return {name: source[key] for name, key in keys.items() if key is not None}
 
 
 def _possible_ids(name: str, path: Path) -> list[str]:
     """An image's id here, then its ids in runs that started from folders further up."""
     parts = path.resolve().with_suffix("").parts
     return [name, *("/".join(parts[-count:]) for count in range(1, len(parts)))]
+
+
+def _titles(paths: Sequence[Path]) -> list[str]:
+    """Name each path from the folder that they all are in."""
+    whole = [path.absolute() for path in paths]
+    return [str(path.relative_to(os.path.commonpath([p.parent for p in whole]))) for path in whole]

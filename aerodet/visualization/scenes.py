@@ -1,29 +1,109 @@
-"""A whole scene with its labels, its detections or both."""
+"""A whole scene with its labels, its detections, or the errors of one against the other."""
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
+
+from aerodet.evaluation.diagnosis import Verdicts
+from aerodet.evaluation.matching import Matcher
+from aerodet.evaluation.protocols import PROTOCOLS, Protocol
+from aerodet.geometry.boxes import upright_corners
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import Pixels, Raster
-from aerodet.visualization.drawing import WHITE, add_legend, draw_objects, palette
+from aerodet.visualization.drawing import (
+    STRIP,
+    Colour,
+    add_legend,
+    add_title,
+    draw_objects,
+    palette,
+)
 
-# Larger scenes are shrunk to this many pixels a side, which image viewers still open.
+# Larger pictures are shrunk to this many pixels a side, which image viewers still open.
 MAX_SIDE = 8192
+
+HIT: Colour = (0, 235, 170)
+MISS: Colour = (255, 225, 0)
+FALSE_ALARM: Colour = (255, 50, 80)
+IGNORED: Colour = (170, 170, 170)
+
+_GAP = 8
+
+
+class Panel(NamedTuple):
+    """One view of a scene. `upright` says that the detections are judged as upright boxes."""
+
+    labels: Objects | None
+    detections: Objects | None
+    title: str = ""
+    upright: bool = False
 
 
 def draw_scene(
     raster: Raster, labels: Objects | None, detections: Objects | None, classes: Sequence[str]
 ) -> Pixels:
-    """Draw objects in class colours, with a legend. Beside detections, labels are white."""
-    shrink = max(1, max(raster.width, raster.height) / MAX_SIDE)
-    picture, colours, legend = raster.read(shrink=shrink), palette(classes), {}
-    if labels is not None and detections is not None:
-        under = labels.with_corners(labels.corners / shrink)
-        picture = draw_objects(picture, under, dict.fromkeys(classes, WHITE))
-        legend[f"labels ({len(labels)})"] = WHITE
-    if (shown := labels if detections is None else detections) is not None:
-        shown = shown.with_corners(shown.corners / shrink)
-        picture = draw_objects(picture, shown, colours, captions=True)
-        counts = Counter(shown.classes.tolist())
-        legend |= {f"{name} ({counts[name]})": colours[name] for name in classes if counts[name]}
-    return add_legend(picture, legend)
+    """Draw labels or detections in class colours, or both as hits, misses and false alarms."""
+    return draw_panels(raster, [Panel(labels, detections)], classes)
+
+
+def draw_panels(
+    raster: Raster,
+    panels: Sequence[Panel],
+    classes: Sequence[str],
+    protocol: Protocol = PROTOCOLS["default"],
+    iou: float = 0.5,
+) -> Pixels:
+    """Draw the scene once for each panel, with a legend of counts. Several get their titles."""
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    rows = -(-len(panels) // columns)
+    shrink = max(1, max(columns * raster.width, rows * raster.height) / MAX_SIDE)
+    plain, pictures = raster.read(shrink=shrink), []
+    for panel in panels:
+        picture, legend = plain, {}
+        for name, objects, colour in _layers(panel, classes, protocol, iou):
+            shown = objects.with_corners(objects.corners / shrink)
+            if colour is None:
+                colours, counts = palette(classes), Counter(shown.classes.tolist())
+                legend |= {f"{c} ({counts[c]})": colours[c] for c in classes if counts[c]}
+            else:
+                colours = dict.fromkeys(classes, colour)
+                legend[f"{name} ({len(shown)})"] = colour
+            captions = colour not in (HIT, IGNORED)
+            picture = draw_objects(picture, shown, colours, captions=captions)
+        picture = add_legend(picture, legend)
+        pictures.append(add_title(picture, panel.title) if len(panels) > 1 else picture)
+    return _side_by_side(pictures, rows, columns) if len(panels) > 1 else pictures[0]
+
+
+def _layers(
+    panel: Panel, classes: Sequence[str], protocol: Protocol, iou: float
+) -> list[tuple[str, Objects, Colour | None]]:
+    """Return what to draw, in order, each with its name and colour; None for class colours."""
+    labels, detections, _, upright = panel
+    if labels is None or detections is None:
+        return [("", part, None) for part in (labels, detections) if part is not None]
+    matcher = Matcher([labels], [detections], classes, protocol, upright)
+    hits, alarms, misses = Verdicts.of(matcher, matcher.match(iou))
+    truth, found = (
+        part.with_corners(upright_corners(part.corners)) if upright else part
+        for part in (matcher.truth, matcher.found)
+    )
+    layers: list[tuple[str, Objects, Colour | None]] = [
+        ("hits", found[hits], HIT),
+        ("misses", truth[misses], MISS),
+        ("false alarms", found[alarms], FALSE_ALARM),
+    ]
+    ignored = truth[np.logical_not(matcher.wanted())]
+    return [("ignored labels", ignored, IGNORED), *layers] if len(ignored) else layers
+
+
+def _side_by_side(pictures: Sequence[Pixels], rows: int, columns: int) -> Pixels:
+    width, height = pictures[0].shape[1] + _GAP, max(map(len, pictures)) + _GAP
+    sheet = Image.new("RGB", (columns * width - _GAP, rows * height - _GAP), STRIP)
+    for number, picture in enumerate(pictures):
+        row, column = divmod(number, columns)
+        sheet.paste(Image.fromarray(picture), (column * width, row * height))
+    return np.array(sheet)

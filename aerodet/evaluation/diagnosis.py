@@ -1,0 +1,206 @@
+"""What lies behind a score: curves, the best score threshold, and the errors that remain at it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from aerodet.evaluation.matching import Flags, Matcher, Outcome, ranks
+from aerodet.evaluation.protocols import PROTOCOLS, SizeBand
+from aerodet.evaluation.report import Report
+from aerodet.evaluation.scoring import figures_at, object_counts
+from aerodet.geometry.boxes import Floats, Indices
+from aerodet.geometry.objects import Objects
+from aerodet.geometry.polygons import areas
+
+_ANY_OVERLAP = 0.01
+
+
+class Curve(NamedTuple):
+    """The precision and recall of the detections that reach each of the falling `scores`."""
+
+    scores: Floats
+    precision: Floats
+    recall: Floats
+
+    @classmethod
+    def of(cls, scores: Floats, hits: Flags, objects: int) -> "Curve":
+        order = np.argsort(-scores, kind="stable")
+        # No threshold can part equal scores, so only the last of them is a point.
+        ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
+        found = hits[order].cumsum()[ends]
+        return cls(scores[order][ends], found / (ends + 1), found / max(objects, 1))
+
+    @property
+    def f1(self) -> Floats:
+        return 2 * self.precision * self.recall / np.maximum(self.precision + self.recall, 1e-300)
+
+    @property
+    def best(self) -> int | None:
+        """The point with the highest F1, if anything is found at all."""
+        return int(self.f1.argmax()) if self.recall.any() else None
+
+
+class Verdicts(NamedTuple):
+    """Rows of a matcher's `found` (hits and false alarms) and of its `truth` (misses)."""
+
+    hits: Indices
+    false_alarms: Indices
+    misses: Indices
+
+    @classmethod
+    def of(cls, matcher: Matcher, outcome: Outcome, min_score: float = -np.inf) -> "Verdicts":
+        """Better detections choose first, so leaving out the fainter ones changes no match."""
+        kept = outcome.counted & (matcher.found.scores >= min_score)
+        hits, missed = np.flatnonzero(kept & outcome.hit), matcher.wanted()
+        missed[outcome.target[hits]] = False
+        return cls(hits, np.flatnonzero(kept & ~outcome.hit), np.flatnonzero(missed))
+
+
+class SizeScore(NamedTuple):
+    """How many objects a band of sizes has, and each class's AP on them."""
+
+    band: SizeBand
+    objects: int
+    aps: list[float | None]
+
+    @property
+    def mean(self) -> float | None:
+        values = [ap for ap in self.aps if ap is not None]
+        return fmean(values) if values else None
+
+
+class Mistake(NamedTuple):
+    """A miss or a false alarm: its image's index, the box itself, and what went wrong."""
+
+    image: int
+    box: Objects
+    reason: str
+
+
+class Diagnosis:
+    """Explains a report from its own matching, at its IoU, or at 0.5 if it averages several.
+
+    Attributes:
+        curves, overall: for each class, and for all classes' detections together.
+        threshold: the score at which `overall` has its best F1; -inf if nothing is found.
+        verdicts: of the detections that reach `threshold`.
+    """
+
+    def __init__(self, report: Report) -> None:
+        self.report, self.matcher, self.iou = report, report.matcher, report.iou or 0.5
+        self._outcome = self.matcher.match(self.iou)
+        scores, (hit, counted, _, _) = self.matcher.found.scores, self._outcome
+
+        def curve(rows: slice, objects: int) -> Curve:
+            return Curve.of(scores[rows][counted[rows]], hit[rows][counted[rows]], objects)
+
+        objects = object_counts(self.matcher)
+        self.curves = dict(zip(report.classes, map(curve, self.matcher.rows, objects), strict=True))
+        self.overall = curve(slice(None), sum(objects))
+        best = self.overall.best
+        self.threshold = -np.inf if best is None else float(self.overall.scores[best])
+        self.verdicts = Verdicts.of(self.matcher, self._outcome, self.threshold)
+
+    def confusions(self) -> Indices:
+        """Count by true class (rows) and detected class (columns); the background comes last.
+
+        The diagonal holds the hits. The false alarms are then matched to the misses, whatever
+        their classes, and what is left of either goes to the background.
+        """
+        matcher, (hits, alarms, misses) = self.matcher, self.verdicts
+        background = len(matcher.rows)
+        # The order in which a matcher ranks them when they all have one class.
+        alarms = alarms[np.lexsort((matcher.found_images[alarms], -matcher.found.scores[alarms]))]
+        misses = misses[np.argsort(matcher.truth_images[misses], kind="stable")]
+        target = self._match_across_classes(
+            self._by_image(matcher.truth, matcher.truth_images, misses),
+            self._by_image(matcher.found, matcher.found_images, alarms),
+            self.iou,
+        ).target
+        true = np.append(matcher.truth_classes[misses], background)[target]
+        detected = matcher.found_classes[alarms]
+        # The protocol has already refused these pairs; a second chance would make them hits.
+        true[true == detected] = background
+        unexplained = np.delete(misses, target[true != background])
+        table = np.zeros((background + 1, background + 1), np.intp)
+        np.add.at(table, (matcher.found_classes[hits],) * 2, 1)
+        np.add.at(table, (true, detected), 1)
+        np.add.at(table, (matcher.truth_classes[unexplained], background), 1)
+        return table
+
+    def sizes(self) -> list[SizeScore]:
+        """Return the report's AP by size. A protocol without bands borrows those of `default`."""
+        own, scores = self.report.protocol.sizes, []
+        for band in own or PROTOCOLS["default"].sizes:
+            counts = object_counts(self.matcher, band)
+            if own:
+                aps = [row.more[f"AP_{band.name}"] for row in self.report.classes.values()]
+            else:
+                aps = figures_at(self.matcher, self.iou, band)["AP"]
+            aps = [ap if count else None for ap, count in zip(aps, counts, strict=True)]
+            scores.append(SizeScore(band, sum(counts), aps))
+        return scores
+
+    def worst_false_alarms(self, among: Flags, count: int) -> list[Mistake]:
+        """Return the most confident ones in the images that `among` marks."""
+        matcher, rows, mistakes = self.matcher, self.verdicts.false_alarms, []
+        rows = rows[np.argsort(-matcher.found.scores[rows], kind="stable")]
+        for row in _varied(rows, matcher.found_classes, matcher.found_images, among, count):
+            image, box = int(matcher.found_images[row]), matcher.found[row]
+            labels = matcher.truth[matcher.truth_images == image]
+            _, _, (target,), (iou,) = self._match_across_classes([labels], [box], _ANY_OVERLAP)
+            if target < 0:
+                reason = "nothing is labelled here"
+            elif labels.classes[target] != box.classes[0]:
+                reason = f"labelled as {labels.classes[target]}"
+            else:
+                reason = "a duplicate" if iou > self.iou else f"badly placed, IoU {iou:.2f}"
+            mistakes.append(Mistake(image, box, reason))
+        return mistakes
+
+    def worst_misses(self, among: Flags, count: int) -> list[Mistake]:
+        """Return those that no score would find, largest first, and then the most faintly found."""
+        matcher, rows, (hit, _, target, _) = self.matcher, self.verdicts.misses, self._outcome
+        found_at = np.full(len(matcher.truth), -np.inf)
+        found_at[target[hit]] = matcher.found.scores[hit]
+        rows = rows[np.lexsort((-areas(matcher.truth.corners[rows]), found_at[rows]))]
+        return [
+            Mistake(
+                int(matcher.truth_images[row]),
+                matcher.truth[row],
+                f"found only at score {found_at[row]:.2g}"
+                if np.isfinite(found_at[row])
+                else "not found at any score",
+            )
+            for row in _varied(rows, matcher.truth_classes, matcher.truth_images, among, count)
+        ]
+
+    def _by_image(self, objects: Objects, images: Indices, rows: Indices) -> list[Objects]:
+        rows = rows[np.argsort(images[rows], kind="stable")]
+        cuts = np.searchsorted(images[rows], np.arange(1, self.report.images))
+        return [objects[part] for part in np.split(rows, cuts)]
+
+    def _match_across_classes(
+        self, labels: Sequence[Objects], found: Sequence[Objects], iou: float
+    ) -> Outcome:
+        def nameless(parts: Sequence[Objects]) -> list[Objects]:
+            return [replace(part, classes=np.full(len(part), "")) for part in parts]
+
+        rules = replace(self.report.protocol, caps=())
+        return Matcher(nameless(labels), nameless(found), [""], rules, self.report.upright).match(
+            iou
+        )
+
+
+def _varied(rows: Indices, classes: Indices, images: Indices, among: Flags, count: int) -> Indices:
+    """Take the first of the ranked rows, so that no one class or image crowds out the others."""
+    rows = rows[among[images[rows]]]
+    rows = rows[
+        np.argsort(
+            ranks(images[rows] * (classes.max(initial=0) + 1) + classes[rows]), kind="stable"
+        )
+    ]
+    return rows[np.argsort(ranks(classes[rows]), kind="stable")][:count]
