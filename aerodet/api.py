@@ -15,12 +15,14 @@ from aerodet.data import layouts
 from aerodet.data.benchmarks import BENCHMARKS, get_benchmark
 from aerodet.data.catalog import register
 from aerodet.engine.devices import build_model
+from aerodet.engine.job import Outcome, predict_files
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.predictor import Predictor, Progress, quietly
 from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
+from aerodet.formats.records import collect_images
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from aerodet.visualization.insides import ModelView
 from igoformer import add_igoformer_config
@@ -102,6 +104,19 @@ def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
     return Predictor(cfg, model.eval(), file.classes)
 
 
+def predict(
+    predictor: Predictor,
+    inputs: Sequence[AnyPath],
+    out: AnyPath,
+    *,
+    min_score: float | None = None,
+    progress: Progress = quietly,
+) -> Outcome | None:
+    """Write the objects in images, or folders of them, in the format that `out` names."""
+    images = collect_images([Path(path) for path in inputs])
+    return predict_files(predictor, images, Path(out), min_score, progress)
+
+
 def train(
     data: AnyPath,
     out: AnyPath,
@@ -120,7 +135,7 @@ def train(
     Return the score on the validation split, if there is one. Without `model`, train the one in
     `weights`, or else the one that suits the device.
     """
-    settings = ["OUTPUT_DIR", str(out)]
+    settings: list[Any] = ["OUTPUT_DIR", str(out)]
     settings += ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0] if epochs else []
     settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
     cfg = _training_config(model, weights, overrides)
@@ -143,7 +158,8 @@ def _training_config(
         return model.clone() if isinstance(model, CfgNode) else get_config(model)
     if weights:
         cfg = _saved_config(ModelFile.open(Path(weights)))
-        # The schedule was sized for other data.
+        # These were filled in from other data.
+        cfg.INPUT.RESOLUTION = ()
         fresh = default_config().SOLVER
         for key in "MAX_ITER", "STEPS", "WARMUP_ITERS":
             cfg.SOLVER[key] = fresh[key]
@@ -154,13 +170,14 @@ def _training_config(
     return get_config(name)
 
 
-def _label_kind(cfg: CfgNode) -> str:
+def label_kind(cfg: CfgNode) -> str:
+    """Return the kind of label that suits a model."""
     return ORIENTED if cfg.MODEL.ORIENTED else HORIZONTAL
 
 
 def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
     """Register a folder's splits and make them the config's DATASETS.TRAIN and TEST."""
-    train, val = layouts.training_splits(folder, kind=_label_kind(cfg), format=format)
+    train, val = layouts.training_splits(folder, kind=label_kind(cfg), format=format)
     name = folder.resolve().name
     register(f"{name}/train", lambda: train)
     cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{name}/train",), ()
@@ -187,7 +204,7 @@ def evaluate(
     name = str(data)
     if name not in DatasetCatalog or Path(data).exists():
         split = layouts.scoring_split(
-            Path(data), predictor.classes, kind=_label_kind(predictor.cfg), format=format
+            Path(data), predictor.classes, kind=label_kind(predictor.cfg), format=format
         )
         name = str(Path(data).resolve())
         register(name, lambda: split)
