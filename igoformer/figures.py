@@ -8,6 +8,8 @@ from functools import partial
 import cv2
 import numpy as np
 import torch
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
@@ -23,7 +25,8 @@ from igoformer.momentum import Momentum
 
 _ROWS, _TURNS, _CROP = 5, (0, 30, 60), 112
 _QUERY_COLOURS = ("#4fc3ff", "#ff9a3c", "#6be675", "#ff7ad9", "#ffe84a", "#b9a0ff", "#ff6b6b")
-_STARS = "red", "cyan"
+_STARS = {"centre": "lime", "corner": "cyan"}
+_RATIOS = 0.01, 0.1, 1, 10
 
 
 def igoformer_figures(model: nn.Module) -> dict[str, Drawer]:
@@ -120,27 +123,26 @@ def turned_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Fl
 def draw_correlations(model: IGOFormer, sample: Sample) -> Figure:
     chosen, boxes, maps = turned_correlations(model, sample)
     size = maps.shape[-1]
-    marks = (size // 2, size // 2), (size // 2, size // 4)  # row and column
-    titles = ["inside the box", *(f"{colour} star" for colour in _STARS)]
+    marks = (size // 2, size // 2), (size // 6, size // 6)  # row and column
+    titles = ["inside the box", *(f"{place} star" for place in _STARS)]
     sheet = Sheet(
         sample,
         "How the features inside a query's box correlate",
         f"The last stage reads a query's box as {size} x {size} features; the crop shows that box "
         "stretched to a square. Each map shows how strongly the starred feature correlates with "
-        "every other, averaged over the groups, from its weakest (dark) to its strongest (bright); "
-        "the number is the strongest as a multiple of the mean. Turning the box off the object "
-        "shows whether the pattern follows the object. The rows show the largest objects.",
+        "each of them, averaged over the groups. Turning the box off the object shows whether the "
+        "pattern follows the object or the box. The rows show the largest objects.",
         chosen,
         {f"Box turned by {turn}°" if turn else "The query's own box": titles for turn in _TURNS},
     )
+    scale = ScalarMappable(LogNorm(_RATIOS[0], _RATIOS[-1], clip=True), "magma")
+    sheet.colour_bar(scale, "correlation, as a multiple of the map's mean", _RATIOS)
     for row, turn in np.ndindex(boxes.shape[:2]):
         crop, *cells = sheet.cells[row][turn * len(titles) : (turn + 1) * len(titles)]
         extent = -0.5, size - 0.5, size - 0.5, -0.5
         crop.imshow(roi_crop(sample.pixels, boxes[row, turn]), extent=extent)
-        for axes, (y, x), colour in zip(cells, marks, _STARS, strict=True):
-            values = maps[row, turn, y * size + x]
-            axes.imshow(values, cmap="magma")
-            badge(axes, f"{values.max() / values.mean():.1f}×", "white")
+        for axes, (y, x), colour in zip(cells, marks, _STARS.values(), strict=True):
+            axes.imshow(scale.to_rgba(maps[row, turn, y * size + x] * size**2))
             for marked in crop, axes:
                 marked.plot(
                     x, y, "*", color=colour, markersize=10, markeredgecolor="black", mew=0.5

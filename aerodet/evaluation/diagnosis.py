@@ -15,7 +15,8 @@ from aerodet.geometry.boxes import Floats, Indices
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas
 
-_ANY_OVERLAP = 0.01
+# A false alarm that overlaps no label by this IoU is on the background.
+_NEAR = 0.1
 
 
 class Curve(NamedTuple):
@@ -114,7 +115,6 @@ class Diagnosis:
         background = len(matcher.rows)
         # The order in which a matcher ranks them when they all have one class.
         alarms = alarms[np.lexsort((matcher.found_images[alarms], -matcher.found.scores[alarms]))]
-        misses = misses[np.argsort(matcher.truth_images[misses], kind="stable")]
         target = self._match_across_classes(
             self._by_image(matcher.truth, matcher.truth_images, misses),
             self._by_image(matcher.found, matcher.found_images, alarms),
@@ -151,11 +151,11 @@ class Diagnosis:
         for row in _varied(rows, matcher.found_classes, matcher.found_images, among, count):
             image, box = int(matcher.found_images[row]), matcher.found[row]
             labels = matcher.truth[matcher.truth_images == image]
-            _, _, (target,), (iou,) = self._match_across_classes([labels], [box], _ANY_OVERLAP)
+            _, _, (target,), (iou,) = self._match_across_classes([labels], [box], _NEAR)
             if target < 0:
                 reason = "nothing is labelled here"
             elif labels.classes[target] != box.classes[0]:
-                reason = f"labelled as {labels.classes[target]}"
+                reason = f"on a label of {labels.classes[target]}, IoU {iou:.2f}"
             else:
                 reason = "a duplicate" if iou > self.iou else f"badly placed, IoU {iou:.2f}"
             mistakes.append(Mistake(image, box, reason))
@@ -190,17 +190,12 @@ class Diagnosis:
             return [replace(part, classes=np.full(len(part), "")) for part in parts]
 
         rules = replace(self.report.protocol, caps=())
-        return Matcher(nameless(labels), nameless(found), [""], rules, self.report.upright).match(
-            iou
-        )
+        matcher = Matcher(nameless(labels), nameless(found), [""], rules, self.report.upright)
+        return matcher.match(iou)
 
 
 def _varied(rows: Indices, classes: Indices, images: Indices, among: Flags, count: int) -> Indices:
     """Take the first of the ranked rows, so that no one class or image crowds out the others."""
-    rows = rows[among[images[rows]]]
-    rows = rows[
-        np.argsort(
-            ranks(images[rows] * (classes.max(initial=0) + 1) + classes[rows]), kind="stable"
-        )
-    ]
+    rows, groups = rows[among[images[rows]]], images * (classes.max(initial=0) + 1) + classes
+    rows = rows[np.argsort(ranks(groups[rows]), kind="stable")]
     return rows[np.argsort(ranks(classes[rows]), kind="stable")][:count]

@@ -6,6 +6,7 @@ import textwrap
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from aerodet.evaluation.diagnosis import Curve, Diagnosis
 from aerodet.evaluation.report import cell
@@ -22,7 +23,9 @@ def precision_recall_plot(diagnosis: Diagnosis) -> str:
     columns = min(max(len(scores), 1), _COLUMNS)
     rows = max(-(-len(scores) // columns), 1)
     side = 2.1 if columns > 3 else 3.0
-    figure = Figure((side * columns, (side + 0.2) * rows), layout="constrained")
+    figure = Figure(
+        (side * columns, (side + 0.3) * rows), layout=ConstrainedLayoutEngine(h_pad=0.1)
+    )
     for number, (name, row) in enumerate(scores.items()):
         axes, curve = figure.add_subplot(rows, columns, number + 1), diagnosis.curves[name]
         # The first point's precision holds from a recall of 0.

@@ -37,7 +37,7 @@ def draw_files(
     """Write `out/<id>.png` and the model's `out/<id>.<figure>.png`, and return those paths."""
     _check_folder(images, out)
     rules = get_protocol(protocol)
-    found = [read_detections(path, labels.ids if labels else None) for path in detections]
+    found = [read_detections(path, labels.ids if labels else None, images) for path in detections]
     kinds = [source.upright for source in found] + ([model.upright] if model else [])
     splits = {upright: labels.split(upright) for upright in set(kinds or [False]) if labels}
     truth = {upright: _own(split.labels, images) for upright, split in splits.items()}

@@ -29,7 +29,8 @@ tr > :first-child { text-align: left }
 .matrix { font-size: 13px }
 .matrix td { padding: .2em .45em; border: 1px solid #e6eaee }
 .matrix th { padding: .4em .2em; vertical-align: bottom }
-.matrix th span { writing-mode: vertical-rl; rotate: 180deg; text-align: left }
+.matrix th span { writing-mode: vertical-rl; rotate: 180deg; text-align: left;
+                  max-height: 14em }
 .crops { display: flex; flex-wrap: wrap; gap: 12px }
 figure { margin: 0; width: 168px; font-size: 13px; overflow-wrap: anywhere }
 figure img, figure b, figure small { display: block }

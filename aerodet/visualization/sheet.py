@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
 
 from aerodet.geometry.boxes import Floats
 from aerodet.visualization.crops import square_around
@@ -15,6 +17,8 @@ from aerodet.visualization.insides import Sample
 
 # In inches.
 _GAP, _MARGIN, _TILE, _NAMES, _HEADINGS, _LINE = 0.05, 0.25, 3.6, 1.15, 0.55, 0.19
+_BAR = 0.6
+
 _LETTERS_PER_INCH = 12.5
 
 
@@ -48,11 +52,12 @@ class Sheet:
         self._width = left + sum(len(titles) * step + _MARGIN for titles in groups.values())
         lines = textwrap.wrap(caption, int(_LETTERS_PER_INCH * (self._width - 2 * _MARGIN)))
         top = 0.65 + _LINE * len(lines) + _HEADINGS
-        self._height = top + max(len(names) * step, _TILE) + _MARGIN
+        self._height = top + max(len(names) * step, _TILE + _BAR) + _MARGIN
         self.figure = Figure((self._width, self._height), dpi=110)
         self._text(_MARGIN, _MARGIN, title, size=13, weight="bold", va="top")
         self._text(_MARGIN, 0.58, "\n".join(lines), size=10, va="top")
-        self._overview(self._axes(_MARGIN, top, _TILE), chosen)
+        self._tile = self._axes(_MARGIN, top, _TILE)
+        self._overview(self._tile, chosen)
         self._text(_MARGIN, top - 0.08, textwrap.fill(sample.name, 48, max_lines=2))
 
         for row, name in enumerate(names):
@@ -71,22 +76,39 @@ class Sheet:
 
     def show(self, axes: Axes, around: Floats | None = None) -> None:
         """Fill a cell with the whole tile, or with the part of it `around` some corners."""
-        height, width = self.sample.pixels.shape[:2]
         if around is None:
-            (x, y), side = (0, 0), float(max(width, height))
+            origin, side = np.zeros(2), float(max(self.sample.pixels.shape[:2]))
         else:
-            (x, y), side = square_around(around, margin=1.4, least=24)
-        axes.imshow(self.sample.pixels, extent=(0, width, height, 0), interpolation="bilinear")
-        axes.set(xlim=(x, x + side), ylim=(y + side, y))
+            origin, side = square_around(around, margin=1.4, least=24)
+        size = np.array(self.sample.pixels.shape[1::-1])
+        x0, y0 = low = np.floor(origin).clip(0, size - 1).astype(int)
+        x1, y1 = np.ceil(origin + side).clip(low + 1, size).astype(int)
+        part = self.sample.pixels[y0:y1, x0:x1]
+        axes.imshow(part, extent=(x0, x1, y1, y0), interpolation="bilinear")
+        axes.set(xlim=(origin[0], origin[0] + side), ylim=(origin[1] + side, origin[1]))
+
+    def colour_bar(self, colours: ScalarMappable, label: str, ticks: Sequence[float]) -> None:
+        """Explain a colour scale below the tile."""
+        axes = self._tile.inset_axes((0, -0.08, 1, 0.04))
+        self.figure.colorbar(
+            colours, axes, orientation="horizontal", label=label, ticks=ticks, format="%g"
+        )
+        axes.minorticks_off()
 
     def _overview(self, axes: Axes, chosen: Sequence[int]) -> None:
         corners = self.sample.objects.corners
         self.show(axes)
         outline(axes, corners, "white", 0.6)
         outline(axes, corners[list(chosen)], "yellow", 1.2)
+        side = max(self.sample.pixels.shape[:2])
         for number, row in enumerate(chosen, 1):
-            x, y = corners[row, np.argmin(corners[row, :, 1])].clip(12)
-            badge(axes, str(number), "yellow", x=x, y=y, va="bottom", transform=axes.transData)
+            # Each number lies in another direction, so that those of neighbours stay apart.
+            direction = np.array([np.sin(1.2 * number), -np.cos(1.2 * number)])
+            corner = corners[row, np.argmax(corners[row] @ direction)]
+            x, y = (corner + 0.07 * side * direction).clip(0.03 * side, 0.97 * side)
+            axes.plot([corner[0], x], [corner[1], y], color="yellow", linewidth=0.8)
+            place = {"ha": "center", "va": "center", "transform": axes.transData}
+            badge(axes, str(number), "yellow", x=x, y=y, **place)
 
     def _axes(self, x: float, y: float, side: float) -> Axes:
         width, height = self._width, self._height
@@ -94,6 +116,7 @@ class Sheet:
             (x / width, 1 - (y + side) / height, side / width, side / height)
         )
         axes.set_axis_off()
+        axes.add_artist(Rectangle((0, 0), 1, 1, color="0.15", transform=axes.transAxes, zorder=-1))
         return axes
 
     def _text(self, x: float, y: float, text: str, **style: Any) -> None:
