@@ -97,10 +97,11 @@ def turned_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Fl
     K, K) averaged over the groups.
     """
     decoder, stage, iga = model.decoder, model.decoder.stages[-1], _augmentations(model)[-1]
+    attention = stage.get_submodule("cross_attention")
     with (
         inputs_of(decoder) as decoded,
         inputs_of(stage) as staged,
-        inputs_of(stage.cross_attention) as attended,
+        inputs_of(attention) as attended,
     ):
         queries = matched_queries(model, sample, sample.run(model))[1, -1]
     largest = sample.instances.gt_boxes.area().argsort(descending=True, stable=True).tolist()
@@ -110,7 +111,7 @@ def turned_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Fl
     boxes[..., 4] += boxes.new_tensor(_TURNS * len(chosen))
     size = decoder.roi_size
     with model.autocast(), inputs_of(iga) as augmented:
-        stage.cross_attention(attended[0][:, repeated], decoder.pool(decoded[0], boxes, size))
+        attention(attended[0][:, repeated], decoder.pool(decoded[0], boxes, size))
         maps = iga.correlations(augmented[0]).float().mean(1)
     shape = len(chosen), len(_TURNS)
     return (

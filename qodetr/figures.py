@@ -43,7 +43,9 @@ def draw_anchors(model: QODETR, sample: Sample) -> Figure:
     corners = envelopes_to_corners(anchors.cpu()).reshape(len(anchors), -1, 4, 2)
     objects = envelopes_to_corners(truth.cpu())
     overlaps = np.array([polygon_iou(layer[queries], objects) for layer in corners])
-    chosen = np.argsort(-np.abs(overlaps[-1] - overlaps[0]), kind="stable")[:_ROWS].tolist()
+    # A query that suits several objects is shown once, with the one that it fits best.
+    rows = list({queries[row]: int(row) for row in np.argsort(overlaps[-1])}.values())
+    chosen = sorted(rows, key=lambda row: -abs(overlaps[-1, row] - overlaps[0, row]))[:_ROWS]
     sheet = Sheet(
         sample,
         "How the decoder refines its anchor boxes",

@@ -128,7 +128,7 @@ class Diagnosis:
         table = np.zeros((background + 1, background + 1), np.intp)
         np.add.at(table, (matcher.found_classes[hits],) * 2, 1)
         np.add.at(table, (true, detected), 1)
-        np.add.at(table, (matcher.truth_classes[unexplained], background), 1)
+        np.add.at(table[:, background], matcher.truth_classes[unexplained], 1)
         return table
 
     def sizes(self) -> list[SizeScore]:

@@ -75,7 +75,8 @@ def add_legend(image: Pixels, entries: dict[str, Colour]) -> Pixels:
     if not entries:
         return image
     size = _strip_text_size(image)
-    line, x, y, places = size + size // 2, 6.0, 3, []
+    line, x, y = size + size // 2, 6.0, 3
+    places: list[tuple[float, int]] = []
     for text in entries:
         length = line + _font(size).getlength(text) + size - 2
         if places and x + length > image.shape[1]:

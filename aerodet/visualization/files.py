@@ -69,9 +69,9 @@ def draw_files(
         ]
         if model:
             predicted = model.predict(path, min_score)
-            own = panel(name, predicted, model.title, model.upright)
-            panels += [own] if model.draws_detections else []
-            written += model.write_figures(path, out / name, own.labels, predicted)
+            live = panel(name, predicted, model.title, model.upright)
+            panels += [live] if model.draws_detections else []
+            written += model.write_figures(path, out / name, live.labels, predicted)
         if panels or not model:
             with Raster(path, **(model.reading if model else {"bands": bands})) as raster:
                 picture = draw_panels(raster, panels or [panel(name, None)], classes, rules, iou)

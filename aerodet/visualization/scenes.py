@@ -62,7 +62,8 @@ def draw_panels(
     shrink = max(1, max(columns * raster.width, rows * raster.height) / MAX_SIDE)
     plain, pictures = raster.read(shrink=shrink), []
     for panel in panels:
-        picture, legend = plain, {}
+        picture = plain
+        legend: dict[str, Colour] = {}
         for name, objects, colour in _layers(panel, classes, protocol, iou):
             shown = objects.with_corners(objects.corners / shrink)
             if colour is None:

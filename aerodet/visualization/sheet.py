@@ -84,6 +84,7 @@ class Sheet:
         x0, y0 = low = np.floor(origin).clip(0, size - 1).astype(int)
         x1, y1 = np.ceil(origin + side).clip(low + 1, size).astype(int)
         part = self.sample.pixels[y0:y1, x0:x1]
+        axes.add_artist(Rectangle((0, 0), 1, 1, fc="0.15", transform=axes.transAxes, zorder=-1))
         axes.imshow(part, extent=(x0, x1, y1, y0), interpolation="bilinear")
         axes.set(xlim=(origin[0], origin[0] + side), ylim=(origin[1] + side, origin[1]))
 
@@ -116,7 +117,6 @@ class Sheet:
             (x / width, 1 - (y + side) / height, side / width, side / height)
         )
         axes.set_axis_off()
-        axes.add_artist(Rectangle((0, 0), 1, 1, color="0.15", transform=axes.transAxes, zorder=-1))
         return axes
 
     def _text(self, x: float, y: float, text: str, **style: Any) -> None:
@@ -133,6 +133,6 @@ def outline(axes: Axes, corners: Floats, colour: Any, width: float, dashes: str 
 
 def badge(axes: Axes, text: str, colour: Any, **place: Any) -> None:
     """Write on a patch of colour, by default in the top left corner."""
-    place = {"x": 0.03, "y": 0.97, "va": "top", "transform": axes.transAxes} | place
+    corner: dict[str, Any] = {"x": 0.03, "y": 0.97, "va": "top", "transform": axes.transAxes}
     patch = {"facecolor": colour, "edgecolor": "none", "pad": 1.2}
-    axes.text(s=text, size=8, bbox=patch, **place)
+    axes.text(s=text, size=8, bbox=patch, **corner | place)

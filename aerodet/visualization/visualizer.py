@@ -5,6 +5,7 @@ from detectron2.utils import visualizer
 
 from aerodet.data.catalog import Record, predicted_objects, record_objects
 from aerodet.geometry.objects import Objects
+from aerodet.scenes.raster import Pixels
 from aerodet.visualization.drawing import draw_objects, palette
 
 
@@ -14,6 +15,8 @@ class Visualizer(visualizer.Visualizer):
     The metadata must have `thing_classes`. Call these methods before the inherited ones, whose
     marks they would paint over.
     """
+
+    img: Pixels
 
     def draw_instance_predictions(self, predictions: Instances) -> visualizer.VisImage:
         return self.draw_objects(predicted_objects(predictions, self.metadata.thing_classes))
