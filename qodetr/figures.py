@@ -44,7 +44,8 @@ def draw_anchors(model: QODETR, sample: Sample) -> Figure:
     objects = envelopes_to_corners(truth.cpu())
     overlaps = np.array([polygon_iou(layer[queries], objects) for layer in corners])
     # A query that suits several objects is shown once, with the one that it fits best.
-    rows = list({queries[row]: int(row) for row in np.argsort(overlaps[-1])}.values())
+    rising = np.argsort(overlaps[-1] + sample.objects.scores)
+    rows = list({queries[row]: int(row) for row in rising}.values())
     chosen = sorted(rows, key=lambda row: -abs(overlaps[-1, row] - overlaps[0, row]))[:_ROWS]
     sheet = Sheet(
         sample,
