@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from detectron2.config import CfgNode
 from torch import nn
@@ -14,7 +15,7 @@ from aerodet.data.catalog import Record, predicted_objects
 from aerodet.engine.prefetch import ahead
 from aerodet.engine.views import Image, View, Viewer
 from aerodet.errors import AerodetError
-from aerodet.geometry.boxes import envelopes
+from aerodet.geometry.boxes import Floats, envelopes
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
 from aerodet.scenes.merge import CREDIBLE, STRATEGIES, merge_tiles
@@ -29,7 +30,7 @@ CONFIDENT = 0.3
 # Some queries always go to duplicates and clutter, so a tile is full well before all are confident.
 _FULL_SHARE = 0.5
 # Four rounds of subdividing make room for 40 times the objects.
-_MAX_ROUNDS, _SMALLEST_PART = 4, 48
+_MAX_ROUNDS = 4
 
 
 def quietly(what: str, done: int, total: int) -> None:
@@ -115,23 +116,20 @@ class Predictor:
         results = [[(tile["window"], Objects.empty())] for tile in tiles]
         for n, output in zip(shown, outputs, strict=True):
             tile, found = tiles[n], predicted_objects(output["instances"], self.classes)
-            window, confident = tile["window"], int((found.scores > CONFIDENT).sum())
+            window, confident = tile["window"], found[found.scores > CONFIDENT]
             found = found[found.scores >= floor]
             found = found[visible_fractions(found.corners, (0, 0, window.width, window.height)) > 0]
-            divisible = rounds < _MAX_ROUNDS and max(tile["image"].shape) > _SMALLEST_PART
-            if self.cfg.TILES.SUBDIVIDE and divisible and confident >= _FULL_SHARE * self._room:
-                quarters, overlap = _quarters(tile)
-                closer = [part for q in self._detect(quarters, floor, rounds + 1) for part in q]
-                # The whole tile still has the best view of what no quarter holds in one piece.
-                bounds = envelopes(found.corners)
-                results[n] = [
-                    (window, found[(bounds[:, 2:] - bounds[:, :2]).max(1) > overlap]),
-                    *closer,
-                ]
-                continue
-            if confident >= 0.9 * self._room:
-                self._warn_full(tile)
             results[n] = [(window, found)]
+            if len(confident) < _FULL_SHARE * self._room:
+                continue
+            quarters, overlap = _quarters(tile)
+            # Quarters help only if most objects fit well inside their overlap, and so are not cut.
+            helps = rounds < _MAX_ROUNDS and np.median(_extents(confident)) <= 0.75 * overlap
+            if self.cfg.TILES.SUBDIVIDE and helps:
+                closer = [part for own in self._detect(quarters, floor, rounds + 1) for part in own]
+                results[n] = [(window, found[_extents(found) > overlap]), *closer]
+            elif len(confident) >= 0.9 * self._room:
+                self._warn_full(tile)
         return results
 
     def _warn_full(self, tile: Record) -> None:
@@ -145,6 +143,11 @@ class Predictor:
                 if self.cfg.TILES.SUBDIVIDE
                 else " TILES.SUBDIVIDE looks at such tiles in parts.",
             )
+
+
+def _extents(found: Objects) -> Floats:
+    bounds = envelopes(found.corners)
+    return (bounds[:, 2:] - bounds[:, :2]).max(1)
 
 
 def _quarters(tile: Record) -> tuple[list[Record], int]:

@@ -63,7 +63,9 @@ class Matcher:
         self.rank = ranks(groups)
         self._under_cap = self.rank < (protocol.cap or np.inf)
         self._difficult = (self.truth.difficult > 0) & protocol.ignore_difficult
-        self._truth_areas, self._found_areas = _areas(self.truth), _areas(self.found)
+        self._truth_areas, self._found_areas = (
+            _areas(objects, upright) for objects in (self.truth, self.found)
+        )
 
         a, b = self._outlines(upright)
         entered = np.flatnonzero(self._under_cap)
@@ -153,8 +155,12 @@ def _candidates(
     return i, j
 
 
-def _areas(objects: Objects) -> Floats:
-    return np.where(np.isnan(objects.stated_areas), areas(objects.corners), objects.stated_areas)
+def _areas(objects: Objects, upright: bool) -> Floats:
+    return np.where(
+        np.isnan(objects.stated_areas),
+        areas(upright_corners(objects.corners) if upright else objects.corners),
+        objects.stated_areas,
+    )
 
 
 def _shared_by_upright(a: Floats, b: Floats) -> Floats:

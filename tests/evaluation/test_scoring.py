@@ -121,12 +121,12 @@ def test_dior_r_fits_rectangles_to_labels():
     assert [one_image(truth, found, p).mean("ap75") for p in ("default", "dior-r")] == [0, 1]
 
 
-@pytest.mark.parametrize("upright", [False, True])
-def test_size_comes_from_the_area_and_not_the_envelope(upright):
+@pytest.mark.parametrize(("upright", "bands"), [(False, (1, None)), (True, (None, 0.5))])
+def test_size_is_that_of_the_outline_that_is_compared(upright, bands):
     thin = (100, 100, 20, 4, 45)
-    found = ships(FAR, thin, scores=[0.9, 0.8])  # the false alarm is of another size
+    found = ships(FAR, thin, scores=[0.9, 0.8])  # 8.9 px, 17 px upright; the other is 28
     saved = one_image(ships(thin), found, upright=upright).to_json()
-    assert (saved["mAP"], saved["AP_tiny"], saved["AP_small"]) == (0.5, 1, None)
+    assert (saved["mAP"], saved["AP_tiny"], saved["AP_small"]) == (0.5, *bands)
 
 
 def test_angle_error():
