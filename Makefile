@@ -1,6 +1,6 @@
 # Every target first builds what it needs in .conda/, with micromamba, mamba or conda.
 PREFIX := $(CURDIR)/.conda
-CONDA := $(firstword $(shell command -v micromamba; command -v mamba; command -v conda) $(MAMBA_EXE) $(CONDA_EXE))
+CONDA := $(firstword $(shell command -v micromamba; command -v mamba; command -v conda; true) $(MAMBA_EXE) $(CONDA_EXE))
 RUN := PATH="$(PREFIX)/bin:$$PATH"
 
 .PHONY: demo test lint env

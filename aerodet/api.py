@@ -14,7 +14,7 @@ from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_ke
 from aerodet.data import layouts
 from aerodet.data.benchmarks import BENCHMARKS, get_benchmark
 from aerodet.data.catalog import register
-from aerodet.engine.devices import build_model
+from aerodet.engine.devices import model_from_file
 from aerodet.engine.job import Outcome, predict_files
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.predictor import Predictor, Progress, quietly
@@ -99,9 +99,7 @@ def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
     cfg.defrost()
     cfg.MODEL.WEIGHTS, cfg.MODEL.NUM_CLASSES = str(file.path), len(file.classes)
     cfg.freeze()
-    model = build_model(cfg)
-    file.load_into(model)
-    return Predictor(cfg, model.eval(), file.classes)
+    return Predictor(cfg, model_from_file(cfg, file, file.classes).eval(), file.classes)
 
 
 def predict(
@@ -136,7 +134,9 @@ def train(
     `weights`, or else the one that suits the device.
     """
     settings: list[Any] = ["OUTPUT_DIR", str(out)]
-    settings += ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0] if epochs else []
+    settings += (
+        ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0, "SOLVER.STEPS", ()] if epochs else []
+    )
     settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
     cfg = _training_config(model, weights, overrides)
     merge_overrides(cfg, [*settings, *overrides])

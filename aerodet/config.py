@@ -152,9 +152,14 @@ def set_key(cfg: CfgNode, key: str, value: Any) -> None:
         hint = f" Did you mean {close[0]}?" if close else ""
         raise AerodetError(f"'{key}' is not a config key.{hint}")
     try:
-        node[leaf] = _like(node[leaf], value)
+        node[leaf] = _like((_ITEMS[key],) if key in _ITEMS else node[leaf], value)
     except (TypeError, ValueError, SyntaxError, yaml.YAMLError):
-        raise AerodetError(f"{key} takes a value like {node[leaf]!r}, not {value!r}.") from None
+        example = "a list of numbers" if key in _ITEMS else f"a value like {node[leaf]!r}"
+        raise AerodetError(f"{key} takes {example}, not {value!r}.") from None
+
+
+# What the items of the lists that start empty are like.
+_ITEMS = {"INPUT.BANDS": 0, "INPUT.VALUE_RANGE": 0.0, "INPUT.RESOLUTION": 0.0, "SOLVER.STEPS": 0}
 
 
 def _like(default: Any, value: Any) -> Any:
@@ -163,9 +168,11 @@ def _like(default: Any, value: Any) -> Any:
         if isinstance(value, str):  # (1, 2), [a, b], 1,2 or a
             value = yaml.safe_load(f"[{value.strip('()[] ')}]")
         items = value if isinstance(value, list | tuple) else [value]
-        if default and isinstance(default[0], float):
-            items = [_like(0.0, item) for item in items]
+        if default and isinstance(default[0], int | float):
+            items = [_like(default[0], item) for item in items]
         return type(default)(items)
+    if default is None:
+        return yaml.safe_load(value) if isinstance(value, str) else value
     kind = type(default)
     if isinstance(value, str) and kind is not str:
         value = ast.literal_eval(value.capitalize() if kind is bool else value)

@@ -18,6 +18,7 @@ def test_values_may_be_typed_as_people_type_them(tmp_path):
     typed = ["OUTPUT_DIR", "2024", "MODEL.FAST_PATH", "false", "INPUT.BANDS", "3,2,1"]
     cfg = api.get_config("igoformer", [*typed, "INPUT.FLIPS", "[horizontal]", "DATASETS.TEST", "a"])
     assert (cfg.OUTPUT_DIR, cfg.MODEL.FAST_PATH, cfg.INPUT.BANDS) == ("2024", False, (3, 2, 1))
+    assert api.get_config("qodetr", ["INPUT.VALUE_RANGE", "0,1e4"]).INPUT.VALUE_RANGE == (0, 10000)
     assert (cfg.INPUT.FLIPS, cfg.DATASETS.TEST) == (("horizontal",), ("a",))
 
 

@@ -28,14 +28,16 @@ def run(args: argparse.Namespace) -> None:
     cfg = api.get_config(args.config_file, args.opts or [])
     if args.data:
         api.use_folder(cfg, Path(args.data))
-    cfg.freeze()
     for name in "aerodet", "detectron2":
         setup_logger(cfg.OUTPUT_DIR, comm.get_rank(), name=name)
 
     if args.eval_only:
         folder = RunFolder(Path(cfg.OUTPUT_DIR))
-        predictor = api.load_weights(cfg, ModelFile.open(Path(cfg.MODEL.WEIGHTS or folder.model)))
-        reports = score_datasets(predictor, folder)
+        file = ModelFile.open(Path(cfg.MODEL.WEIGHTS or folder.model))
+        # How the model saw its rasters is in its file, and seldom in the config.
+        for key in "BANDS", "VALUE_RANGE", "RESOLUTION":
+            cfg.INPUT[key] = cfg.INPUT[key] or tuple(file.config.get(f"INPUT.{key}", ()))
+        reports = score_datasets(api.load_weights(cfg, file), folder)
     else:
         reports = Trainer(cfg, resume=args.resume, overwrite=args.overwrite).train()
     for name, report in reports.items():
@@ -59,5 +61,8 @@ if __name__ == "__main__":
     if arguments.num_gpus > max(1, torch.cuda.device_count()):
         parser.error(f"this machine has {torch.cuda.device_count()} GPUs")
     machines = arguments.num_machines, arguments.machine_rank, arguments.dist_url
-    with torchrun_group():
+    overrides = arguments.opts or []
+    with torchrun_group(
+        dict(zip(overrides[::2], overrides[1::2], strict=False)).get("MODEL.DEVICE")
+    ):
         launch(main, arguments.num_gpus, *machines, args=(arguments,))

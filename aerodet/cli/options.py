@@ -28,9 +28,9 @@ def _numbers(kind: type, example: str) -> Callable[..., tuple[Any, ...]]:
     return parse
 
 
-def scales(meaning: str) -> Callable[..., Any]:
+def scales(meaning: str, default: str | None = None) -> Callable[..., Any]:
     parse = _numbers(float, "0.5,1,1.5")
-    return click.option("--scales", default="1", callback=parse, metavar="R,...", help=meaning)
+    return click.option("--scales", default=default, callback=parse, metavar="R,...", help=meaning)
 
 
 model = click.option(

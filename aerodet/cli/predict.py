@@ -28,7 +28,9 @@ from aerodet.cli.console import progress
     "--tile", type=click.IntRange(32), help="Tile size in pixels.  [default: the model's]"
 )
 @click.option("--overlap", type=click.IntRange(0), help="Of two tiles.  [default: the model's]")
-@options.scales("Look at each scene at these scales, and merge the results.")
+@options.scales(
+    "Look at each scene at these scales, and merge the results.  [default: the model's]"
+)
 @click.option(
     "--set", "overrides", nargs=2, multiple=True, metavar="KEY VALUE", help="Change a config key."
 )
@@ -66,12 +68,12 @@ def predict(
         TEST__BATCH=batch,
         INPUT__BANDS=bands,
     )
-    with torchrun_group(), progress() as show:
+    with torchrun_group(device), progress() as show:
         predictor = api.load(model, device, [*given, *chain(*overrides)])
         outcome = api.predict(predictor, inputs, out, min_score=min_score, progress=show)
     if outcome is None:  # another process has written the output
         return
-    click.echo(f"Wrote {outcome.detections} detections to {out}")
+    click.echo(f"Wrote {outcome.detections} detections to {outcome.path}")
     if outcome.failures:
         raise click.ClickException(
             f"Images left out: {len(outcome.failures)}. After mending them, run the command again; "

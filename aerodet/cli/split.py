@@ -13,7 +13,7 @@ from aerodet.cli.console import progress
 @click.option("--out", type=options.FOLDER, required=True, help="A new or empty folder.")
 @click.option("--size", type=click.IntRange(32), default=1024, help="Patch size in pixels.")
 @click.option("--overlap", type=click.IntRange(0), default=200, help="Of two patches.")
-@options.scales("At scale R, size and overlap are divided by R. Pixels are never resampled.")
+@options.scales("At scale R, size and overlap are divided by R. Pixels are never resampled.", "1")
 @click.option("--workers", type=click.IntRange(1), help="Threads.  [default: one per core]")
 @options.bands
 @options.label_format

@@ -52,7 +52,8 @@ def build_augmentations(cfg: CfgNode) -> list[T.Augmentation]:
     steps, crop, scales = [], cfg.INPUT.CROP, tuple(cfg.INPUT.SCALE_RANGE)
     if crop.ENABLED:
         kinds = "relative_range", "relative", "absolute", "absolute_range"
-        steps.append(T.RandomCrop(choice("INPUT.CROP.TYPE", crop.TYPE, kinds), crop.SIZE))
+        in_pixels = choice("INPUT.CROP.TYPE", crop.TYPE, kinds).startswith("absolute")
+        steps.append(T.RandomCrop(crop.TYPE, [round(n) if in_pixels else n for n in crop.SIZE]))
     if len(scales) != 2 or not 0 < scales[0] <= scales[1]:
         raise AerodetError(f"INPUT.SCALE_RANGE must be two rising factors above 0, not {scales}.")
     if scales != (1, 1):

@@ -1,18 +1,24 @@
-"""Putting a model on its device, and a process in its group."""
+"""Building a model on its device, and putting a process in its group."""
 
 import ctypes
+import logging
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from detectron2 import modeling
 from detectron2.config import CfgNode
+from detectron2.structures import RotatedBoxes
+from detectron2.utils import comm
 from torch import nn
 
+from aerodet.engine.model_file import ModelFile
 from aerodet.errors import AerodetError
+
+logger = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -31,20 +37,43 @@ def build_model(cfg: CfgNode) -> nn.Module:
     for part, registry in registries.items():
         if part not in registry:
             raise AerodetError(f"'{part}' is not registered. Import the code that defines it.")
+    box_type = getattr(
+        modeling.META_ARCH_REGISTRY.get(cfg.MODEL.META_ARCHITECTURE), "box_type", None
+    )
+    if box_type and (box_type is RotatedBoxes) != cfg.MODEL.ORIENTED:
+        raise AerodetError(
+            f"{cfg.MODEL.META_ARCHITECTURE} needs MODEL.ORIENTED {not cfg.MODEL.ORIENTED}."
+        )
     if name == "cpu":
         _reuse_freed_memory()
+    elif name != "cuda":
+        if comm.get_world_size() > 1:
+            raise AerodetError("With several processes, use the device 'cuda': each takes its own.")
+        torch.cuda.set_device(name)
     return modeling.build_model(cfg)
 
 
+def model_from_file(cfg: CfgNode, file: ModelFile, classes: Sequence[str]) -> nn.Module:
+    """Build a model with a file's weights. For other `classes`, its class layers start afresh."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.WEIGHTS = str(file.path)  # so that no backbone weights are fetched
+    model = build_model(cfg)
+    if reset := file.load_into(model, new_classes=file.classes != list(classes)):
+        logger.info("The classes are new, so these start afresh: %s.", ", ".join(reset))
+    return model
+
+
 @contextmanager
-def torchrun_group() -> Iterator[None]:
+def torchrun_group(device: str | None = None) -> Iterator[None]:
     """Join the other processes if `torchrun` started this one; otherwise do nothing."""
     if not dist.is_torchelastic_launched():
         yield
         return
-    if torch.cuda.is_available():
+    on_gpu = torch.cuda.is_available() and device != "cpu"
+    if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+    dist.init_process_group("nccl" if on_gpu else "gloo")
     try:
         yield
     finally:

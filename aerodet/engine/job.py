@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from detectron2.utils import comm
 
 from aerodet.engine.journal import Journal, file_state
-from aerodet.engine.model_file import stored_config
+from aerodet.engine.model_file import stored_config, with_defaults
 from aerodet.engine.predictor import CONFIDENT, Predictor, Progress, Result, quietly
 from aerodet.engine.prefetch import ahead
 from aerodet.engine.views import View
@@ -29,10 +29,18 @@ _LEAD = 256
 
 
 class Outcome(NamedTuple):
-    """How many detections were written, and what went wrong with each image that is left out."""
+    """What was written where, and what went wrong with each image that is left out.
 
+    `path` is not the one asked for if images are left out and an earlier output is there.
+    """
+
+    path: Path
     detections: int
     failures: dict[str, str]
+
+
+class _IncompleteError(Exception):
+    """Stops the writing of an output that must not replace an earlier one."""
 
 
 def predict_files(
@@ -66,15 +74,10 @@ class _Job:
         min_score: float,
         progress: Progress,
     ) -> None:
-        self.predictor, self.out, self.min_score, self.progress = (
-            predictor,
-            out,
-            min_score,
-            progress,
-        )
+        self.predictor, self.images, self.out = predictor, images, out
+        self.min_score, self.progress = min_score, progress
         self.failures: dict[str, str] = {}
         self.places: dict[str, Georeference] = {}
-        self.images = images
 
     def lead(self) -> Outcome:
         batches = self.predictor.viewer.batches(self._plan())
@@ -89,17 +92,25 @@ class _Job:
                     "Continuing a stopped job: %d of %d steps are done.", sum(done), len(done)
                 )
             with closing(ahead(self._results(batches, done, journal), _LEAD)) as results:
-                count = write_detections(
-                    self.out,
-                    self._scenes(results),
-                    self.predictor.classes,
-                    upright=not self.predictor.cfg.MODEL.ORIENTED,
-                    places=self.places,
-                )
+                outcome = self._write(self.out, results)
             finished = not self.failures
+        except _IncompleteError:
+            views = (v for batch in batches for v in batch if v.image_id not in self.failures)
+            out = self.out.resolve()
+            beside = (
+                f"{out.name}_incomplete" if is_folder(out) else f"{out.stem}_incomplete{out.suffix}"
+            )
+            outcome = self._write(out.with_name(beside), map(journal.get, views))
         finally:
             journal.close(keep=not finished)
-        return Outcome(count, self.failures)
+        return outcome
+
+    def _write(self, path: Path, results: Iterator[Result]) -> Outcome:
+        occupied = any(path.glob("Task[12]_*")) if is_folder(path) else path.exists()
+        scenes = self._scenes(results, whole_or_nothing=occupied and path == self.out)
+        classes, upright = self.predictor.classes, not self.predictor.cfg.MODEL.ORIENTED
+        count = write_detections(path, scenes, classes, upright=upright, places=self.places)
+        return Outcome(path, count, self.failures)
 
     def help(self) -> None:
         for _ in self._shared_out([]):
@@ -110,7 +121,7 @@ class _Job:
             try:
                 if is_map(self.out):
                     with Raster(path) as raster:
-                        self.places[name] = maps.check_place(self.out, path, raster.georeference)
+                        self.places[name] = maps.check_place(self.out, raster)
                 yield from self.predictor.viewer.plan(name, path)
             except AerodetError as error:
                 self._fail(name, str(error))
@@ -138,7 +149,9 @@ class _Job:
             yield from results
         deque(fresh, 0)  # even with nothing to do, the other processes wait to hear so
 
-    def _scenes(self, results: Iterator[Result]) -> Iterator[tuple[str, Objects]]:
+    def _scenes(
+        self, results: Iterator[Result], whole_or_nothing: bool
+    ) -> Iterator[tuple[str, Objects]]:
         for name, group in groupby(results, lambda result: result.image_id):
             own = list(group)
             if error := next((result.error for result in own if result.error), ""):
@@ -146,6 +159,8 @@ class _Job:
             else:
                 yield name, self.predictor.merge(own, self.min_score)
         self._stop_if_all_failed()
+        if self.failures and whole_or_nothing:
+            raise _IncompleteError
 
     def _fail(self, name: str, error: str) -> None:
         self.failures[name] = error
@@ -163,7 +178,7 @@ class _Job:
 
     def _settings(self) -> dict[str, Any]:
         model = self.predictor.cfg.MODEL
-        return stored_config(self.predictor.cfg) | {
+        return with_defaults(stored_config(self.predictor.cfg)) | {
             "The model file": file_state(Path(model.WEIGHTS)),
             "The least score": self.min_score,
             "The precision": [model.DEVICE.partition(":")[0], model.FAST_PATH, model.PRECISION],

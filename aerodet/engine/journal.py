@@ -1,7 +1,7 @@
 """The progress of a prediction job, so that a stopped one need not begin again.
 
 It is an SQLite file whose `user_version` is the format version. `settings` holds one JSON object.
-`views` holds, by a key that names a view and its file's state, a NumPy `.npy` table with a row per
+`views` holds, by a key that names a view and its files' state, a NumPy `.npy` table with a row per
 detection: its window (4 columns), corners (8), score and class number.
 """
 
@@ -11,6 +11,7 @@ import logging
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from aerodet.engine.predictor import Result
 from aerodet.engine.views import View
 from aerodet.errors import AerodetError
 from aerodet.geometry.objects import Objects
+from aerodet.scenes.raster import Raster
 from aerodet.scenes.tiles import Window
 
 logger = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ class Journal:
 
     def __init__(self, path: Path, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
         self.path, self.classes = path, list(classes)
-        self._states: dict[Any, list[Any]] = {}
+        self._states: dict[Any, str] = {}
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._explained():
             self._file = sqlite3.connect(path, timeout=0, check_same_thread=False)
@@ -98,8 +100,10 @@ class Journal:
 
     def _key(self, view: View) -> str:
         if view.image_id not in self._states:
-            self._states[view.image_id] = file_state(Path(str(view.image)))
-        return json.dumps([view.image_id, *self._states[view.image_id], *view.window, *view.shape])
+            with Raster(str(view.image)) as raster:
+                states = json.dumps(sorted(map(file_state, raster.files)))
+            self._states[view.image_id] = sha256(states.encode()).hexdigest()
+        return json.dumps([view.image_id, self._states[view.image_id], *view.window, *view.shape])
 
     def _fetch(self, view: View) -> bytes | None:
         with self._explained():

@@ -60,6 +60,12 @@ def stored_config(cfg: CfgNode) -> dict[str, Any]:
     return json.loads(json.dumps(kept))
 
 
+def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill the keys that `stored_config` left out back in, so that two can be compared."""
+    stock = {key: value for key, value in flatten(get_cfg()) if not key.startswith(_LOCAL_KEYS)}
+    return json.loads(json.dumps(stock)) | dict(stored)
+
+
 def save_model(
     path: Path,
     model: nn.Module,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from detectron2.config import CfgNode
 
-from aerodet.engine.model_file import ModelFile, stored_config
+from aerodet.engine.model_file import ModelFile, stored_config, with_defaults
 from aerodet.errors import AerodetError
 from aerodet.files import write_text
 
@@ -48,11 +48,14 @@ class RunFolder:
         self, checkpoint: ModelFile, cfg: CfgNode, classes: Sequence[str], tiles: int
     ) -> None:
         """Refuse to continue a run under other settings or on other data."""
-        then = checkpoint.config | {
+        then = with_defaults(checkpoint.config) | {
             "the classes": checkpoint.classes,
             "the number of tiles": (checkpoint.training or {}).get("tiles"),
         }
-        now = stored_config(cfg) | {"the classes": list(classes), "the number of tiles": tiles}
+        now = with_defaults(stored_config(cfg)) | {
+            "the classes": list(classes),
+            "the number of tiles": tiles,
+        }
         changes = [
             f"{key} was {then[key]} and is now {now[key]}"
             for key in then
@@ -64,9 +67,11 @@ class RunFolder:
     def begin(self, cfg: CfgNode, *, fresh: bool) -> None:
         """Write the config. A fresh run drops an earlier one's logs, which would mix with its own.
 
-        An earlier model file stays until the new one replaces it.
+        An earlier model file is set aside, so that it cannot pass for this run's.
         """
         if fresh:
+            if self.model.exists():
+                self.model.replace(self.model.with_stem("model_previous"))
             logs = [self.metrics, *self.path.glob("events.out.tfevents.*")]
             results = [*self.path.glob("inference/*/Task1_*.txt")]
             results += self.path.glob("inference/*/score.json")

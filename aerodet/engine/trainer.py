@@ -22,7 +22,7 @@ from aerodet.data.cutting import Tile
 from aerodet.data.loader import training_batches, training_resolution, training_tiles
 from aerodet.data.mapper import TileMapper
 from aerodet.engine import solver
-from aerodet.engine.devices import build_model
+from aerodet.engine.devices import build_model, model_from_file
 from aerodet.engine.model_file import ModelFile, save_model
 from aerodet.engine.predictor import Predictor, Progress, quietly
 from aerodet.engine.run_folder import RunFolder
@@ -77,12 +77,10 @@ class Trainer(TrainerBase):
             cfg.SEED = checkpoint.config["SEED"] if checkpoint else int(comm.shared_random_seed())
         if checkpoint:
             self.folder.check_same_run(checkpoint, cfg, self.classes, len(self.tiles))
-            cfg.MODEL.WEIGHTS = str(checkpoint.path)
         cfg.freeze()
 
         torch.manual_seed(cfg.SEED)
-        self.model = build_model(cfg)
-        self._load_weights()
+        self.model = self._build_model(checkpoint)
         self.optimizer = self.build_optimizer(cfg, self.model)
         self.max_iter = cfg.SOLVER.MAX_ITER
         if checkpoint and checkpoint.training:
@@ -115,7 +113,10 @@ class Trainer(TrainerBase):
     def build_hooks(self) -> list[HookBase]:
         """Return the hooks in order. The model is saved before it is scored."""
         saving = hooks.CallbackHook(after_step=lambda _: self._save())
-        scoring = hooks.EvalHook(self.cfg.TEST.EVAL_PERIOD, self.test)
+        # Detectron2's hook would also score a run whose last step failed.
+        scoring = hooks.EvalHook(
+            self.cfg.TEST.EVAL_PERIOD, lambda: self.test() if self.iter != self.max_iter - 1 else {}
+        )
         chosen = [hooks.IterationTimer(), hooks.LRScheduler(), saving, scoring]
         if comm.is_main_process():
             writers = [
@@ -152,9 +153,12 @@ class Trainer(TrainerBase):
         values = self._accumulate(batch)
         limit = self.cfg.SOLVER.CLIP_NORM or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
-        # A fused optimiser skips its step on this flag, and the host need not wait to know.
-        self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-        self.optimizer.step()
+        if self.optimizer.defaults.get("fused"):
+            # It skips its step on this flag, and the host need not wait to know.
+            self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+            self.optimizer.step()
+        elif norm.isfinite():
+            self.optimizer.step()
 
         self._unlogged.append(torch.cat([values, norm[None]]))
         done = self.iter + 1
@@ -186,11 +190,11 @@ class Trainer(TrainerBase):
             self._loss_names = list(losses)
         return torch.stack(passes).detach().sum(0)
 
-    def _load_weights(self) -> None:
-        if self.cfg.MODEL.WEIGHTS:
-            file = ModelFile.open(Path(self.cfg.MODEL.WEIGHTS))
-            if reset := file.load_into(self.model, new_classes=file.classes != self.classes):
-                logger.info("The classes are new, so these start afresh: %s.", ", ".join(reset))
+    def _build_model(self, checkpoint: ModelFile | None) -> torch.nn.Module:
+        weights = self.cfg.MODEL.WEIGHTS
+        if file := checkpoint or (weights and ModelFile.open(Path(weights))):
+            return model_from_file(self.cfg, file, self.classes)
+        return build_model(self.cfg)
 
     def _log_losses(self) -> None:
         """Fetch the last steps' losses in one copy, and stop a run that has diverged."""
@@ -206,7 +210,7 @@ class Trainer(TrainerBase):
                 continue
             self._bad_steps += 1
             logger.warning("A step before %d was not finite and was skipped.", self.iter + 2)
-            if self._bad_steps >= min(_MAX_BAD_STEPS, self.max_iter):
+            if self._bad_steps >= min(_MAX_BAD_STEPS, self.max_iter / 2):
                 raise AerodetError(
                     f"Training diverged: {self._bad_steps} steps in a row were not finite. The "
                     f"likely cause is too high a SOLVER.BASE_LR ({self.cfg.SOLVER.BASE_LR})."

@@ -28,6 +28,8 @@ Image = str | PathLike[str] | NDArray[np.uint8]
 _NEAR_ENOUGH = 1.1
 # Beyond this the objects are not in the pixels, and the time grows with the factor's square.
 MAX_ENLARGEMENT = 8
+# Nor are they in a scene that shrinks to fewer pixels a side than this.
+_MIN_SIDE = 16
 MAX_TILES = 1_000_000
 
 
@@ -116,9 +118,9 @@ class Viewer:
         if 1 / _NEAR_ENOUGH <= factor <= _NEAR_ENOUGH:
             return 1
         facts = f"{raster.path} has pixels of {own:.3g} m, and the model learnt from {learnt:.3g} m"
-        if factor > MAX_ENLARGEMENT:
+        if factor > MAX_ENLARGEMENT or factor * max(raster.width, raster.height) < _MIN_SIDE:
             raise AerodetError(
-                f"{facts}: its objects cannot show. If the georeference is wrong, set "
+                f"{facts}: no object would show. If the georeference is wrong, set "
                 "INPUT.RESOLUTION to [] to take the pixels as they are."
             )
         if not self._said_resampling:

@@ -42,10 +42,20 @@ def check_destination(path: Path, images: Iterable[str] = (), *, on_map: bool = 
         raise AerodetError(f"{path}: is a file. Give {_CHOICES}.")
     if _format(path) == ".zip":
         submission.check_ids(path, images)
+    if is_map(path) and not on_map:
+        raise AerodetError(f"{path}: only `aerodet predict` has the rasters that a map needs.")
+    if path.is_file() and path.stat().st_size and _holds_something_else(path):
+        raise AerodetError(
+            f"{path}: holds more than detections, which would be lost. Name another."
+        )
+
+
+def _holds_something_else(path: Path) -> bool:
+    """Labels and imagery have the same suffixes as detections, and often lie beside them."""
     if is_map(path):
-        if not on_map:
-            raise AerodetError(f"{path}: only `aerodet predict` has the rasters that a map needs.")
-        maps.check_destination(path)
+        return not maps.holds_only_detections(path)
+    with path.open("rb") as file:
+        return _format(path) == ".json" and b"{" in file.read(64).partition(b"[")[0]
 
 
 def write_detections(

@@ -2,8 +2,11 @@
 
 import json
 import logging
+import re
+import sqlite3
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -29,37 +32,37 @@ Places = Mapping[str, Georeference]
 """The georeference of each image, by id."""
 
 _LAYER = "detections"
+_HEADER = '{"type": "FeatureCollection", "features": ['
 # Opening a GeoPackage takes as long as writing a thousand rows, so small images wait for others.
 _ROWS_PER_WRITE = 20_000
 
 
-def check_place(path: Path, image: Path, place: Georeference | None) -> Georeference:
-    """Return the georeference by which `image` can go on the map `path`, or say why it cannot."""
-    if place is None:
+def check_place(path: Path, raster: Raster) -> Georeference:
+    """Return the georeference by which a raster can go on the map `path`, or say why it cannot."""
+    if raster.georeference is None:
         raise AerodetError(
-            f"{image}: has no georeference, so its objects cannot go on a map. Give it one, or "
-            "write pixel coordinates: --out with a folder or a .json file."
+            f"{raster.path}: has no georeference, so its objects cannot go on a map. Give it one, "
+            "or write pixel coordinates: --out with a folder or a .json file."
         )
-    if path.suffix.lower() == ".geojson" and place.resolution(0, 0) is None:
+    if path.suffix.lower() == ".geojson" and raster.resolution is None:
         raise AerodetError(
-            f"{image}: its coordinate system has no longitude and latitude. Write a .gpkg file."
+            f"{raster.path}: its centre has no longitude and latitude. Write a .gpkg file."
         )
-    return place
+    return raster.georeference
 
 
-def check_destination(path: Path) -> None:
-    """Refuse to replace a GeoPackage that holds anything but detections."""
-    if path.suffix.lower() == ".gpkg" and path.is_file():
-        import pyogrio
-
-        try:
-            others = [name for name, _ in pyogrio.list_layers(path) if not name.startswith(_LAYER)]
-        except pyogrio.errors.DataSourceError:
-            others = ["something that is not a vector layer"]
-        if others:
-            raise AerodetError(
-                f"{path}: holds {others[0]}, which would be lost. Name another file."
-            )
+def holds_only_detections(path: Path) -> bool:
+    """Whether an existing map is one that `write_map` wrote, and so may be replaced."""
+    if path.suffix.lower() == ".geojson":
+        with path.open("rb") as file:
+            header, first = file.readline(100), file.readline(10_000)
+        return header.strip() == _HEADER.encode() and (b'"length_m"' in first or first == b"]}\n")
+    try:
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as file:
+            tables = file.execute("SELECT table_name FROM gpkg_contents").fetchall()
+    except sqlite3.Error:
+        return False
+    return all(re.fullmatch(rf"{_LAYER}(_\d+)?", name) for (name,) in tables)
 
 
 def write_map(
@@ -136,7 +139,7 @@ def _write_geojson(
 ) -> int:
     count = 0
     with path.open("w", encoding="utf-8") as file:
-        file.write('{"type": "FeatureCollection", "features": [')
+        file.write(_HEADER)
         for image, found in detections:
             points = places[image].to_lonlat(found.corners)
             # A view from space has corners that miss the Earth.
@@ -189,7 +192,7 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
     for image, part in by_image(ids.tolist(), Objects.from_corners(corners, names, scores)).items():
         if image in images:
             with Raster(images[image]) as raster:
-                place = check_place(path, images[image], raster.georeference)
+                place = check_place(path, raster)
             points = np.column_stack(
                 rasterio.warp.transform(crs, place.crs, *part.corners.reshape(-1, 2).T)
             )

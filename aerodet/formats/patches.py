@@ -105,8 +105,8 @@ def _read_if_ours(path: Path) -> PatchSet | None:
         patches = {}
         for name, entry in content["patches"].items():
             x, y = entry["offset"]
-            if entry["scene"] not in labels or not isfinite(x + y):
-                raise ValueError(f"'{name}' has an unknown scene or a bad offset")
+            if entry["scene"] not in labels or not isfinite(x + y + entry["scale"]):
+                raise ValueError(f"'{name}' has an unknown scene or a bad offset or scale")
             patches[name] = Patch(entry["scene"], x, y, scale=entry["scale"])
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise AerodetError(f"{path}: the manifest is damaged: {error!r}.") from None

@@ -1,7 +1,9 @@
 """What every label reader returns, and the checks that they all share."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -14,7 +16,9 @@ from aerodet.formats import problems
 from aerodet.formats.class_names import known_name
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, untangle
-from aerodet.scenes.raster import is_image
+from aerodet.scenes.raster import Raster, is_image
+
+logger = logging.getLogger(__name__)
 
 _MIN_AREA = 1e-6
 
@@ -111,6 +115,14 @@ def collect_images(inputs: Sequence[Path]) -> dict[str, Path]:
         if not images:
             raise AerodetError(f"{path}: no images found.")
         found |= {Path(os.path.normpath(file.absolute())): name for name, file in images.items()}
+    for mosaic in [path for path in found if path.suffix.lower() == ".vrt"]:
+        with suppress(AerodetError), Raster(mosaic) as raster:  # a broken one is reported when used
+            sources = {Path(os.path.normpath(file)) for file in raster.files} - {mosaic}
+            if twice := sources & found.keys():
+                logger.info(
+                    "%s covers %d of the other images, so they are passed over.", mosaic, len(twice)
+                )
+                found = {path: name for path, name in found.items() if path not in twice}
     if len(set(found.values())) == len(found):
         return {name: file for file, name in found.items()}
     return by_id(found, Path(os.path.commonpath(list(found))))

@@ -74,11 +74,6 @@ def write_detections(
     return count
 
 
-def read_detections(folder: Path) -> dict[str, Objects]:
-    """Read a folder of Task 1 or Task 2 files, by image id."""
-    return read_files(folder.glob("*"), folder).images
-
-
 def read_files(paths: Iterable[Path], source: Path) -> Detections:
     """Read those of `paths`, the contents of `source`, that are named like results."""
     tasks: dict[bool, dict[str, Path]] = {False: {}, True: {}}

@@ -87,7 +87,9 @@ class SetLoss:
             predictions.boxes[place], targets.boxes[matches.objects], weight, prefix
         )
         wanted = torch.zeros_like(predictions.logits)
-        wanted[*place, targets.classes[matches.objects]] = overlap if self.iou_aware else 1
+        wanted[*place, targets.classes[matches.objects]] = (
+            overlap if self.iou_aware else torch.ones_like(overlap)
+        )
         return {
             f"{prefix}_cls": weight * self.class_losses(predictions.logits, wanted).sum()
         } | losses

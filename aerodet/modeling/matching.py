@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import torch
@@ -14,15 +13,18 @@ from aerodet.modeling.structures import Matches
 logger = logging.getLogger(__name__)
 
 _WORST = 1e8
+_warned: set[int] = set()
 
 
-@cache
 def _warn_crowded(objects: int, queries: int) -> None:
-    logger.warning(
-        "A tile has %d objects but the model has %d queries, so only %d of them are matched at a "
-        "time. Raise MODEL.NUM_QUERIES or lower TILES.SIZE if many tiles are so full.",
-        *(objects, queries, queries),
-    )
+    if queries not in _warned:
+        _warned.add(queries)
+        logger.warning(
+            "A tile has %d objects but the model has %d queries, so only that many are matched at "
+            "a time. If many tiles are so full, lower TILES.SIZE, or raise MODEL.NUM_QUERIES and "
+            "TEST.DETECTIONS_PER_IMAGE.",
+            *(objects, queries),
+        )
 
 
 def match(costs: Tensor, counts: Sequence[int]) -> Matches:

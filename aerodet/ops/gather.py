@@ -3,6 +3,8 @@
 Shapes: the table is (R, C); `index` and `weight` are (P, K); the result is (P, C).
 """
 
+import os
+import shutil
 import warnings
 from functools import cache, reduce
 from importlib import import_module
@@ -77,7 +79,9 @@ class Gather(torch.autograd.Function):
 @cache
 def _kernels(device: torch.device) -> Any:
     suitable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-    if suitable and find_spec("triton"):
+    # Triton builds its launcher with the host's C compiler, which slim containers lack.
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if suitable and compiler and find_spec("triton"):
         return import_module("aerodet.ops.gather_triton")
     return TorchKernels
 

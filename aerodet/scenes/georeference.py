@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import pyproj
 from rasterio import Affine
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
+from rasterio.io import DatasetReader
 from rasterio.transform import GCPTransformer
 
+from aerodet.files import read_text
 from aerodet.geometry.boxes import Floats
 
 _EARTH = pyproj.Geod(ellps="WGS84")
@@ -68,6 +71,18 @@ class Georeference:
         length, breadth, _ = self.measure(pixel)
         size = float(np.sqrt(length * breadth)[0])
         return size if 0 < size < np.inf else None
+
+
+def read_georeference(file: DatasetReader) -> Georeference | None:
+    """Return an open raster's georeference, if it has one that can be used."""
+    if not (file.transform.is_identity or file.transform.is_degenerate):
+        # GDAL reads a world file beside an image, but not the .prj that comes with it.
+        projection = Path(file.name).with_suffix(".prj")
+        if file.crs or projection.is_file():
+            return Georeference(file.crs or CRS.from_wkt(read_text(projection)), file.transform)
+    points, crs = file.gcps
+    spread = np.linalg.matrix_rank([(p.col, p.row, 1) for p in points]) if points else 0
+    return Georeference(crs, points) if crs and spread == 3 else None
 
 
 def _joined(columns: Any, like: Floats) -> Floats:

@@ -31,8 +31,13 @@ _MARGIN, _MARGIN_SHARE = 3, 0.005
 _SAME_IOU = 0.3
 # ...or if one is a piece and this much of it lies in the other.
 _SAME_PART = 0.6
-# A piece and a whole of different classes must overlap more: a ship is not a piece of its harbour.
-_SAME_OUTLINE = 0.5
+# Boxes of different classes must overlap more, since a ship is not a piece of its harbour: so much
+# if one is a piece, and so much if both are whole.
+_SAME_OUTLINE, _TWINS = 0.5, 0.7
+# A box cannot be the whole of a piece that is this many times as large.
+_OUTGROWN = 1.5
+# Pairs per pass, which bounds the memory that a huge scene takes.
+_CHUNK = 20_000
 # A box with less than this share of its object's best score has no say in the object's outline.
 CREDIBLE = 0.5
 
@@ -65,20 +70,24 @@ def merge_tiles(
 
 
 def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: bool) -> Objects:
-    cut = _at_seam(found.corners, windows, tile_of)
+    cut, size = _at_seam(found.corners, windows, tile_of), areas(found.corners)
     corners, scores = found.corners.copy(), found.scores.copy()
     kept = np.ones(len(found), bool)
     pairs = _same_objects(found, windows, tile_of, cut)
     # Every piece gives way to a whole that another tile sees, whatever class the piece suggested.
     piece, other = np.concatenate([pairs, pairs[:, ::-1]]).T
-    kept[piece[cut[piece] & ~cut[other] & (scores[other] >= CREDIBLE * scores[piece])]] = False
+    fits = (size[piece] <= _OUTGROWN * size[other]) & (scores[other] >= CREDIBLE * scores[piece])
+    kept[piece[cut[piece] & ~cut[other] & fits]] = False
 
-    alike = found.classes[pairs[:, 0]] == found.classes[pairs[:, 1]]
-    for members in _gather(pairs[alike], tile_of):
+    first, second = pairs.T
+    joinable = (found.classes[first] == found.classes[second]) | ~(cut[first] | cut[second])
+    for members in _gather(pairs[joinable], tile_of):
         best = scores[members].max()
         credible = members[scores[members] >= CREDIBLE * best]
-        whole = credible[~cut[credible]]
-        keeper = whole[scores[whole].argmax()] if len(whole) else credible[0]
+        largest_piece = size[credible[cut[credible]]].max(initial=0)
+        whole = credible[~cut[credible] & (_OUTGROWN * size[credible] >= largest_piece)]
+        choices = whole if len(whole) else credible
+        keeper = choices[scores[choices].argmax()]
         if not len(whole):
             corners[keeper] = _enclose(corners[credible], upright)
         kept[members] = (members == keeper) & kept[credible].any()
@@ -98,10 +107,27 @@ def _same_objects(
     found: Objects, windows: Floats, tile_of: Indices, cut: NDArray[np.bool_]
 ) -> Indices:
     """Return the (P, 2) pairs of boxes from two tiles that show one object, surest first."""
-    i, j = touching_pairs(found.corners, found.corners)
-    i, j = i[tile_of[i] < tile_of[j]], j[tile_of[i] < tile_of[j]]
-    alike = found.classes[i] == found.classes[j]
-    i, j, alike = (column[alike | (cut[i] != cut[j])] for column in (i, j, alike))
+    outlines, near = envelopes_to_corners(windows), []
+    for rows in _chunks(np.arange(len(found))):
+        box, window = touching_pairs(found.corners[rows], outlines)
+        near.append(rows[np.unique(box[window != tile_of[rows[box]]])])
+    rows = np.concatenate(near)
+    pairs = rows[np.column_stack(touching_pairs(found.corners[rows], found.corners[rows]))]
+    pairs = pairs[tile_of[pairs[:, 0]] < tile_of[pairs[:, 1]]]
+    sureness = np.concatenate([_sureness(found, windows, tile_of, cut, p) for p in _chunks(pairs)])
+    same = np.flatnonzero(sureness >= 0)
+    return pairs[same[np.argsort(-sureness[same], kind="stable")]]
+
+
+def _chunks(rows: Indices) -> list[Indices]:
+    return np.array_split(rows, len(rows) // _CHUNK + 1)
+
+
+def _sureness(
+    found: Objects, windows: Floats, tile_of: Indices, cut: NDArray[np.bool_], pairs: Indices
+) -> Floats:
+    """Say how surely each pair shows one object, judged where both tiles see; -1 if it does not."""
+    i, j = pairs.T
     first, second = windows[tile_of[i]], windows[tile_of[j]]
     both_see = np.hstack([np.maximum(first, second)[:, :2], np.minimum(first, second)[:, 2:]])
     (a, a_shown), (b, b_shown) = clip(found.corners[i], both_see), clip(found.corners[j], both_see)
@@ -110,10 +136,12 @@ def _same_objects(
     a_area, b_area = np.maximum(areas(a), 1e-300), np.maximum(areas(b), 1e-300)
     overlap = shared / (a_area + b_area - shared)
     part = np.maximum(cut[i] * shared / a_area, cut[j] * shared / b_area)
-    sureness = overlap * np.minimum(found.scores[i], found.scores[j])
-    close = (overlap > _SAME_IOU) | (part > _SAME_PART)
-    same = np.flatnonzero(np.where(alike, close, overlap > _SAME_OUTLINE))
-    return np.column_stack([i, j])[same[np.argsort(-sureness[same], kind="stable")]]
+    same = np.where(
+        found.classes[i] == found.classes[j],
+        (overlap > _SAME_IOU) | (part > _SAME_PART),
+        overlap > np.where(cut[i] | cut[j], _SAME_OUTLINE, _TWINS),
+    )
+    return np.where(same, overlap * np.minimum(found.scores[i], found.scores[j]), -1)
 
 
 def _gather(pairs: Indices, tile_of: Indices) -> list[Indices]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Self
@@ -13,11 +13,13 @@ import rasterio
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
 from aerodet.errors import AerodetError
-from aerodet.scenes.georeference import Georeference
+from aerodet.scenes.georeference import Georeference, read_georeference
 from aerodet.scenes.tiles import Window
 
 Pixels = NDArray[np.uint8]
@@ -41,6 +43,8 @@ _GDAL_SETTINGS = {
     # This shortcut returns stale memory, and no error, for a file that was cut short.
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",
 }
+# GDAL finds the EXIF of a JPEG, but not of these.
+_EXIF_READERS = {"PNG": PngImageFile, "WEBP": WebPImageFile}
 _MIN_CACHE, _MAX_CACHE = 32 << 20, 2 << 30
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
@@ -85,14 +89,17 @@ class Raster:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
+    @property
+    def files(self) -> list[Path]:
+        """The file with its sidecars and, for a VRT, its sources."""
+        with self._reading():
+            return [path for name in self._file.files if (path := Path(name)).is_file()]
+
     @cached_property
     def georeference(self) -> Georeference | None:
         """Where the pixels lie, by the file's transform or else by its control points."""
         with self._reading():
-            file, (points, their_crs) = self._file, self._file.gcps
-            if file.crs and not (file.transform.is_identity or file.transform.is_degenerate):
-                return Georeference(file.crs, file.transform)
-        return Georeference(their_crs, points) if their_crs and len(points) >= 3 else None
+            return read_georeference(self._file)
 
     @property
     def resolution(self) -> float | None:
@@ -105,16 +112,21 @@ class Raster:
         Pixels without data are black.
         """
         window = window or Window(0, 0, self.width, self.height)
+        shape = max(1, round(window.height / shrink)), max(1, round(window.width / shrink))
         paletted = self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette
-        values, valid = self._read_values(window, shrink, smooth=not paletted)
+        values, valid = self._read_values(window, shape, smooth=not paletted)
+        if shrink != 1 and values.dtype.kind == "f" and not np.isfinite(values).all():
+            # Smoothing spreads each NaN over all the pixels that it is averaged into.
+            nearest, valid = self._read_values(window, shape)
+            values = np.where(np.isfinite(values), values, nearest)
         if paletted:
             values = self._palette[values[..., 0]]
         elif self._value_range:
             low, high = self._value_range
-            scaled = (values.astype(np.float32) - low) * (255 / (high - low))
-            values = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
+            scaled = (values.astype(np.float32).clip(low, high) - low) * (255 / (high - low))
+            values = np.nan_to_num(scaled).round().astype(np.uint8)
         if valid is not None:
-            values = values * valid[..., None]
+            values = values * valid.any(2, keepdims=True)
         return np.ascontiguousarray(values.repeat(3, 2) if values.shape[2] == 1 else values)
 
     @contextmanager
@@ -122,16 +134,16 @@ class Raster:
         with rasterio.Env(**_GDAL_SETTINGS, **settings):
             try:
                 yield
-            except (RasterioError, SyntaxError) as error:
+            except (RasterioError, CPLE_BaseError, ValueError) as error:
                 cause = error.__cause__ or error
                 raise AerodetError(f"{self.path}: cannot be read as an image: {cause}") from None
 
     def _exif_orientation(self) -> str:
         """As in a GIS, a TIFF or a georeferenced image stays as it is stored."""
         orientation = self._file.tags().get("EXIF_Orientation", "1").strip()
-        if self._file.driver == "PNG":  # GDAL does not read a PNG's EXIF
+        if reader := _EXIF_READERS.get(self._file.driver):
             exif = Image.Exif()
-            with PngImageFile(self.path) as header:
+            with suppress(ValueError, SyntaxError, OSError), reader(self.path) as header:
                 exif.load(header.info.get("exif", b""))
             orientation = str(exif.get(ExifTags.Base.Orientation, 1))
         return "1" if orientation != "1" and self.georeference else orientation
@@ -154,14 +166,14 @@ class Raster:
         return bands
 
     def _read_values(
-        self, window: Window, shrink: float, smooth: bool = False
+        self, window: Window, size: tuple[int, int], smooth: bool = False
     ) -> tuple[NDArray, NDArray | None]:
-        """Return the upright values, and which pixels hold data (None if all of them do)."""
+        """Return the upright values at a height and width, and which are data (None if all)."""
         x0, y0, x1, y1 = window
         columns = (self.width - x1, self.width - x0) if self._mirror_x else (x0, x1)
         rows = (self.height - y1, self.height - y0) if self._mirror_y else (y0, y1)
         stored = (columns, rows) if self._transposed else (rows, columns)
-        shape = (len(self._bands), *(max(1, round((b - a) / shrink)) for a, b in stored))
+        shape = (len(self._bands), *size[:: -1 if self._transposed else 1])
 
         def upright(planes: NDArray) -> NDArray:
             image = planes.transpose((2, 1, 0) if self._transposed else (1, 2, 0))
@@ -174,9 +186,9 @@ class Raster:
             values = upright(planes)
             if MaskFlags.all_valid not in self._file.mask_flag_enums[self._bands[0] - 1]:
                 masks = self._file.read_masks(self._bands, window=stored, out_shape=shape)
-                valid = upright(masks).any(2)
+                valid = upright(masks) > 0
         if values.dtype.kind == "f":
-            valid = np.isfinite(values).all(2) & (True if valid is None else valid)
+            valid = np.isfinite(values).all(2, keepdims=True) & (True if valid is None else valid)
         return values, valid
 
     def _cache_size(self, rows: int) -> int:
@@ -185,7 +197,9 @@ class Raster:
         A file in strips needs a whole row of windows kept, or each would decode the strips again.
         """
         file = self._file
-        striped = file.block_shapes[0][1] == file.width
+        # A VRT hides how its sources are stored. A row of upright windows runs down a turned file.
+        striped = file.block_shapes[0][1] == file.width or file.driver == "VRT"
+        rows = file.height if self._transposed else rows
         row = file.width * (file.count * np.dtype(file.dtypes[0]).itemsize + 1)
         return max(_MIN_CACHE, min(striped * rows * row, _MAX_CACHE))
 
@@ -204,9 +218,9 @@ class Raster:
 
     def sample(self) -> NDArray:
         """Return up to a million of the scene's values that hold data, evenly spread."""
-        shrink = max(1, max(self.width, self.height) / 1024)
-        values, valid = self._read_values(Window(0, 0, self.width, self.height), shrink)
-        return values if valid is None else values[valid]
+        size = min(self.height, 1024), min(self.width, 1024)
+        values, valid = self._read_values(Window(0, 0, self.width, self.height), size)
+        return values if valid is None else values[valid.all(2)]
 
 
 @lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import aerodet
-from aerodet.formats import task1
+from aerodet.formats.detections import read_detections
 from tests.models import tiny_settings
 
 QUICK = tiny_settings(TILES__SIZE=96, TILES__OVERLAP=32, TEST__MIN_SCORE=0)
@@ -53,7 +53,7 @@ def test_evaluate_repeats_the_score_of_training(run, aerodet_command, scenes, tm
 def test_predict_writes_what_the_python_api_returns(run, aerodet_command, scenes, tmp_path):
     images = scenes / "val" / "images"
     aerodet_command("predict", run, images, "--out", tmp_path / "found")
-    written = task1.read_detections(tmp_path / "found")
+    written = read_detections(tmp_path / "found").images
     expected = aerodet.load(run).predict(images / "scene001.tif", min_score=0)
     assert sorted(written) == ["scene000", "scene001"]
     np.testing.assert_allclose(

@@ -10,6 +10,7 @@ import numpy as np
 import pyogrio.raw
 import pytest
 import rasterio
+import rasterio.shutil
 import rasterio.transform
 import rasterio.warp
 import shapely
@@ -112,7 +113,8 @@ def test_pixels_are_never_passed_off_as_a_map(tmp_path, out):
 @pytest.mark.parametrize("out", ["found.gpkg", "found.geojson", "found.json", "found"])
 def test_every_output_reads_back_with_its_class_as_text(tmp_path, out):
     scene, name = write_scene(tmp_path / "a.v1.tif"), '<b>&"x'
-    api.predict(stand_in(Blobs(), [name]), [scene], tmp_path / out)
+    for _ in "first", "over the first":
+        api.predict(stand_in(Blobs(), [name]), [scene], tmp_path / out)
     found = read_detections(tmp_path / out, images={"a.v1": scene}).images["a.v1"]
     assert found.classes.tolist() == [name]
     assert_same_boxes(found.corners, [BOX], 1e-5)
@@ -126,11 +128,14 @@ def test_each_coordinate_system_gets_its_own_layer(tmp_path):
     assert systems == ["EPSG:32633", "EPSG:32634"]
 
 
-def test_a_geopackage_with_other_layers_is_not_replaced(tmp_path):
-    point = shapely.to_wkb([shapely.Point(0, 0)])
-    pyogrio.raw.write(tmp_path / "mine.gpkg", point, [], [], geometry_type="Point", crs="EPSG:4326")
-    with pytest.raises(AerodetError, match="holds mine, which would be lost"):
-        mapped(tmp_path, "mine.gpkg")
+@pytest.mark.parametrize("name", ["detections_reviewed.gpkg", "labels.geojson", "labels.json"])
+def test_a_file_with_anything_else_is_not_replaced(tmp_path, name):
+    point, driver = shapely.to_wkb([shapely.Point(0, 0)]), "GPKG" if "gpkg" in name else "GeoJSON"
+    pyogrio.raw.write(
+        tmp_path / name, point, [], [], geometry_type="Point", crs="EPSG:4326", driver=driver
+    )
+    with pytest.raises(AerodetError, match="would be lost"):
+        mapped(tmp_path, name)
 
 
 @pytest.mark.parametrize("out", ["found.gpkg", "found.geojson"])
@@ -163,6 +168,8 @@ def test_a_scene_is_resampled_to_what_the_model_has_learnt(tmp_path, learnt, see
 
 
 def test_a_scene_far_too_coarse_for_the_model_is_refused(tmp_path):
+    with pytest.raises(AerodetError, match="no object would show"):
+        stand_in(Blobs(), INPUT__RESOLUTION=[500]).predict(write_scene(tmp_path / "a.tif"))
     with pytest.raises(AerodetError, match=r"pixels of 0\.5 m, and the model learnt from 0\.01 m"):
         stand_in(Blobs(), INPUT__RESOLUTION=[0.01]).predict(write_scene(tmp_path / "a.tif"))
 
@@ -214,6 +221,32 @@ def test_bad_scenes_lose_nothing_and_are_made_up_for_later(tmp_path):
     (tmp_path / "in/d.tif").unlink()
     api.predict(stand_in(model := Blobs(), TEST__BATCH=1), [tmp_path / "in"], out)
     assert (read_with_gdal(out)[1]["image"].tolist(), len(model.seen)) == (["a", "b", "c"], 3)
+
+
+@pytest.mark.parametrize(
+    ("out", "beside"), [("found.gpkg", "found_incomplete.gpkg"), ("v1.5", "v1.5_incomplete")]
+)
+def test_an_incomplete_output_does_not_replace_an_earlier_one(tmp_path, out, beside):
+    images = {name: write_scene(tmp_path / f"{name}.tif", size=(600, 200)) for name in "ab"}
+    api.predict(stand_in(Blobs()), images.values(), tmp_path / out)
+    images["b"].write_bytes(images["b"].read_bytes()[:80_000])
+    assert api.predict(stand_in(Blobs()), images.values(), tmp_path / out).path.name == beside
+    found = [list(read_detections(tmp_path / name, images=images).images) for name in (out, beside)]
+    assert found == [["a", "b"], ["a"]]
+
+
+def test_a_mosaic_beside_its_source_gives_each_object_once(tmp_path):
+    rasterio.shutil.copy(write_scene(tmp_path / "in/a.tif"), tmp_path / "in/all.vrt", driver="VRT")
+    api.predict(stand_in(Blobs()), [tmp_path / "in"], tmp_path / "found.gpkg")
+    assert read_with_gdal(tmp_path / "found.gpkg")[1]["image"].tolist() == ["all"]
+
+
+def test_a_world_file_with_its_projection_is_a_georeference(tmp_path):
+    Image.open(write_scene(tmp_path / "a.tif")).save(tmp_path / "b.png")
+    (tmp_path / "b.pgw").write_text("0.5\n0\n0\n-0.5\n500000.25\n3999999.75\n")
+    (tmp_path / "b.prj").write_text(rasterio.CRS.from_epsg(32633).to_wkt(version="WKT1_ESRI"))
+    api.predict(stand_in(Blobs()), [tmp_path / "b.png"], tmp_path / "found.gpkg")
+    assert read_with_gdal(tmp_path / "found.gpkg")[0][0].centroid.coords[0] == (500050, 3999975)
 
 
 @pytest.fixture

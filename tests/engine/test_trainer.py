@@ -59,12 +59,29 @@ def test_a_resumed_run_ends_exactly_as_an_unbroken_one(config, tmp_path, name):
         Trainer(config(name, **plan))
     with pytest.raises(AerodetError, match=r"BASE_LR was 0\.0001 and is now 0\.5"):
         Trainer(config(name, **plan | {"SOLVER__BASE_LR": 0.5}), resume=True)
+    with pytest.raises(AerodetError, match=r"GAMMA was 0\.1 and is now 0\.5"):
+        Trainer(config(name, **plan, SOLVER__GAMMA=0.5), resume=True)
     resumed = Trainer(config(name, **plan), resume=True)
     resumed.train()
     rates = {step: rate for rate, step in resumed.storage.history("lr").values()}
     assert rates == pytest.approx({5: 1e-4, 6: 1e-4, 7: 1e-5, 8: 1e-5, 9: 1e-5})
     torch.testing.assert_close(
         weights(tmp_path / "run"), weights(tmp_path / "whole"), atol=0, rtol=0
+    )
+
+
+def test_a_runs_own_config_repeats_it(config, tmp_path):
+    crop = {
+        "INPUT__CROP__ENABLED": True,
+        "INPUT__CROP__TYPE": "absolute",
+        "INPUT__CROP__SIZE": "64,64",
+    }
+    Trainer(config(**crop)).train()
+    Trainer(
+        api.get_config(tmp_path / "run/config.yaml", ["OUTPUT_DIR", str(tmp_path / "again")])
+    ).train()
+    torch.testing.assert_close(
+        weights(tmp_path / "again"), weights(tmp_path / "run"), atol=0, rtol=0
     )
 
 
@@ -78,8 +95,15 @@ def test_a_finished_run_is_replaced_only_when_asked(config, tmp_path):
     assert max(json.loads(line)["iteration"] for line in logged) == 1
 
 
-def test_a_loss_that_is_not_finite_changes_and_saves_nothing(config, tmp_path):
-    trainer = Trainer(config(SOLVER__MAX_ITER=40))
+class WithSGD(Trainer):
+    @classmethod
+    def build_optimizer(cls, cfg, model):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+
+@pytest.mark.parametrize("kind", [Trainer, WithSGD])
+def test_a_loss_that_is_not_finite_changes_and_saves_nothing(config, tmp_path, kind):
+    trainer = kind(config(SOLVER__MAX_ITER=8))
     trainer.model.register_forward_hook(
         lambda *call: {k: v * torch.nan for k, v in call[2].items()}
     )

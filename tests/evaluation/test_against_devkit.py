@@ -9,14 +9,14 @@ from pytest import approx
 from aerodet.data.layouts import read_labels
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.scoring import score
-from aerodet.formats import task1
+from aerodet.formats.detections import read_detections
 
 
 @pytest.fixture(scope="module")
 def dota(real_data):
     folder = real_data / "dota"
     expected = json.loads((folder / "detections/expected.json").read_text())
-    found = task1.read_detections(folder / "detections/scenes")
+    found = read_detections(folder / "detections/scenes").images
     return read_labels(folder / "val_labels"), found, expected
 
 

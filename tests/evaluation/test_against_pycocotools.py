@@ -9,7 +9,7 @@ from pycocotools.cocoeval import COCOeval
 from pytest import approx
 
 from aerodet.data.layouts import read_labels
-from aerodet.formats import task1
+from aerodet.formats.detections import read_detections
 from aerodet.geometry import areas, envelopes
 
 RULES = {
@@ -91,7 +91,7 @@ def test_piles_with_ties_crowds_and_mask_areas(compare, protocol):
 
 def test_real_detections(compare, real_data):
     labels = read_labels(real_data / "dota/val_labels")
-    found = task1.read_detections(real_data / "dota/detections/scenes")
+    found = read_detections(real_data / "dota/detections/scenes").images
     images = {name: n for n, name in enumerate(list(labels)[::12], 1)}
     classes = sorted({name for part in labels.values() for name in part.classes.tolist()})
     categories = {name: n for n, name in enumerate(classes, 1)}

@@ -45,6 +45,21 @@ def test_every_window_of_a_scene_has_the_same_scaling(geotiff):
     np.testing.assert_array_equal(read(path, Window(2, 3, 9, 5)), whole[3:5, 2:9])
 
 
+def test_nodata_in_one_band_or_most_rows_does_not_spoil_the_scaling(geotiff):
+    pixels = np.full((40, 6000, 3), -9999)
+    pixels[:2] = np.linspace(500, 1500, 6000)[:, None]
+    pixels[:, :300, 0] = -9999
+    top = read(geotiff(pixels, "int16", nodata=-9999))[0, 300:, 1]
+    assert (top[0], top[-1]) == (0, 255)
+    assert top[2850] == pytest.approx(128, abs=2)
+
+
+def test_resampling_does_not_spread_nan(geotiff):
+    pixels = np.where(np.random.default_rng(0).random((200, 200, 1)) < 0.02, np.nan, 1)
+    shrunk = read(geotiff(pixels, "float32"), None, 4, value_range=(0, 1))
+    assert (shrunk == 255).mean() > 0.96
+
+
 def test_a_fourth_band_masks_only_if_it_is_alpha(geotiff):
     pixels = np.full((8, 8, 4), (10, 20, 30, 0))
     assert not read(geotiff(pixels, colours=["red", "green", "blue", "alpha"])).any()
@@ -68,13 +83,13 @@ def test_one_band_at_nodata_does_not_hide_a_pixel(geotiff):
     assert read(path).tolist() == [[[0, 0, 0], [9, 80, 120]]]
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png"])
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_orientation_agrees_with_pillow(tmp_path, orientation, suffix):
     blocks = np.random.default_rng(0).integers(256, size=(2, 4), dtype=np.uint8)
     exif, path = Image.Exif(), tmp_path / f"photo.{suffix}"
     exif[0x0112] = orientation
-    Image.fromarray(blocks.repeat(8, 0).repeat(8, 1)).save(path, exif=exif)
+    Image.fromarray(blocks.repeat(8, 0).repeat(8, 1)).save(path, exif=exif, lossless=True)
     with Image.open(path) as image:
         expected = np.array(ImageOps.exif_transpose(image).convert("RGB"))
     np.testing.assert_allclose(read(path), expected, atol=1)

@@ -55,6 +55,22 @@ def test_a_piece_that_was_taken_for_another_class_gives_way_too():
     assert_same_boxes(merged.corners[::2], [(1020, 500, 80, 20, 0), pieces[2]])
 
 
+@pytest.mark.parametrize("small", ["ship", "harbor"])
+def test_a_long_object_does_not_give_way_to_a_small_one_in_the_overlap(small):
+    left = Objects.from_boxes([(812, 500, 424, 60, 0)], "harbor", 0.95)
+    inside = [(213, 500, 426, 60, 0), (100, 500, 160, 45, 0)][small == "harbor" :]
+    right = Objects.from_boxes(inside, ["harbor", small][-len(inside) :], 0.6)
+    merged = merge_tiles([(LEFT, left), (RIGHT, right)])
+    joined = [(925, 500, 650, 60, 0), (924, 500, 160, 45, 0)]
+    assert_same_boxes(merged.corners, joined if small == "ship" else [(812, 500, 424, 60, 0)])
+
+
+def test_tiles_that_disagree_on_the_class_still_give_one_box():
+    car = Objects.from_boxes([(900, 500, 40, 20, 30)], "car", 0.7)
+    truck = Objects.from_boxes([(76, 500, 41, 20, 30)], "truck", 0.8)
+    assert merge_tiles([(LEFT, car), (RIGHT, truck)]).classes.tolist() == ["truck"]
+
+
 def test_a_faint_box_does_not_replace_a_confident_one():
     merged = two_tiles([(1002, 500, 44, 20, 0)], [(196, 503, 90, 26, 0)], 0.95, 0.02)
     assert_same_boxes(merged.corners, [(1002, 500, 44, 20, 0)])

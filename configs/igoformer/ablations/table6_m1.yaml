@@ -1,6 +1,3 @@
 # Table VI: M = 1.
-_BASE_: full.yaml
+_BASE_: table4_iga_mbm.yaml
 VERSION: 2
-MODEL:
-  IGOFORMER:
-    NUM_GROUPS: 1

@@ -1,7 +1,3 @@
 # Table VII: without smoothing.
-_BASE_: full.yaml
+_BASE_: table4_iga_mg.yaml
 VERSION: 2
-MODEL:
-  IGOFORMER:
-    MATCHING:
-      SMOOTHING: none
