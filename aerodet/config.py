@@ -94,6 +94,9 @@ def add_aerodet_config(cfg: CfgNode) -> None:
 
     # False lets a query give one detection per class, as in the papers.
     cfg.TEST.BEST_CLASS_ONLY = True
+    # Of two boxes of a tile and a class that overlap more than this, the fainter is a duplicate.
+    # Real neighbours do not overlap so much. 1 keeps all, as the papers do.
+    cfg.TEST.DUPLICATE_IOU = 0.7
     # Per tile.
     cfg.TEST.DETECTIONS_PER_IMAGE = 500
     cfg.TEST.MIN_SCORE = 0.01

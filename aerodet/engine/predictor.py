@@ -16,6 +16,7 @@ from aerodet.engine.prefetch import ahead
 from aerodet.engine.views import Image, View, Viewer
 from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import Floats, envelopes
+from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
 from aerodet.scenes.merge import CREDIBLE, STRATEGIES, merge_tiles
@@ -117,8 +118,7 @@ class Predictor:
         for n, output in zip(shown, outputs, strict=True):
             tile, found = tiles[n], predicted_objects(output["instances"], self.classes)
             window, confident = tile["window"], found[found.scores > CONFIDENT]
-            found = found[found.scores >= floor]
-            found = found[visible_fractions(found.corners, (0, 0, window.width, window.height)) > 0]
+            found = self._worth_keeping(found[found.scores >= floor], window)
             results[n] = [(window, found)]
             if len(confident) < _FULL_SHARE * self._room:
                 continue
@@ -131,6 +131,13 @@ class Predictor:
             elif len(confident) >= 0.9 * self._room:
                 self._warn_full(tile)
         return results
+
+    def _worth_keeping(self, found: Objects, window: Window) -> Objects:
+        """Drop what lies wholly in the padding, and what a briefly trained model says twice."""
+        found = found[visible_fractions(found.corners, (0, 0, window.width, window.height)) > 0]
+        if (limit := self.cfg.TEST.DUPLICATE_IOU) >= 1:
+            return found
+        return found[polygon_nms(found.corners, found.scores, limit, found.classes)]
 
     def _warn_full(self, tile: Record) -> None:
         if tile["image_id"] not in self._warned:

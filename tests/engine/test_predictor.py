@@ -74,3 +74,10 @@ def test_a_large_object_among_many_small_ones_stays_whole():
     found = stand_in(Blobs()).predict(image)
     assert len(found) == 8 * 21 + 1
     assert_same_boxes(found.corners[found.boxes[:, 2] > 2], [(128, 220, 236, 40, 0)])
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(0.7, [0, 2]), (1, [0, 1, 2])])
+def test_a_duplicate_goes_and_an_overlapping_neighbour_stays(limit, kept):
+    boxes = np.array([(50, 50, 40, 10, 0), (51, 50, 40, 10, 0), (50, 53, 40, 10, 0)])
+    model = stand_in(Blobs(extra=boxes.tolist()), TEST__DUPLICATE_IOU=limit)
+    assert_same_boxes(model.predict(np.full((99, 99), 9, np.uint8)).corners, boxes[kept])
