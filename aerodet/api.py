@@ -1,14 +1,13 @@
 """The Python interface: names a model, builds its config and passes it to the engine."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 from detectron2.data import DatasetCatalog, MetadataCatalog
-from detectron2.utils.file_io import PathManager
 
 from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
 from aerodet.data import layouts
@@ -41,9 +40,6 @@ MODELS = {
     "qodetr": "qodetr/r50.yaml",
     "qodetr-small": "qodetr/small.yaml",
 }
-
-# Otherwise iopath prints a traceback from its telemetry when Detectron2 first opens a file.
-PathManager.set_logging(False)
 
 for _benchmark in BENCHMARKS.values():
     if _benchmark.name not in DatasetCatalog:  # a user's own set of that name stays
@@ -104,14 +100,15 @@ def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
 
 def predict(
     predictor: Predictor,
-    inputs: Sequence[AnyPath],
+    inputs: AnyPath | Iterable[AnyPath],
     out: AnyPath,
     *,
     min_score: float | None = None,
     progress: Progress = quietly,
 ) -> Outcome | None:
     """Write the objects in images, or folders of them, in the format that `out` names."""
-    images = collect_images([Path(path) for path in inputs])
+    paths = [inputs] if isinstance(inputs, str | PathLike) else inputs
+    images = collect_images([Path(path) for path in paths])
     return predict_files(predictor, images, Path(out), min_score, progress)
 
 

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 import yaml
 from detectron2.config import CfgNode
+from detectron2.utils.file_io import PathManager
 
 from aerodet.errors import AerodetError
 from aerodet.files import read_text
 
 CONFIGS = Path(__file__).parent / "configs"
+
+# Otherwise iopath prints a traceback from its telemetry when Detectron2 first opens a file.
+PathManager.set_logging(False)
 
 
 def add_aerodet_config(cfg: CfgNode) -> None:
@@ -138,7 +142,7 @@ def merge_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
     """Merge `KEY VALUE ...` pairs, as typed on a command line or as Python values."""
     if len(overrides) % 2:
         raise AerodetError(
-            f"Config settings come as KEY VALUE pairs. Got: {' '.join(map(str, overrides))}"
+            f"Config settings are a list of KEY VALUE pairs. Got: {' '.join(map(str, overrides))}"
         )
     for key, value in zip(overrides[::2], overrides[1::2], strict=True):
         set_key(cfg, key, value)

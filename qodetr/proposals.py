@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from aerodet.config import positive
 from aerodet.modeling.dense import best_positions
-from aerodet.modeling.layers import Classifier, offset_head, pick, sine_embedding, xavier
+from aerodet.modeling.layers import Classifier, Scorer, offset_head, pick, sine_embedding, xavier
 from aerodet.modeling.structures import Predictions
 from qodetr.attention import Memory
 from qodetr.boxes import to_logits
@@ -64,7 +64,7 @@ class QueryProposals(nn.Module):
         else:
             self.from_box = nn.Sequential(nn.Linear(2 * channels, channels), nn.LayerNorm(channels))
         xavier(*self.children())
-        self.classifier = Classifier(channels, classes if generation else 1)
+        self.classifier = Classifier(channels, classes) if generation else Scorer(channels, 1)
         self.offsets = offset_head(channels, 4)
 
     @classmethod

@@ -49,6 +49,8 @@ def main(args: argparse.Namespace) -> None:
         run(args)
     except (AerodetError, OSError) as error:
         sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Stopped.")
 
 
 if __name__ == "__main__":

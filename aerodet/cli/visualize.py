@@ -75,7 +75,7 @@ def visualize(
         given = options.settings(TEST__BATCH=batch, INPUT__BANDS=bands)
         view = api.view(api.load(model, device, given), str(model), figures)
     with progress() as show:
-        written = draw_files(
+        written, failed = draw_files(
             images,
             out,
             show,
@@ -90,3 +90,5 @@ def visualize(
     if not written:
         raise click.ClickException("There was nothing to draw.")
     click.echo(f"Wrote {written[0] if len(written) == 1 else f'{len(written)} pictures to {out}'}")
+    if failed:
+        raise click.ClickException(f"Images left out: {len(failed)}.")

@@ -35,7 +35,7 @@ def find_splits(
     if kind not in (ORIENTED, HORIZONTAL):
         raise AerodetError(f"The kind of label is {ORIENTED} or {HORIZONTAL}, not '{kind}'.")
     if not root.exists():
-        raise AerodetError(f"{root}: no such file or folder.")
+        raise AerodetError(f"{root}: no such file or folder, and no registered data set.")
     formats = [format.lower()] if format else list(FORMATS)
     found = _sources(root, formats)
     described = {name for name, source in found if source.split != "all"}
@@ -49,6 +49,7 @@ def find_splits(
         raise NoLabelsError(
             f"{root}: no labels found (formats tried: {', '.join(formats)}). Expected, for "
             "example, images/ and labelTxt/ in it, or in its train/ and val/ folders."
+            + (f" Try {root.parent}." if root.name.lower() == "images" else "")
         )
     if any(source.split == "train" for _, source in found):
         found = [pair for pair in found if pair[1].split not in ("all", "trainval")]

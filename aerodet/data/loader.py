@@ -1,5 +1,6 @@
 """The training batches. Batch i depends on the seed and on i alone, so a run resumes exactly."""
 
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
@@ -64,6 +65,11 @@ class _Samples(Dataset):
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
+def _leave_interrupts_to_the_trainer(_: int) -> None:
+    """Ctrl-C reaches the workers too, but the step that is under way still needs its batch."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
 def training_batches(
     cfg: CfgNode, tiles: Sequence[Tile], mapper: Callable[[Tile], Record], start: int
 ) -> Iterator[list[Record]]:
@@ -75,6 +81,7 @@ def training_batches(
         sampler=range(start * size + comm.get_rank(), cfg.SOLVER.MAX_ITER * size, processes),
         num_workers=cfg.DATALOADER.NUM_WORKERS,
         collate_fn=list,
+        worker_init_fn=_leave_interrupts_to_the_trainer,
         pin_memory=cfg.MODEL.DEVICE.startswith("cuda"),
     )
     for batch in loader:

@@ -17,6 +17,7 @@ from torch import nn
 
 from aerodet.engine.model_file import ModelFile
 from aerodet.errors import AerodetError
+from aerodet.formats.class_names import name_key
 
 logger = logging.getLogger(__name__)
 
@@ -54,13 +55,16 @@ def build_model(cfg: CfgNode) -> nn.Module:
 
 
 def model_from_file(cfg: CfgNode, file: ModelFile, classes: Sequence[str]) -> nn.Module:
-    """Build a model with a file's weights. For other `classes`, its class layers start afresh."""
+    """Build a model with a file's weights. Those of `classes` that are new start afresh."""
     cfg = cfg.clone()
     cfg.defrost()
     cfg.MODEL.WEIGHTS = str(file.path)  # so that no backbone weights are fetched
     model = build_model(cfg)
-    if reset := file.load_into(model, new_classes=file.classes != list(classes)):
-        logger.info("The classes are new, so these start afresh: %s.", ", ".join(reset))
+    known = {name_key(name): row for row, name in enumerate(file.classes)}
+    rows = {row: known[key] for row, key in enumerate(map(name_key, classes)) if key in known}
+    reset = file.load_into(model, None if file.classes == list(classes) else rows)
+    if new := [name for row, name in enumerate(classes) if row not in rows]:
+        logger.info("For %s, these layers start afresh: %s.", ", ".join(new), ", ".join(reset))
     return model
 
 

@@ -94,6 +94,9 @@ class _Job:
             with closing(ahead(self._results(batches, done, journal), _LEAD)) as results:
                 outcome = self._write(self.out, results)
             finished = not self.failures
+        except KeyboardInterrupt:
+            logger.info("The same command continues from here.")
+            raise
         except _IncompleteError:
             views = (v for batch in batches for v in batch if v.image_id not in self.failures)
             out = self.out.resolve()

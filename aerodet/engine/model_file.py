@@ -131,15 +131,20 @@ class ModelFile:
             names = [name for name in file.keys() if name.startswith(f"{group}/")]  # noqa: SIM118
             return {name.partition("/")[2]: file.get_tensor(name) for name in names}
 
-    def load_into(self, model: nn.Module, *, new_classes: bool = False) -> list[str]:
-        """Load the weights, all of which must fit.
+    def load_into(self, model: nn.Module, rows: Mapping[int, int] | None = None) -> list[str]:
+        """Load the weights, all of which must fit, and return the class layers that were remade.
 
-        With `new_classes` the class layers keep their fresh values; their names are returned.
+        For a model of other classes, `rows` maps its numbers of the classes that this file knows
+        to the file's. The other classes keep their fresh values.
         """
         weights, own = self.tensors("model"), model.state_dict()
         layers = [name for name, part in model.named_modules() if isinstance(part, ClassLayer)]
-        reset = layers if new_classes else []
-        weights |= {name: own[name] for name in own if name.rpartition(".")[0] in reset}
+        reset = [] if rows is None else layers
+        for name in own.keys() & weights.keys():
+            if rows is not None and name.rpartition(".")[0] in reset:
+                learnt, weights[name] = weights[name], own[name].cpu().clone()
+                if learnt.shape[1:] == own[name].shape[1:]:
+                    weights[name][list(rows)] = learnt[list(rows.values())]
         faults = [f"{name} is missing" for name in own if name not in weights]
         faults += [f"{name} is not in the model" for name in weights if name not in own]
         faults += [

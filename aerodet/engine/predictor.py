@@ -65,6 +65,7 @@ class Predictor:
         self, images: Iterable[Image], min_score: float = CONFIDENT, progress: Progress = quietly
     ) -> Iterator[Objects]:
         """Yield each image's objects in turn. Tiles of different images share batches."""
+        images = [images] if isinstance(images, str) else images
         results = self.look(enumerate(images), min_score, progress)
         for _, group in groupby(results, lambda result: result.image_id):
             yield self.merge(group, min_score)

@@ -23,6 +23,7 @@ from aerodet.data.loader import training_batches, training_resolution, training_
 from aerodet.data.mapper import TileMapper
 from aerodet.engine import solver
 from aerodet.engine.devices import build_model, model_from_file
+from aerodet.engine.interrupt import SaveOnInterrupt
 from aerodet.engine.model_file import ModelFile, save_model
 from aerodet.engine.predictor import Predictor, Progress, quietly
 from aerodet.engine.run_folder import RunFolder
@@ -117,7 +118,8 @@ class Trainer(TrainerBase):
         scoring = hooks.EvalHook(
             self.cfg.TEST.EVAL_PERIOD, lambda: self.test() if self.iter != self.max_iter - 1 else {}
         )
-        chosen = [hooks.IterationTimer(), hooks.LRScheduler(), saving, scoring]
+        chosen = [hooks.IterationTimer(), hooks.LRScheduler(), saving]
+        chosen += [SaveOnInterrupt(self._save_to_stop), scoring]
         if comm.is_main_process():
             writers = [
                 CommonMetricPrinter(self.max_iter),
@@ -224,6 +226,14 @@ class Trainer(TrainerBase):
             save_model(self.folder.model, self.model, self.cfg, self.classes)
             self.folder.checkpoint.unlink(missing_ok=True)
         elif period > 0 and done % period == 0:
-            training = {"steps": done, "tiles": len(self.tiles)}
-            state = solver.optimizer_state(self.optimizer, self.model)
-            save_model(self.folder.checkpoint, self.model, self.cfg, self.classes, training, state)
+            self._save_checkpoint()
+
+    def _save_to_stop(self) -> None:
+        if self.iter + 1 < self.max_iter:
+            self._save_checkpoint()
+            logger.info("Saved after step %d. Add --resume to continue.", self.iter + 1)
+
+    def _save_checkpoint(self) -> None:
+        training = {"steps": self.iter + 1, "tiles": len(self.tiles)}
+        state = solver.optimizer_state(self.optimizer, self.model)
+        save_model(self.folder.checkpoint, self.model, self.cfg, self.classes, training, state)

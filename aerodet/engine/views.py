@@ -63,7 +63,7 @@ class Viewer:
         # A CPU gains from batches only while they fit its cache.
         self.batch = cfg.TEST.BATCH or (max(1, 640**2 // self.size**2) if on_cpu else 8)
         positive("TEST.BATCH", self.batch)
-        self._said_resampling = False
+        self._announced: set[int] = set()
 
     def open(self, image: Image) -> Raster | ArrayRaster:
         if isinstance(image, str | PathLike):
@@ -120,12 +120,12 @@ class Viewer:
         facts = f"{raster.path} has pixels of {own:.3g} m, and the model learnt from {learnt:.3g} m"
         if factor > MAX_ENLARGEMENT or factor * max(raster.width, raster.height) < _MIN_SIDE:
             raise AerodetError(
-                f"{facts}: no object would show. If the georeference is wrong, set "
-                "INPUT.RESOLUTION to [] to take the pixels as they are."
+                f"{facts}: no object would show. If the georeference is wrong, take the pixels as "
+                "they are, with `--set INPUT.RESOLUTION []`."
             )
-        if not self._said_resampling:
-            logger.info("%s. Such scenes are resampled.", facts)
-            self._said_resampling = True
+        if (rough := round(np.log2(factor))) not in self._announced:
+            logger.info("%s. Such scenes are resized %.2g times.", facts, factor)
+            self._announced.add(rough)
         return factor
 
 

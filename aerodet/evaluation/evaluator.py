@@ -13,6 +13,7 @@ from detectron2.utils import comm
 from aerodet.data.catalog import Record, load_dataset, predicted_objects, record_objects
 from aerodet.data.layouts import read_labels
 from aerodet.errors import AerodetError
+from aerodet.evaluation.files import spelling_of
 from aerodet.evaluation.merging import merge_scenes
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.report import Report
@@ -60,7 +61,8 @@ class SceneEvaluator(DatasetEvaluator):
     ) -> None:
         self.records, names = load_dataset(dataset_name)
         self.classes = list(names if classes is None else classes)
-        self.labels = {str(r["image_id"]): record_objects(r, names) for r in self.records}
+        spelled = list(map(spelling_of(names, self.classes).__getitem__, names))
+        self.labels = {str(r["image_id"]): record_objects(r, spelled) for r in self.records}
         metadata = MetadataCatalog.get(dataset_name)
         self.patches = None
         if cut := self._find_patches(metadata):

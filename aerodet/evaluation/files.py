@@ -13,6 +13,7 @@ from aerodet.errors import AerodetError
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.evaluation.scoring import score
+from aerodet.formats import maps
 from aerodet.formats.class_names import name_key
 from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.detections import read_detections
@@ -64,7 +65,12 @@ def score_files(
     rules = get_protocol(protocol or (benchmark.protocol if benchmark else "default"))
 
     source = LabelFiles(labels, format)
-    found = read_detections(detections, source.ids)
+    rasters = (
+        {i.id: i.path for i in source.split(False).images}
+        if detections.suffix.lower() in maps.SUFFIXES
+        else None
+    )
+    found = read_detections(detections, source.ids, rasters)
     split = source.split(found.upright)
     truth = source.ids(found.upright).in_order(split.labels)
     if not any(truth.values()):

@@ -28,7 +28,19 @@ class Features(NamedTuple):
 
 
 def read_features(file: Path) -> Features:
-    return _read_layer(file) if file.suffix.lower() in _FIRST_BYTES else _read_geojson(file)
+    """Return the one layer of a label file."""
+    layers = read_layers(file)
+    if len(layers) != 1:
+        raise AerodetError(
+            f"{file}: has {len(layers)} layers ({', '.join(layers)}). Save the labels as one "
+            "layer, with an attribute 'class'."
+        )
+    return next(iter(layers.values()))
+
+
+def read_layers(file: Path) -> dict[str, Features]:
+    binary = file.suffix.lower() in _FIRST_BYTES
+    return _read_with_gdal(file) if binary else {file.stem: _read_geojson(file)}
 
 
 def _read_geojson(file: Path) -> Features:
@@ -58,7 +70,7 @@ def _geojson_crs(member: Any, file: Path) -> CRS:
         raise AerodetError(f"{file}: the crs {text} is not a known EPSG code.") from None
 
 
-def _read_layer(file: Path) -> Features:
+def _read_with_gdal(file: Path) -> dict[str, Features]:
     import pyogrio.raw  # only here, as it is slow to import
     from pyogrio.errors import DataLayerError, DataSourceError
 
@@ -67,15 +79,16 @@ def _read_layer(file: Path) -> Features:
             raise AerodetError(f"{file}: its content is not that of a {file.suffix} file.")
     try:
         layers = [name for name, geometry in pyogrio.list_layers(file) if geometry]
-        if len(layers) != 1:
-            raise AerodetError(
-                f"{file}: has {len(layers)} layers ({', '.join(layers)}). Save the labels as one "
-                "layer, with an attribute 'class'."
-            )
         with warnings.catch_warnings(action="ignore"):  # about heights, which do not matter
-            meta, _, shapes, columns = pyogrio.raw.read(file, layer=layers[0], force_2d=True)
+            tables = {name: pyogrio.raw.read(file, layer=name, force_2d=True) for name in layers}
     except (DataSourceError, DataLayerError, UnicodeError) as error:
         raise AerodetError(f"{file}: cannot be read: {error}") from None
+    return {name: _features(file, table[0], *table[2:]) for name, table in tables.items()}
+
+
+def _features(
+    file: Path, meta: dict[str, Any], shapes: NDArray, columns: list[NDArray]
+) -> Features:
     if not meta["crs"]:
         raise AerodetError(f"{file}: has no coordinate system. A Shapefile needs its .prj file.")
     if file.suffix.lower() == ".shp" and not len(columns):

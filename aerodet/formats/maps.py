@@ -17,7 +17,7 @@ from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
 from aerodet.files import replacing
-from aerodet.formats.features import read_features
+from aerodet.formats.features import Features, read_layers
 from aerodet.formats.found import Detections, by_image
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
@@ -176,9 +176,15 @@ def _on_the_globe(points: Floats) -> NDArray[np.object_]:
 
 def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
     """Read what `write_map` wrote about the given images, back into their pixels."""
-    shapes, attributes, crs = read_features(path)
-    if not len(shapes):
-        return Detections({}, (), False)
+    filled = [layer for layer in read_layers(path).values() if len(layer.shapes)]
+    layers = [_read_layer(path, layer, images) for layer in filled]
+    found = {image: part for layer in layers for image, part in layer.images.items()}
+    classes = tuple(dict.fromkeys(name for layer in layers for name in layer.classes))
+    return Detections(found, classes, any(layer.upright for layer in layers))
+
+
+def _read_layer(path: Path, layer: Features, images: Mapping[str, Path]) -> Detections:
+    shapes, attributes, crs = layer
     if missing := {"class", "score", "image"} - attributes.keys():
         raise AerodetError(f"{path}: has no attribute '{min(missing)}', so it holds no detections.")
     boxes = np.flatnonzero(shapely.get_num_coordinates(shapes) == 5)

@@ -18,6 +18,7 @@ from aerodet.formats import problems, values
 from aerodet.formats.class_names import tidy
 from aerodet.formats.features import SUFFIXES, Features, read_features
 from aerodet.formats.folders import child, folded, images_beside, read_pairs
+from aerodet.formats.maps import holds_only_detections
 from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled
 from aerodet.formats.sources import ORIENTED, Source
 from aerodet.geometry.boxes import Floats
@@ -47,6 +48,8 @@ def find(path: Path) -> list[Source]:
     ]
     if not files:
         return []
+    # A map that `predict` wrote into this folder is no label file, unless there is no other.
+    files = [file for file in files if not holds_only_detections(file)] or files
     if one_image:
         files = [file for file in files if folded(file.stem) == folded(path.stem)] or files
     images = path if one_image else images_beside(files[0].parent, _LABEL_FOLDERS)
@@ -99,7 +102,13 @@ def _lay_over(
         near = np.sort(trees[crs].query(footprint, "intersects"))
         pixels = shapely.transform(trees[crs].geometries[near], place.to_pixels)
         # A map of the world holds every label, each in less than a pixel.
-        if sift and not (shapely.area(shapely.envelope(pixels)) >= 1).any():
+        if not (shapely.area(shapely.envelope(pixels)) >= 1).any() and (
+            sift or (len(near) and len(grids) > 1)
+        ):
+            if not sift:
+                problems.warning(
+                    f"{rasters[name]}: its pixels are larger than the labels. Left out."
+                )
             continue
         here = [
             found[row]._replace(corners=corners)

@@ -19,15 +19,19 @@ class ExactLinear(nn.Linear):
 
 
 class ClassLayer:
-    """Marks a module whose weights belong to particular classes, so fine-tuning resets it."""
+    """Marks a module whose tensors have one row per class, which fine-tuning has to remake."""
 
 
-class Classifier(nn.Linear, ClassLayer):
-    """One logit per class, starting at a probability of 0.01."""
+class Scorer(nn.Linear):
+    """Logits that start at a probability of 0.01."""
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=0.01)
         nn.init.constant_(self.bias, -math.log(99))
+
+
+class Classifier(Scorer, ClassLayer):
+    """One logit per class."""
 
 
 class ExactClassifier(Classifier, ExactLinear):

@@ -25,7 +25,8 @@ class Window(NamedTuple):
 def check_tiling(size: int, overlap: int) -> None:
     if not 0 <= overlap < size:
         raise AerodetError(
-            f"The overlap ({overlap}) must be at least 0 and smaller than the tile ({size})."
+            f"The overlap ({overlap}) must be at least 0 and smaller than the tile ({size}). "
+            "Change --overlap, or the config key TILES.OVERLAP."
         )
 
 

@@ -33,8 +33,11 @@ def draw_files(
     bands: Sequence[int] = (),
     protocol: str = "default",
     iou: float = 0.5,
-) -> list[Path]:
-    """Write `out/<id>.png` and the model's `out/<id>.<figure>.png`, and return those paths."""
+) -> tuple[list[Path], list[str]]:
+    """Write `out/<id>.png` and the model's `out/<id>.<figure>.png`.
+
+    Return those paths, and the ids of any images among several that could not be drawn.
+    """
     _check_folder(images, out)
     rules = get_protocol(protocol)
     found = [read_detections(path, labels.ids if labels else None, images) for path in detections]
@@ -61,8 +64,7 @@ def draw_files(
             objects = respelled(objects[objects.scores >= min_score], known)
         return Panel(truth.get(upright, {}).get(name), objects, title, upright)
 
-    written = []
-    for done, (name, path) in enumerate(images.items(), 1):
+    def draw(name: str, path: Path) -> None:
         panels = [
             panel(name, own.get(name, Objects.empty()), title, source.upright)
             for title, source, own in sources
@@ -71,14 +73,25 @@ def draw_files(
             predicted = model.predict(path, min_score)
             live = panel(name, predicted, model.title, model.upright)
             panels += [live] if model.draws_detections else []
-            written += model.write_figures(path, out / name, live.labels, predicted)
+            written.extend(model.write_figures(path, out / name, live.labels, predicted))
         if panels or not model:
             with Raster(path, **(model.reading if model else {"bands": bands})) as raster:
                 picture = draw_panels(raster, panels or [panel(name, None)], classes, rules, iou)
             written.append(out / f"{name}.png")
             save_picture(written[-1], picture)
+
+    written: list[Path] = []
+    failed = []
+    for done, (name, path) in enumerate(images.items(), 1):
+        try:
+            draw(name, path)
+        except AerodetError as error:
+            if len(images) == 1:
+                raise
+            logger.warning("%s", error)
+            failed.append(name)
         progress("Drawing", done, len(images))
-    return written
+    return written, failed
 
 
 def _check_folder(images: Mapping[str, Path], out: Path) -> None:

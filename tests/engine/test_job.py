@@ -126,6 +126,26 @@ def test_each_coordinate_system_gets_its_own_layer(tmp_path):
     api.predict(stand_in(Blobs()), [tmp_path / "in"], out := tmp_path / "found.gpkg")
     systems = [read_with_gdal(out, layer=layer)[2] for layer, _ in pyogrio.list_layers(out)]
     assert systems == ["EPSG:32633", "EPSG:32634"]
+    found = read_detections(out, images={name: tmp_path / f"in/{name}.tif" for name in "ab"})
+    assert_same_boxes(Objects.concatenate(found.images.values()).corners, [BOX, BOX])
+
+
+def test_a_map_beside_the_labels_is_scored_and_is_no_label_file(tmp_path, aerodet_command):
+    scene = write_scene(tmp_path / "a.tif")
+    label = shapely.to_wkb([shapely.box(500040, 3999970, 500060, 3999980)])
+    place = {"geometry_type": "Polygon", "crs": "EPSG:32633"}
+    pyogrio.raw.write(
+        tmp_path / "labels.gpkg", label, [np.array(["a"], object)], ["class"], **place
+    )
+    api.predict(stand_in(Blobs()), str(scene), tmp_path / "found.gpkg")
+    aerodet_command("score", tmp_path, tmp_path / "found.gpkg", "--json", tmp_path / "score")
+    assert json.loads((tmp_path / "score").read_text())["AP50:95"] == 1
+
+    (tmp_path / "b.tif").write_text("not an image")
+    sources = scene, tmp_path / "b.tif", "--detections", tmp_path / "found.gpkg"
+    printed = aerodet_command("visualize", *sources, "--out", tmp_path / "pictures", status=1)
+    assert "a.png" in printed
+    assert "b.tif" in printed
 
 
 @pytest.mark.parametrize("name", ["detections_reviewed.gpkg", "labels.geojson", "labels.json"])

@@ -1,4 +1,5 @@
 import json
+import signal
 import subprocess
 import sys
 
@@ -31,6 +32,15 @@ def config(scenes, tmp_path):
 
 def weights(folder):
     return ModelFile.open(folder).tensors("model")
+
+
+def test_ctrl_c_finishes_the_step_and_saves(config, tmp_path):
+    trainer = Trainer(config(SOLVER__MAX_ITER=9))
+    trainer.progress = lambda _, done, __: done == 3 and signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert ModelFile.open(tmp_path / "run/checkpoint.safetensors").training["steps"] == 3
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 def stop_after(trainer, steps):
@@ -182,6 +192,19 @@ def test_fine_tuning_on_other_classes_resets_only_the_class_layers(config, tmp_p
         assert torch.equal(value, source.state_dict()[key]) != fresh, key
         assert not fresh or layer in caplog.text
     assert (trainer.start_iter, len(trainer.optimizer.state)) == (0, 0)
+
+
+@pytest.mark.parametrize("name", ["igoformer-small", "qodetr/small_baseline.yaml"])
+def test_fine_tuning_keeps_the_classes_that_the_model_knows(config, tmp_path, name):
+    source, path = tiny_model(name, shaken=True), tmp_path / "old.safetensors"
+    save_model(path, source, tiny_config(name), ["Wagon", "plane", "boat"])
+    tuned = Trainer(config(name, MODEL__WEIGHTS=str(path))).model.state_dict()
+    for key, old in source.state_dict().items():
+        if ".classifier." in key and len(old) == 3:  # now boat, truck, wagon
+            assert torch.equal(tuned[key][[0, 2]], old[[2, 0]])
+            assert not torch.equal(tuned[key][1], old[1])
+        else:
+            assert torch.equal(tuned[key], old)
 
 
 def test_the_model_file_holds_nothing_of_this_machine(config, tmp_path):
