@@ -21,11 +21,11 @@ def export(model: Path, out: Path, tile: int | None) -> None:
         raise click.BadParameter("the name must end in .onnx.", param_hint="--out")
 
     from aerodet import api
-    from aerodet.engine.export import export_onnx
+    from aerodet.engine.export import TEST_IMAGES, export_onnx
 
     given = options.settings(MODEL__PRECISION="fp32", TILES__SIZE=tile, TILES__OVERLAP=0)
     gaps = export_onnx(api.load(model, "cpu", given), out)
     click.echo(
         f"Wrote {out}. ONNX Runtime agrees with PyTorch to {gaps.pixels:.1g} px and "
-        f"{gaps.score:.1g} in score."
+        f"{gaps.score:.1g} in score on {gaps.images} of {TEST_IMAGES} test images."
     )

@@ -17,7 +17,7 @@ def test_plain_onnx_runtime_gives_pytorchs_detections(
 ):
     model, path = tiny_model(name, shaken=True).eval(), tmp_path / "model.onnx"
     save_model(tmp_path / "model.safetensors", model, tiny_config(name), ["a", '<b>&"x', "c"])
-    assert "agrees" in aerodet_command("export", tmp_path, "--out", path, "--tile", 256)
+    assert "on 4 of 4" in aerodet_command("export", tmp_path, "--out", path, "--tile", 256)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     assert str(pytestconfig.rootpath).encode() not in path.read_bytes()
 
