@@ -22,7 +22,7 @@ env: .conda/.aerodet
 .conda/.packages: environment.yml
 	@test -n "$(CONDA)" || { echo "Install micromamba, mamba or conda first."; exit 1; }
 	rm -rf "$(PREFIX)"
-	CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(CONDA)" env create -q -p "$(PREFIX)" -f environment.yml
+	CONDA_CHANNEL_PRIORITY=strict CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(CONDA)" env create -q -p "$(PREFIX)" -f environment.yml
 	@$(RUN) python -c "import torch; print('Took the', 'CUDA' if torch.version.cuda else 'CPU', 'build.')"
 	@touch $@
 
