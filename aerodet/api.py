@@ -13,6 +13,7 @@ from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_ke
 from aerodet.data import layouts
 from aerodet.data.benchmarks import BENCHMARKS, get_benchmark
 from aerodet.data.catalog import register
+from aerodet.data.holdout import fingerprint, hold_out
 from aerodet.engine.devices import model_from_file
 from aerodet.engine.job import Outcome, predict_files
 from aerodet.engine.model_file import ModelFile
@@ -181,6 +182,7 @@ def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
     if val:
         register(f"{name}/val", lambda: val)
         cfg.DATASETS.TEST = (f"{name}/val",)
+    cfg.TEST.HELD_OUT_FROM = fingerprint(train.images + val.images) if val else ""
 
 
 def evaluate(
@@ -203,6 +205,9 @@ def evaluate(
         split = layouts.scoring_split(
             Path(data), predictor.classes, kind=label_kind(predictor.cfg), format=format
         )
+        if fingerprint(split.images) == predictor.cfg.TEST.HELD_OUT_FROM:
+            logger.info("The model was trained on this folder, so only its val scenes are scored.")
+            split = hold_out(split)[1] or split
         name = str(Path(data).resolve())
         register(name, lambda: split)
     if names:

@@ -108,6 +108,9 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.TEST.SCALES = (1.0,)
     # Tiles per step; 0 suits it to the device.
     cfg.TEST.BATCH = 0
+    # Training on a folder fills this in: a digest of its train and val images together. If those
+    # are what `evaluate` is given, as for a folder without splits, it scores the held-out ones.
+    cfg.TEST.HELD_OUT_FROM = ""
     # Empty takes the data set's own protocol, or else "default".
     cfg.TEST.PROTOCOL = ""
 

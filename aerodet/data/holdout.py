@@ -4,7 +4,9 @@ import logging
 import re
 import zlib
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
+from hashlib import sha256
 
 from aerodet.formats.patches import PATCH_NAME
 from aerodet.formats.records import LabelledImage, Split
@@ -20,6 +22,12 @@ def scene_of(image: LabelledImage) -> str:
     """Return the scene that an image was cut from, or else the image's own id."""
     name = _COPY.sub("", image.id)
     return patch[1] if (patch := PATCH_NAME.fullmatch(name)) else name
+
+
+def fingerprint(images: Iterable[LabelledImage]) -> str:
+    """Return a digest that recognises a set of images wherever it lies, and says nothing of it."""
+    files = sorted(f"{image.id}:{image.path.stat().st_size}" for image in images)
+    return "sha256:" + sha256("\n".join(files).encode()).hexdigest()
 
 
 def hold_out(split: Split) -> tuple[Split, Split | None]:

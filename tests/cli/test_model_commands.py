@@ -99,6 +99,17 @@ def test_mistakes_get_one_message_before_training_starts(run, aerodet_command, s
     assert "scene002" in refused(data)
 
 
+def test_a_folder_without_splits_is_scored_on_what_was_held_out(aerodet_command, scenes, tmp_path):
+    aerodet_command("train", scenes / "train", "--out", tmp_path, "--epochs", 0.1, *QUICK)
+    moved = shutil.copytree(scenes / "train", tmp_path / "moved")
+
+    def images(data, *more):
+        aerodet_command("evaluate", tmp_path, data, "--json", tmp_path / "score.json", *more)
+        return json.loads((tmp_path / "score.json").read_text())["images"]
+
+    assert [images(moved), images(moved, "TEST.HELD_OUT_FROM", ""), images(scenes)] == [1, 4, 2]
+
+
 def test_the_demo_runs_through(aerodet_command, tmp_path, monkeypatch):
     demo = sys.modules["aerodet.cli.demo"]
     monkeypatch.setattr(demo, "_TRAIN_SCENES", 2)

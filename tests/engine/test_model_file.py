@@ -1,5 +1,6 @@
 import json
 import pickle
+import zlib
 
 import numpy as np
 import pytest
@@ -39,6 +40,24 @@ def test_a_loaded_model_predicts_as_the_saved_one_did(tmp_path, name):
     assert (loaded.classes, loaded.cfg.TEST.DETECTIONS_PER_IMAGE) == (CLASSES, 100)
     assert len(found)
     np.testing.assert_array_equal(found.corners, expected.corners)
+
+
+# The names and shapes of the tensors in released model files, as a checksum.
+RELEASED = {
+    "igoformer": 3965785068,
+    "igoformer-small": 2169618860,
+    "qodetr": 3507388506,
+    "qodetr-small": 2287629937,
+    "qodetr/small_baseline.yaml": 1320423287,
+    "igoformer/ablations/table4_baseline.yaml": 145535745,
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_released_files_still_fit_the_models(name):
+    """If this fails, migrate the files of format version 1 when they are loaded."""
+    shapes = {key: list(value.shape) for key, value in tiny_model(name).state_dict().items()}
+    assert zlib.crc32(json.dumps(shapes, sort_keys=True).encode()) == RELEASED[name]
 
 
 def test_weights_of_another_model_are_refused(path):
