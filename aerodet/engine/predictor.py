@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from detectron2.config import CfgNode
+from numpy.typing import NDArray
 from torch import nn
 
 from aerodet.config import choice
@@ -119,7 +120,7 @@ class Predictor:
         for n, output in zip(shown, outputs, strict=True):
             tile, found = tiles[n], predicted_objects(output["instances"], self.classes)
             window, confident = tile["window"], found[found.scores > CONFIDENT]
-            found = self._worth_keeping(found[found.scores >= floor], window)
+            found = self._worth_keeping(found[found.scores >= floor], tile)
             results[n] = [(window, found)]
             if len(confident) < _FULL_SHARE * self._room:
                 continue
@@ -133,9 +134,11 @@ class Predictor:
                 self._warn_full(tile)
         return results
 
-    def _worth_keeping(self, found: Objects, window: Window) -> Objects:
-        """Drop what lies wholly in the padding, and what a briefly trained model says twice."""
+    def _worth_keeping(self, found: Objects, tile: Record) -> Objects:
+        """Drop what lies where there is no data, and what a briefly trained model says twice."""
+        window = tile["window"]
         found = found[visible_fractions(found.corners, (0, 0, window.width, window.height)) > 0]
+        found = found[_on_data(found, tile)]
         if (limit := self.cfg.TEST.DUPLICATE_IOU) >= 1:
             return found
         return found[polygon_nms(found.corners, found.scores, limit, found.classes)]
@@ -151,6 +154,14 @@ class Predictor:
                 if self.cfg.TILES.SUBDIVIDE
                 else " TILES.SUBDIVIDE looks at such tiles in parts.",
             )
+
+
+def _on_data(found: Objects, tile: Record) -> NDArray[np.bool_]:
+    """Say which boxes' envelopes are not all black, as pixels without data are."""
+    pixels = tile["image"].numpy()
+    bounds = (envelopes(found.corners) * (pixels.shape[2] / tile["window"].width)).clip(0, 1e6)
+    boxes = bounds.astype(int).tolist()
+    return np.array([pixels[:, y0 : y1 + 1, x0 : x1 + 1].any() for x0, y0, x1, y1 in boxes], bool)
 
 
 def _extents(found: Objects) -> Floats:

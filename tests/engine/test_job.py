@@ -208,8 +208,9 @@ def test_training_records_the_resolution(tmp_path):
     )
 
 
-def test_tiles_without_data_are_skipped(tmp_path):
-    model, scene = Blobs(), write_scene(tmp_path / "a.tif", size=(600, 600), ground=7, nodata=7)
+def test_nothing_is_found_where_there_is_no_data(tmp_path):
+    model = Blobs(extra=[(200, 200, 40, 20, 0)])
+    scene = write_scene(tmp_path / "a.tif", size=(600, 600), ground=7, nodata=7)
     assert_same_boxes(stand_in(model).predict(scene).corners, [BOX])
     assert len(model.seen) == 1
 
