@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
@@ -64,7 +65,7 @@ class Encoder(nn.Module):
         self.canvas = canvas
         self.strides = [*(shape.stride for shape in inputs), 2 * inputs[-1].stride]
         self.projections = nn.ModuleList(nn.Conv2d(s.channels, channels, 1) for s in inputs)
-        self.extra_level = nn.Conv2d(inputs[-1].channels, channels, 3, stride=2, padding=1)
+        self.extra_level = nn.Conv2d(inputs[-1].channels, channels, 3, stride=2)
         self.norms = nn.ModuleList(MaskedGroupNorm(_NORM_GROUPS, channels) for _ in range(LEVELS))
         xavier(self)
         self.level_embedding = nn.Parameter(torch.randn(LEVELS, channels))
@@ -89,7 +90,10 @@ class Encoder(nn.Module):
         top = Pyramid(maps[-1:], self.strides[-2:-1])
         (real,) = top.split(top.inside(sizes)[..., None])
         levels = [project(level) for project, level in zip(self.projections, maps, strict=True)]
-        pyramid = Pyramid([*levels, self.extra_level(maps[-1] * real)], self.strides)
+        # Left to pad a map of one cell itself, oneDNN's bf16 convolution leaves part of its weight
+        # gradient uninitialised.
+        extra = self.extra_level(F.pad(maps[-1] * real, (1, 1, 1, 1)))
+        pyramid = Pyramid([*levels, extra], self.strides)
 
         inside, counts = pyramid.inside(sizes), [h * w for h, w in pyramid.shapes]
         parts = zip(
