@@ -138,7 +138,7 @@ def train(
     settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
     cfg = _training_config(model, weights, overrides)
     merge_overrides(cfg, [*settings, *overrides])
-    if str(data) in DatasetCatalog and not Path(data).exists():
+    if _is_registered(data):
         cfg.DATASETS.TRAIN = (str(data),)
         benchmark = get_benchmark(data)
         if benchmark and benchmark.scored_on and "DATASETS.TEST" not in overrides:
@@ -147,6 +147,11 @@ def train(
         use_folder(cfg, Path(data), format)
     reports = Trainer(cfg, resume=resume, overwrite=overwrite, progress=progress).train()
     return next(iter(reports.values()), None)
+
+
+def _is_registered(data: AnyPath) -> bool:
+    """Whether `data` names a data set in the catalog. A path of the same name comes first."""
+    return str(data) in DatasetCatalog and not Path(data).exists()
 
 
 def _training_config(
@@ -201,7 +206,7 @@ def evaluate(
     `scene_labels` describes.
     """
     name = str(data)
-    if name not in DatasetCatalog or Path(data).exists():
+    if not _is_registered(data):
         split = layouts.scoring_split(
             Path(data), predictor.classes, kind=label_kind(predictor.cfg), format=format
         )

@@ -8,8 +8,7 @@ from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
 from aerodet.config import positive
-from aerodet.errors import AerodetError
-from aerodet.modeling.layers import xavier, zeroed
+from aerodet.modeling.layers import check_heads, xavier, zeroed
 from aerodet.ops.deformable import sample_gather, sample_plain
 from aerodet.ops.pyramid import Pyramid
 
@@ -35,8 +34,7 @@ class DeformableAttention(nn.Module):
     @configurable
     def __init__(self, *, channels: int, heads: int, points: int, fast_path: bool = True) -> None:
         super().__init__()
-        if heads < 1 or channels % heads:
-            raise AerodetError(f"{channels} channels cannot be shared among {heads} heads.")
+        check_heads(channels, heads)
         self.heads, self.points = heads, points
         self.sample = sample_gather if fast_path else sample_plain
         self.value, self.output = nn.Linear(channels, channels), nn.Linear(channels, channels)

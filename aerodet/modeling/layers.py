@@ -64,13 +64,17 @@ def sine_embedding(values: Tensor, width: int, temperature: float = 10_000) -> T
     return torch.stack([phases.sin(), phases.cos()], -1).flatten(-3)
 
 
+def check_heads(channels: int, heads: int) -> None:
+    if heads < 1 or channels % heads:
+        raise AerodetError(f"{channels} channels cannot be shared among {heads} heads.")
+
+
 class SelfAttention(nn.Module):
     """Attention among (B, N, C) queries, with a residual and a LayerNorm."""
 
     def __init__(self, channels: int, heads: int) -> None:
         super().__init__()
-        if heads < 1 or channels % heads:
-            raise AerodetError(f"{channels} channels cannot be shared among {heads} heads.")
+        check_heads(channels, heads)
         self.heads = heads
         self.query_key = nn.Linear(channels, 2 * channels)
         self.value = nn.Linear(channels, channels)
