@@ -31,8 +31,10 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.MODEL.DEVICE = "cuda" if gpu else "cpu"
     # False selects the ordinary implementation: the oracle of the tests, the baseline for speed.
     cfg.MODEL.FAST_PATH = True
-    # "bf16", "fp32", or "auto": bf16 on the fast path where the hardware has it.
+    # "bf16", "fp16", "fp32", or "auto": on the fast path, the first that the hardware has.
     cfg.MODEL.PRECISION = "auto"
+    # "always", "never", or "auto": on a GPU's fast path, for jobs that are long enough to repay it.
+    cfg.MODEL.COMPILE = "auto"
     # Whether the model takes and gives rotated boxes, or upright ones.
     cfg.MODEL.ORIENTED = True
     # Training sets this from the data set.
@@ -75,6 +77,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.INPUT.TURNS = "none"
     # Training tiles are resized by a factor from this range.
     cfg.INPUT.SCALE_RANGE = (1.0, 1.0)
+    # The chance that a sample is pieced together from four tiles, until near the run's end.
+    cfg.INPUT.MOSAIC = 0.0
 
     cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False
     cfg.DATALOADER.NUM_WORKERS = min(8, (os.cpu_count() or 2) // 2) if gpu else 0
@@ -94,6 +98,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.SOLVER.DECAY_AT = (24 / 36, 33 / 36)
     cfg.SOLVER.STEPS = ()
     cfg.SOLVER.WARMUP_ITERS = 500
+    # The saved model is a running average over about this last share of the steps. 0 is none.
+    cfg.SOLVER.AVERAGE_OVER = 0.0
     cfg.SOLVER.CHECKPOINT_PERIOD = 500
 
     # False lets a query give one detection per class, as in the papers.

@@ -6,15 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aerodet.geometry.box_iou import nearest_upright, wrap
+
 _MAX_LOG_GROWTH = math.log(1000 / 16)
 _SIZE_RANGE = (0.1, 1e5)
 # Smooth-L1 is quadratic within about a pixel of a 1024 tile.
 _BETA = 1e-3
-
-
-def wrap(degrees: Tensor, period: float = 180) -> Tensor:
-    """Return the equivalent angle that is nearest to zero."""
-    return degrees - period * (degrees / period).round()
 
 
 def apply_deltas(boxes: Tensor, deltas: Tensor) -> Tensor:
@@ -65,10 +62,53 @@ def relative_distance(boxes: Tensor, truth: Tensor) -> Tensor:
 
 def jitter(boxes: Tensor) -> Tensor:
     """Move boxes by up to a quarter of each side, scale the sides by e^±0.4 and turn by ±35°."""
-    # Real queries start at angle 0, so they reach an object in its spelling nearest to that.
-    degrees = wrap(boxes[..., 4:], 90)
-    swapped = wrap(boxes[..., 4:] - degrees).abs() > 45
-    sides = torch.where(swapped, boxes[..., 2:4].flip(-1), boxes[..., 2:4])
     shift, growth, turn = (2 * torch.rand_like(boxes) - 1).split([2, 2, 1], -1)
     deltas = torch.cat([0.5 * shift, 0.4 * growth, math.radians(35) * turn], -1)
-    return apply_deltas(torch.cat([boxes[..., :2], sides, degrees], -1), deltas)
+    # Real queries start at angle 0, so they reach an object in its spelling nearest to that.
+    return apply_deltas(nearest_upright(boxes), deltas)
+
+
+def hausdorff_distance(boxes: Tensor, truth: Tensor) -> Tensor:
+    """The Hausdorff distance of the corners, in object sizes."""
+
+    def corners(b: Tensor) -> Tensor:
+        unit = b.new_tensor(
+            [[-1, -1, 0, 0, 0], [1, -1, 0, 0, 0], [1, 1, 0, 0, 0], [-1, 1, 0, 0, 0]]
+        )
+        return apply_deltas(b[..., None, :].expand(*b.shape[:-1], 4, 5), unit)[..., :2]
+
+    gaps = (corners(boxes)[..., None, :] - corners(truth)[..., None, :, :]).norm(dim=-1)
+    size = (truth[..., 2] * truth[..., 3]).sqrt()
+    return 2 * torch.maximum(gaps.amin(-1).amax(-1), gaps.amin(-2).amax(-1)) / size
+
+
+def periodic_distance(boxes: Tensor, truth: Tensor) -> Tensor:
+    """`relative_distance` with the sine of the angle error."""
+    size = (truth[..., 2] * truth[..., 3]).sqrt()
+    shapes = [
+        (boxes[..., 2:4] / sides).log().abs().sum(-1) + torch.deg2rad(turn[..., 0]).sin().abs()
+        for sides, turn in _spellings(boxes, truth)
+    ]
+    return (boxes[..., :2] - truth[..., :2]).abs().sum(-1) / size + torch.minimum(*shapes)
+
+
+def apply_shape(squares: Tensor, deltas: Tensor) -> Tensor:
+    """Make boxes of upright squares, by two shifts, a log growth and a `stretch`."""
+    shift, growth, x, y = deltas.split([2, 1, 1, 1], -1)
+    x = x + 1e-3  # a square's angle has no gradient
+    half = torch.hypot(x, y) / 2
+    turn = torch.atan2(y, x) / 2
+    return apply_deltas(squares, torch.cat([shift, growth + half, growth - half, turn], -1))
+
+
+def stretch(boxes: Tensor) -> Tensor:
+    """Return (..., 2): the log aspect ratio, turned by twice the angle. No spelling changes it."""
+    turn = torch.deg2rad(2 * boxes[..., 4:])
+    return (boxes[..., 2:3] / boxes[..., 3:4]).log() * torch.cat([turn.cos(), turn.sin()], -1)
+
+
+def stretch_distance(boxes: Tensor, truth: Tensor) -> Tensor:
+    """L1 on the centre in object sizes, the log area and the stretch."""
+    area, true_area = boxes[..., 2] * boxes[..., 3], truth[..., 2] * truth[..., 3]
+    shift = (boxes[..., :2] - truth[..., :2]).abs().sum(-1) / true_area.sqrt()
+    return shift + (area / true_area).log().abs() + (stretch(boxes) - stretch(truth)).abs().sum(-1)

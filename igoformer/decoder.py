@@ -10,11 +10,13 @@ import torch
 from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
+from aerodet.compiling import region
 from aerodet.config import positive
 from aerodet.modeling.layers import (
     ExactClassifier,
     ExactLinear,
     FeedForward,
+    LayerNorm,
     SelfAttention,
     mlp,
     sine_embedding,
@@ -30,7 +32,7 @@ from igoformer.interaction import CrossAttention
 
 def _tower(channels: int, blocks: int) -> nn.Sequential:
     def block() -> list[nn.Module]:
-        return [nn.Linear(channels, channels, bias=False), nn.LayerNorm(channels), nn.ReLU(True)]
+        return [nn.Linear(channels, channels, bias=False), LayerNorm(channels), nn.ReLU(True)]
 
     return nn.Sequential(*(layer for _ in range(blocks) for layer in block()))
 
@@ -65,14 +67,18 @@ class Stage(nn.Module):
         roi_size: int,
         interactions: Sequence[str],
         box_position: bool = False,
+        identity_start: bool = False,
+        fast_path: bool = True,
     ) -> None:
         super().__init__()
         self.box_position = BoxPosition(channels) if box_position else None
         self.self_attention = SelfAttention(channels, heads)
-        self.cross_attention = CrossAttention(channels, groups, roi_size, interactions)
+        self.cross_attention = CrossAttention(channels, groups, roi_size, interactions, fast_path)
         self.feed_forward = FeedForward(channels, ffn_dim)
         self.class_tower, self.box_tower = _tower(channels, 1), _tower(channels, 3)
         xavier(self)
+        if identity_start:
+            self.cross_attention.start_as_identity()
         self.classifier = ExactClassifier(channels, classes)
         self.deltas = zeroed(ExactLinear(channels, 5))
 
@@ -88,8 +94,11 @@ class Stage(nn.Module):
             "roi_size": positive("MODEL.IGOFORMER.ROI_SIZE", model.ROI_SIZE),
             "interactions": model.INTERACTIONS,
             "box_position": model.BOX_POSITION,
+            "identity_start": model.IDENTITY_START,
+            "fast_path": cfg.MODEL.FAST_PATH,
         }
 
+    @region
     def forward(
         self, queries: Tensor, boxes: Tensor, rois: Tensor, allowed: Tensor | None = None
     ) -> tuple[Tensor, Predictions]:
@@ -106,8 +115,16 @@ class Decoder(nn.Module):
     """S stages with their own weights. Queries keep their gradient between stages; boxes do not."""
 
     @configurable
-    def __init__(self, *, stages: Sequence[Stage], roi_size: int, fast_path: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        stages: Sequence[Stage],
+        roi_size: int,
+        fast_path: bool = True,
+        context: float = 1.0,
+    ) -> None:
         super().__init__()
+        self.context = context
         self.stages = nn.ModuleList(stages)
         self.roi_size = roi_size
         self.pool = roi_align_gather if fast_path else roi_align_plain
@@ -118,18 +135,32 @@ class Decoder(nn.Module):
         return {
             "stages": [Stage(cfg) for _ in range(count)],
             "roi_size": cfg.MODEL.IGOFORMER.ROI_SIZE,
+            "context": cfg.MODEL.IGOFORMER.ROI_CONTEXT,
             "fast_path": cfg.MODEL.FAST_PATH,
         }
 
     def forward(
-        self, pyramid: Pyramid, queries: Tensor, boxes: Tensor, allowed: Tensor | None = None
+        self,
+        pyramid: Pyramid,
+        queries: Tensor,
+        boxes: Tensor,
+        allowed: Tensor | None = None,
+        prior: Tensor | None = None,
     ) -> Predictions:
         """Return all stages' predictions, (S, B, N, ...)."""
         stages, queries = [], queries.float()
         for stage in self.stages:
             boxes = boxes.detach()
-            rois = self.pool(pyramid, boxes, self.roi_size)
+            rois = self.pool(
+                pyramid,
+                boxes * boxes.new_tensor([1, 1, self.context, self.context, 1]),
+                self.roi_size,
+            )
             queries, predictions = stage(queries, boxes, rois, allowed)
+            if prior is not None:
+                predictions = predictions._replace(
+                    logits=predictions.logits + prior.detach() + 4.595
+                )
             stages.append(predictions)
             boxes = predictions.boxes
         return Predictions.stack(stages)

@@ -4,6 +4,7 @@ Shapes: S stages, N queries, G objects, K x K = T RoI positions.
 """
 
 from functools import partial
+from typing import Any
 
 import cv2
 import numpy as np
@@ -97,7 +98,7 @@ def turned_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Fl
     K, K) averaged over the groups.
     """
     decoder, stage, iga = model.decoder, model.decoder.stages[-1], _augmentations(model)[-1]
-    attention = stage.get_submodule("cross_attention")
+    attention: Any = stage.cross_attention
     with (
         inputs_of(decoder) as decoded,
         inputs_of(stage) as staged,
@@ -111,7 +112,8 @@ def turned_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Fl
     boxes[..., 4] += boxes.new_tensor(_TURNS * len(chosen))
     size = decoder.roi_size
     with model.autocast(), inputs_of(iga) as augmented:
-        attention(attended[0][:, repeated], decoder.pool(decoded[0], boxes, size))
+        rois = decoder.pool(decoded[0], boxes, size)
+        attention.interact(*attention.prepare(attended[0][:, repeated], rois))
         maps = iga.correlations(augmented[0]).float().mean(1)
     shape = len(chosen), len(_TURNS)
     return (

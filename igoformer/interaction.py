@@ -1,7 +1,8 @@
 """How a query reads its RoI features (Eq. 5 to 12).
 
 Shapes: P queries, C channels in M groups of d = C / M, T = K * K RoI positions. An interaction maps
-RoI features (P, M, T, d) to new ones, under `filter_size` numbers that the query generates.
+RoI features (P, M, T, d) to new ones, under filters that the query generates. Its `identity` is
+the filters, as one row, that change the features least.
 """
 
 import math
@@ -13,7 +14,13 @@ from torch import Tensor, nn
 
 from aerodet.config import choice
 from aerodet.errors import AerodetError
-from aerodet.modeling.layers import sine_embedding
+from aerodet.modeling.layers import LayerNorm, sine_embedding
+from aerodet.ops.accelerator import runs_triton
+from igoformer.fused import interactions
+
+
+def _identity(groups: int, rows: int, columns: int) -> Tensor:
+    return torch.eye(rows, columns).flatten().repeat(groups)
 
 
 class MultiGroupInteraction(nn.Module):
@@ -21,8 +28,8 @@ class MultiGroupInteraction(nn.Module):
 
     def __init__(self, groups: int, width: int) -> None:
         super().__init__()
-        self.filter_size = groups * width * width
-        self.norm = nn.LayerNorm(width)
+        self.identity = _identity(groups, width, width)
+        self.norm = LayerNorm(width)
 
     def forward(self, rois: Tensor, filters: Tensor) -> Tensor:
         _, groups, _, width = rois.shape
@@ -36,11 +43,11 @@ class GeometryAugmentation(nn.Module):
 
     def __init__(self, groups: int, width: int, roi_size: int) -> None:
         super().__init__()
-        self.filter_size = groups * width * width
+        self.identity = _identity(groups, width, width)
         self.project_a = nn.Linear(width, width, bias=False)
         self.project_b = nn.Linear(width, width, bias=False)
         self.embed = nn.Linear(roi_size**2, width)
-        self.norm = nn.LayerNorm(width)
+        self.norm = LayerNorm(width)
         steps = (torch.arange(roi_size) + 0.5) / roi_size
         position = sine_embedding(torch.cartesian_prod(steps, steps), width // 2)
         self.register_buffer("position", position, persistent=False)
@@ -63,9 +70,10 @@ class DynamicInteraction(nn.Module):
 
     def __init__(self, groups: int, width: int) -> None:
         super().__init__()
-        self.filter_size = 2 * groups * width * (width // 4)
-        self.inner_norm = nn.LayerNorm(width // 4)
-        self.norm = nn.LayerNorm(width)
+        down, up = _identity(groups, width, width // 4), _identity(groups, width // 4, width)
+        self.identity = torch.cat([down, up])
+        self.inner_norm = LayerNorm(width // 4)
+        self.norm = LayerNorm(width)
 
     def forward(self, rois: Tensor, filters: Tensor) -> Tensor:
         _, groups, _, width = rois.shape
@@ -75,9 +83,15 @@ class DynamicInteraction(nn.Module):
 
 
 class CrossAttention(nn.Module):
-    """Runs the interactions in turn on each group (Eq. 10, 11) and joins the groups (Eq. 12)."""
+    """Runs the interactions in turn on each group (Eq. 10, 11) and joins the groups (Eq. 12).
 
-    def __init__(self, channels: int, groups: int, roi_size: int, kinds: Sequence[str]) -> None:
+    Args:
+        fuse: on a GPU in bf16, run MDI and IGA as one kernel, if their sizes fit its registers.
+    """
+
+    def __init__(
+        self, channels: int, groups: int, roi_size: int, kinds: Sequence[str], fuse: bool = False
+    ) -> None:
         super().__init__()
         if groups < 1 or channels % (4 * groups):
             raise AerodetError(
@@ -87,6 +101,7 @@ class CrossAttention(nn.Module):
         if not kinds:
             raise AerodetError("MODEL.IGOFORMER.INTERACTIONS must name at least one.")
         self.groups, width = groups, channels // groups
+        self.fuse = fuse and tuple(kinds) == ("MDI", "IGA") and width in (16, 32) and roi_size <= 8
         builders = {
             "MDI": lambda: MultiGroupInteraction(groups, width),
             "IGA": lambda: GeometryAugmentation(groups, width, roi_size),
@@ -95,18 +110,49 @@ class CrossAttention(nn.Module):
         steps: list[Any] = [
             builders[choice("Each interaction", kind, list(builders))]() for kind in kinds
         ]
-        self.steps = nn.ModuleList(steps)
-        self.filter_sizes = [step.filter_size for step in steps]
+        self.steps: Any = nn.ModuleList(steps)
+        self.filter_sizes = [len(step.identity) for step in steps]
         self.generate = nn.Linear(channels, sum(self.filter_sizes))
         self.join = nn.Linear(roi_size**2 * channels, channels)
-        self.join_norm = nn.LayerNorm(channels)
-        self.norm = nn.LayerNorm(channels)
+        self.join_norm = LayerNorm(channels)
+        self.norm = LayerNorm(channels)
 
     def forward(self, queries: Tensor, rois: Tensor) -> Tensor:
         """Refine (B, N, C) queries with their (B, N, T, C) RoI features."""
-        groups = rois.flatten(0, 1).unflatten(-1, (self.groups, -1)).transpose(1, 2)
-        filters = self.generate(queries.flatten(0, 1)).split(self.filter_sizes, -1)
-        for step, own_filters in zip(self.steps, filters, strict=True):
-            groups = step(groups, own_filters)
+        rois, filters = self.prepare(queries, rois)
+        fused = (
+            self.fuse and rois.dtype == filters.dtype == torch.bfloat16 and runs_triton(rois.device)
+        )
+        groups = self.interact_fused(rois, filters) if fused else self.interact(rois, filters)
         joined = self.join_norm(self.join(groups.flatten(1))).relu_()
         return self.norm(queries + joined.view(queries.shape))
+
+    @torch.no_grad()
+    def start_as_identity(self) -> None:
+        """Make every query's filters pass the features on, until it has learnt better ones.
+
+        Random filters scramble the features differently for each query, and the layers after them
+        can learn little until that has settled.
+        """
+        self.generate.weight.zero_()
+        self.generate.bias.copy_(torch.cat([step.identity for step in self.steps]))
+
+    def prepare(self, queries: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the RoI features in groups, (P, T, M, d), and each query's filters."""
+        groups = rois.flatten(0, 1).unflatten(-1, (self.groups, -1))
+        return groups, self.generate(queries.flatten(0, 1))
+
+    def interact(self, rois: Tensor, filters: Tensor) -> Tensor:
+        """Map (P, T, M, d) RoI features to (P, M, T, d), under all the steps' filters."""
+        groups = rois.transpose(1, 2)
+        for step, own_filters in zip(self.steps, filters.split(self.filter_sizes, -1), strict=True):
+            groups = step(groups, own_filters)
+        return groups
+
+    def interact_fused(self, rois: Tensor, filters: Tensor) -> Tensor:
+        """The same through one kernel, which takes the weights as rows of one matrix."""
+        mdi, iga = self.steps
+        matrices = iga.project_a.weight.T, iga.project_b.weight.T, iga.embed.weight.T
+        vectors = mdi.norm.weight, mdi.norm.bias, iga.embed.bias, iga.norm.weight, iga.norm.bias
+        shared = torch.cat([*matrices, torch.stack(vectors), iga.position])
+        return interactions(rois, filters, shared)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from torch import Tensor
 
+from aerodet.compiling import region
 from aerodet.config import choice
 from aerodet.geometry.box_iou import iou
 from aerodet.modeling.structures import Predictions
@@ -44,6 +45,7 @@ class Momentum:
         for_place = 1 - iou(stages.boxes[1:], stages.boxes[:-1])  # Eq. 15
         return torch.stack([for_class, for_place, for_place])
 
+    @region
     def __call__(self, costs: Tensor, stages: Predictions, images: Tensor) -> Tensor:
         """Eq. 16: turn the three weighted costs (3, S, G, N) into the (S, G, N) to match by.
 

@@ -8,7 +8,7 @@ from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
 from aerodet.config import positive
-from aerodet.modeling.layers import check_heads, xavier, zeroed
+from aerodet.modeling.layers import LayerNorm, check_heads, xavier, zeroed
 from aerodet.ops.deformable import sample_gather, sample_plain
 from aerodet.ops.pyramid import Pyramid
 
@@ -41,7 +41,7 @@ class DeformableAttention(nn.Module):
         xavier(self)
         self.offsets = zeroed(nn.Linear(channels, 2 * heads * LEVELS * points))
         self.weights = zeroed(nn.Linear(channels, heads * LEVELS * points))
-        self.norm = nn.LayerNorm(channels)
+        self.norm = LayerNorm(channels)
 
         # Each head starts by looking its own way, with its points 1, 2, ... units out.
         angles = torch.arange(heads) * (2 * math.pi / heads)

@@ -9,10 +9,12 @@ from typing import Any
 from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
+from aerodet.compiling import region
 from aerodet.config import positive
 from aerodet.modeling.layers import (
     ExactClassifier,
     FeedForward,
+    LayerNorm,
     SelfAttention,
     mlp,
     offset_head,
@@ -44,6 +46,7 @@ class DecoderLayer(nn.Module):
             "cross_attention": DeformableAttention(cfg),
         }
 
+    @region
     def forward(
         self,
         queries: Tensor,
@@ -73,7 +76,7 @@ class Decoder(nn.Module):
         self.layers, self.cascade = nn.ModuleList(layers), cascade
         self.position = mlp(2 * channels, channels, channels)
         xavier(self.position)
-        self.norm = nn.LayerNorm(channels)
+        self.norm = LayerNorm(channels)
         self.classifier = ExactClassifier(channels, classes)
         self.offsets = offset_head(channels, 4)
 

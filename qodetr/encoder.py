@@ -12,6 +12,7 @@ from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from torch import Tensor, nn
 
+from aerodet.compiling import region
 from aerodet.config import positive
 from aerodet.errors import AerodetError
 from aerodet.modeling.layers import FeedForward, sine_embedding, xavier
@@ -25,6 +26,7 @@ _NORM_GROUPS = 32
 class MaskedGroupNorm(nn.GroupNorm):
     """GroupNorm of (B, L, C) tokens, whose statistics leave out the padding."""
 
+    @region
     def forward(self, tokens: Tensor, inside: Tensor) -> Tensor:  # type: ignore[override]
         share = (inside / inside.sum(1, keepdim=True))[..., None]
 
@@ -42,6 +44,7 @@ class EncoderLayer(nn.Module):
         self.attention, self.feed_forward = attention, feed_forward
         xavier(feed_forward)
 
+    @region
     def forward(self, memory: Memory, position: Tensor) -> Memory:
         tokens = self.attention(memory.tokens, position, memory.pyramid.layout.centres, memory)
         return memory._replace(tokens=self.feed_forward(tokens))

@@ -11,7 +11,15 @@ from torch import Tensor, nn
 
 from aerodet.config import positive
 from aerodet.modeling.dense import best_positions
-from aerodet.modeling.layers import Classifier, Scorer, offset_head, pick, sine_embedding, xavier
+from aerodet.modeling.layers import (
+    Classifier,
+    LayerNorm,
+    Scorer,
+    offset_head,
+    pick,
+    sine_embedding,
+    xavier,
+)
 from aerodet.modeling.structures import Predictions
 from qodetr.attention import Memory
 from qodetr.boxes import to_logits
@@ -58,11 +66,11 @@ class QueryProposals(nn.Module):
         super().__init__()
         self.queries, self.generation = queries, generation
         self.peaks_only, self.fast_path = peaks_only, fast_path
-        self.project = nn.Sequential(nn.Linear(channels, channels), nn.LayerNorm(channels))
+        self.project = nn.Sequential(nn.Linear(channels, channels), LayerNorm(channels))
         if generation:
             self.content = nn.Parameter(torch.randn(queries, channels))
         else:
-            self.from_box = nn.Sequential(nn.Linear(2 * channels, channels), nn.LayerNorm(channels))
+            self.from_box = nn.Sequential(nn.Linear(2 * channels, channels), LayerNorm(channels))
         xavier(*self.children())
         self.classifier = Classifier(channels, classes) if generation else Scorer(channels, 1)
         self.offsets = offset_head(channels, 4)

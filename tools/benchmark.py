@@ -1,90 +1,128 @@
 #!/usr/bin/env python
-"""Time a model's fast path against its plain path, in one run, and print a Markdown table.
+"""Time a model's fast path, its plain path and the installed peers in one run.
 
-python tools/benchmark.py igoformer --size 1024
-python tools/benchmark.py qodetr --size 800 --train
+python tools/benchmark.py igoformer qodetr --out docs/speed/gpu.md
+python tools/benchmark.py igoformer --size 512 --infer 1 --train --only fast
 
-Both paths have the same random weights and see the same generated scene. They take turns, so that
-a change in the machine's load falls on all alike, and each figure is the median of its turns.
+Each row runs in a process of its own, one after the other. Its rate is from the median step, and
+its warm-up is what the first steps took beyond that.
 """
 
 import argparse
+import resource
+import shlex
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from detectron2.config import CfgNode
+from contenders import PLAIN, Job, contenders
 from detectron2.utils.events import EventStorage
 from tabulate import tabulate
+from torch.utils.flop_counter import FlopCounterMode
 
 from aerodet import api
-from aerodet.data.catalog import to_instances
-from aerodet.data.generated import generate_scene
-from aerodet.data.mapper import to_tensor
-from aerodet.engine.devices import build_model
-from aerodet.engine.solver import build_optimizer
-from aerodet.modeling.detector import has_bf16
+from aerodet.engine.devices import reuse_freed_memory
+from aerodet.errors import AerodetError
+from aerodet.files import write_text
+from aerodet.modeling.precision import number_type
+
+_TITLES = "", "Images/s", "× plain", "Peak GiB", "Warm-up, s", "Parameters, M", "GMACs"
+_FORMATS = "", ".2f", ".2f", ".1f", ".1f", ".1f", ".0f"
 
 
-def build_step(cfg: CfgNode, size: int, batch: int, train: bool) -> Callable[[], None]:
-    """Return one step of inference or of training, from uint8 images on the host."""
+class Measures(NamedTuple):
+    rate: float
+    memory: float
+    warm_up: float
+    parameters: float
+    gmacs: float | None
+
+
+def measure(job: Job, name: str, steps: int | None) -> Measures:
+    on_gpu = job.device.type == "cuda"
+    # CUDA graphs are recorded, and compiled regions generalised, within the first few steps.
+    first, steps = (8, steps or 20) if on_gpu else (1, steps or 3)
+    reuse_freed_memory()  # for the peers too
     torch.manual_seed(0)
-    model = build_model(cfg).train(train)
-    pixels, objects = generate_scene(np.random.default_rng(0), size, size, 30)
-    labels = to_instances(objects, sorted(set(objects.classes)), (size, size), cfg.MODEL.ORIENTED)
-    inputs = [{"image": to_tensor(pixels), "instances": labels}] * batch
-    optimizer = build_optimizer(cfg, model)
+    network, step = contenders(job)[name](job)
+    times, gmacs = [], None
+    with EventStorage(), torch.set_grad_enabled(job.train):
+        for _ in range(first + steps):
+            began = time.perf_counter()
+            step()
+            if on_gpu:
+                torch.cuda.synchronize()
+            times.append(time.perf_counter() - began)
+        kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        memory = torch.cuda.max_memory_reserved() / 2**30 if on_gpu else kib / 2**20
+        # Compiled regions, graphs and fused kernels hide their products from the counter.
+        if not job.train and not name.startswith("fast") and "graph" not in name:
+            with FlopCounterMode(display=False) as counter:
+                step()
+            gmacs = counter.get_total_flops() / 2e9 / job.batch
+    usual = statistics.median(times[first:])
+    parameters = sum(parameter.numel() for parameter in network.parameters()) / 1e6
+    warm_up = max(0, sum(times[:first]) - first * usual)
+    return Measures(job.batch / usual, memory, warm_up, parameters, gmacs)
 
-    def step() -> None:
-        with torch.set_grad_enabled(train):
-            outputs = model(inputs)
-        if train:
-            optimizer.zero_grad()
-            torch.stack(list(outputs.values())).sum().backward()
-            optimizer.step()
-        if cfg.MODEL.DEVICE != "cpu":
-            torch.cuda.synchronize()
 
-    return step
+def table(job: Job, only: str, steps: int | None) -> str:
+    rows, plain = [], None
+    for name in (name for name in contenders(job) if only in name):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            try:
+                rate, *others = process.submit(measure, job, name, steps).result()
+            except Exception as error:  # a peer's fault must not cost the other rows
+                print(f"{name} failed: {error!r}", file=sys.stderr)
+                rows.append([f"{name} (failed)", *[None] * 6])
+                continue
+        plain = rate if name == PLAIN else plain
+        rows.append([name, rate, plain and rate / plain, *others])
+    task = "training" if job.train else "inference"
+    heading = f"## `{job.model}`, {task}, {job.size} px, batch {job.batch}"
+    return f"{heading}\n\n{tabulate(rows, _TITLES, 'github', floatfmt=_FORMATS)}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("model", help="a model name or a config file")
-    parser.add_argument("--size", type=int, default=1024, help="the side of the images")
-    parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--turns", type=int, default=5)
-    parser.add_argument("--train", action="store_true", help="time training, not inference")
+    parser.add_argument("models", nargs="+", help="model names or config files")
+    parser.add_argument("--size", type=int, help="the images' side  [default: the model's tile]")
+    batches = {"type": int, "nargs": "*", "default": [1, 8], "metavar": "BATCH"}
+    parser.add_argument("--infer", help="the batches for inference  [default: 1 8]", **batches)
+    parser.add_argument("--train", help="the batches for training  [default: 1 8]", **batches)
+    parser.add_argument("--only", default="", help="time only the rows with this in their name")
+    parser.add_argument("--steps", type=int, help="timed steps  [default: 20; 3 on a CPU]")
+    parser.add_argument("--out", type=Path, help="also write the tables to this Markdown file")
     args = parser.parse_args()
 
-    paths = {"plain, fp32": (False, "fp32"), "fast, fp32": (True, "fp32")}
     device = torch.device(api.default_config().MODEL.DEVICE)
-    if has_bf16(device):
-        paths["fast, bf16"] = True, "bf16"
-    steps = {}
-    for name, (fast, precision) in paths.items():
-        settings = ["MODEL.FAST_PATH", fast, "MODEL.PRECISION", precision, "MODEL.TIMM.WEIGHTS", ""]
-        steps[name] = build_step(
-            api.get_config(args.model, settings), args.size, args.batch, args.train
-        )
-
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    with EventStorage():
-        for _ in range(2 + args.turns):
-            for name, step in steps.items():
-                began = time.perf_counter()
-                step()
-                times[name].append(time.perf_counter() - began)
-    rates = {name: args.batch / statistics.median(turns[2:]) for name, turns in times.items()}
-    rows = [(name, rate, rate / rates["plain, fp32"]) for name, rate in rates.items()]
-    task = "training" if args.train else "inference"
-    print(f"{args.model}, {task}, {args.size} px, batch {args.batch}, {device}")
-    print(tabulate(rows, ["Path", "Images/s", "Times plain"], "github", floatfmt=".2f"))
+    cpu = f"{torch.get_num_threads()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
+    machine = torch.cuda.get_device_name() if device.type == "cuda" else cpu
+    parts = [
+        f"# Speed on {machine}\n\n"
+        f"PyTorch {torch.__version__}. The fast path computes in {number_type(device)}."
+        f"\n\n```\npython tools/benchmark.py {shlex.join(sys.argv[1:])}\n```"
+    ]
+    print(parts[0], end="\n\n")
+    for model in args.models:
+        size = args.size or api.get_config(model).TILES.SIZE
+        for train, sizes in (False, args.infer), (True, args.train):
+            for batch in sizes:
+                parts.append(table(Job(model, size, batch, train, device), args.only, args.steps))
+                print(parts[-1], end="\n\n", flush=True)
+                if args.out:
+                    write_text(args.out, "\n\n".join(parts) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except AerodetError as error:
+        sys.exit(f"Error: {error}")

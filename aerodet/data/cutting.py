@@ -19,11 +19,15 @@ _MMROTATE_SHARE = 0.7
 
 
 class Tile(NamedTuple):
-    """A window of an image file, with its labels in the window's own pixels."""
+    """A window of an image file, with its labels in the window's own pixels.
+
+    The loader adds `partners` when the sample is to be a mosaic.
+    """
 
     file_name: str
     window: Window
     objects: Objects
+    partners: tuple["Tile", ...] = ()
 
 
 def keep_visible(objects: Objects, bounds: ArrayLike, rule: str) -> Objects:

@@ -1,7 +1,7 @@
 """The training batches. Batch i depends on the seed and on i alone, so a run resumes exactly."""
 
 import signal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -13,7 +13,12 @@ from torch.utils.data import DataLoader, Dataset
 from aerodet.config import choice
 from aerodet.data.catalog import Record, load_dataset, record_objects
 from aerodet.data.cutting import RULES, Tile, cut_scene
+from aerodet.data.mosaic import PIECES
 from aerodet.errors import AerodetError
+
+# A run ends on whole tiles, so that its scores suit the scenes that it will meet.
+_MOSAIC_SHARE = 0.85
+_GRACE_SECONDS = 60
 
 
 def training_tiles(cfg: CfgNode) -> tuple[list[Tile], list[str]]:
@@ -53,30 +58,44 @@ def _epoch_order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
 class _Samples(Dataset):
     """Item n is the n-th sample of the whole run, through all its epochs."""
 
-    def __init__(self, tiles: Sequence[Tile], mapper: Callable[[Tile], Record], seed: int) -> None:
-        self.tiles, self.mapper, self.seed = tiles, mapper, seed
+    def __init__(
+        self, cfg: CfgNode, tiles: Sequence[Tile], mapper: Callable[[Tile], Record]
+    ) -> None:
+        self.tiles, self.mapper, self.seed = tiles, mapper, cfg.SEED
+        self.mosaic_chance = cfg.INPUT.MOSAIC
+        self.mosaics_end = _MOSAIC_SHARE * cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
+        self.partners = [tile for tile in tiles if len(tile.objects)] or tiles
 
     def __getitem__(self, number: int) -> Record | AerodetError:
         epoch, place = divmod(number, len(self.tiles))
         np.random.seed([self.seed, number])  # Detectron2's augmentations draw from this generator
+        tile = self.tiles[_epoch_order(self.seed, epoch, len(self.tiles))[place]]
+        if (
+            self.mosaic_chance
+            and number < self.mosaics_end
+            and np.random.rand() < self.mosaic_chance
+        ):
+            rows = np.random.randint(len(self.partners), size=PIECES - 1)
+            tile = tile._replace(partners=tuple(self.partners[row] for row in rows))
         try:
-            return self.mapper(self.tiles[_epoch_order(self.seed, epoch, len(self.tiles))[place]])
+            return self.mapper(tile)
         except AerodetError as error:
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
 def _leave_interrupts_to_the_trainer(_: int) -> None:
-    """Ctrl-C reaches the workers too, but the step that is under way still needs its batch."""
+    """Signals reach the workers too, but the step that is under way still needs its batch."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
 
 
 def training_batches(
     cfg: CfgNode, tiles: Sequence[Tile], mapper: Callable[[Tile], Record], start: int
-) -> Iterator[list[Record]]:
+) -> Generator[list[Record], None, None]:
     """Yield this process's share of the batches from iteration `start` to SOLVER.MAX_ITER."""
     size, processes = cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size()
     loader = DataLoader(
-        _Samples(tiles, mapper, cfg.SEED),
+        _Samples(cfg, tiles, mapper),
         batch_size=size // processes,
         sampler=range(start * size + comm.get_rank(), cfg.SOLVER.MAX_ITER * size, processes),
         num_workers=cfg.DATALOADER.NUM_WORKERS,

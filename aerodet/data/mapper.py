@@ -12,6 +12,7 @@ from aerodet.config import choice
 from aerodet.data.augmentation import build_augmentations
 from aerodet.data.catalog import Record, to_instances
 from aerodet.data.cutting import RULES, Tile, keep_visible
+from aerodet.data.mosaic import mosaic
 from aerodet.errors import AerodetError
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
@@ -59,19 +60,22 @@ class TileMapper:
         }
 
     def __call__(self, tile: Tile) -> Record:
-        with Raster(tile.file_name, **self.reading) as raster:
-            pixels = raster.read(tile.window)
-        pixels, objects = self.augment(pixels, tile.objects)
+        samples = [self._read(part) for part in (tile, *tile.partners)]
+        pixels, objects = mosaic(samples, self.cut_objects) if tile.partners else samples[0]
         instances = to_instances(
             objects, self.classes, (pixels.shape[0], pixels.shape[1]), self.oriented
         )
         return {"file_name": tile.file_name, "image": to_tensor(pixels), "instances": instances}
 
+    def _read(self, tile: Tile) -> tuple[Pixels, Objects]:
+        with Raster(tile.file_name, **self.reading) as raster:
+            return self.augment(raster.read(tile.window), tile.objects)
+
     def augment(self, pixels: Pixels, objects: Objects) -> tuple[Pixels, Objects]:
         """Transform an image and its labels. Labels that a step cuts follow the tiles' rule."""
         for augmentation in self.augmentations:
             before = visible_fractions(objects.corners, _bounds(pixels))
-            sample = T.AugInput(pixels)
+            sample = T.AugInput(np.require(pixels, requirements="W"))
             points = augmentation(sample).apply_coords(objects.corners.reshape(-1, 2).copy())
             pixels, objects = sample.image, objects.with_corners(points.reshape(-1, 4, 2))
             cut = visible_fractions(objects.corners, _bounds(pixels)) < before - 1e-6

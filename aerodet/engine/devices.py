@@ -1,4 +1,4 @@
-"""Building a model on its device, and putting a process in its group."""
+"""Building and running a model on its device, and putting a process in its group."""
 
 import ctypes
 import logging
@@ -15,13 +15,18 @@ from detectron2.structures import RotatedBoxes
 from detectron2.utils import comm
 from torch import nn
 
+import aerodet.modeling.rotated_rcnn  # noqa: F401  (registers the peer)
+from aerodet.config import choice
 from aerodet.engine.model_file import ModelFile
 from aerodet.errors import AerodetError
 from aerodet.formats.class_names import name_key
+from aerodet.ops.accelerator import runs_triton
 
 logger = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+# About 10,000 tiles of 1024 px: compiling takes a minute or two, and saves some 10 ms on each.
+_PIXELS_THAT_REPAY_COMPILING = 1e10
 
 
 def build_model(cfg: CfgNode) -> nn.Module:
@@ -46,11 +51,16 @@ def build_model(cfg: CfgNode) -> nn.Module:
             f"{cfg.MODEL.META_ARCHITECTURE} needs MODEL.ORIENTED {not cfg.MODEL.ORIENTED}."
         )
     if name == "cpu":
-        _reuse_freed_memory()
+        reuse_freed_memory()
     elif name != "cuda":
         if comm.get_world_size() > 1:
             raise AerodetError("With several processes, use the device 'cuda': each takes its own.")
         torch.cuda.set_device(name)
+    torch.backends.cudnn.benchmark |= cfg.CUDNN_BENCHMARK
+    cfg = cfg.clone()
+    cfg.defrost()
+    # Detectron2's own models read the number of classes from keys of their own.
+    cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = cfg.MODEL.NUM_CLASSES
     return modeling.build_model(cfg)
 
 
@@ -66,6 +76,29 @@ def model_from_file(cfg: CfgNode, file: ModelFile, classes: Sequence[str]) -> nn
     if new := [name for row, name in enumerate(classes) if row not in rows]:
         logger.info("For %s, these layers start afresh: %s.", ", ".join(new), ", ".join(reset))
     return model
+
+
+def compiler_for(cfg: CfgNode, tiles: float) -> str | None:
+    """Return the backend to compile with for a job of so many tiles, or None.
+
+    On a CPU the compiled regions are slower than oneDNN's operators.
+    """
+    when = choice("MODEL.COMPILE", cfg.MODEL.COMPILE, ("auto", "always", "never"))
+    repays = cfg.MODEL.FAST_PATH and tiles * cfg.TILES.SIZE**2 >= _PIXELS_THAT_REPAY_COMPILING
+    automatic = when == "auto" and repays and runs_triton(torch.device(cfg.MODEL.DEVICE))
+    return "inductor" if automatic or when == "always" else None
+
+
+@contextmanager
+def enough_memory(advice: str) -> Iterator[None]:
+    """Turn running out of memory, on any device, into a message with `advice`."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+            raise
+        raise AerodetError(f"Out of memory. {advice}") from None
 
 
 @contextmanager
@@ -84,7 +117,7 @@ def torchrun_group(device: str | None = None) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _reuse_freed_memory() -> None:
+def reuse_freed_memory() -> None:
     """Make glibc keep freed blocks for the next tensor, as PyTorch's CUDA allocator does.
 
     By default it returns each large block to the kernel, and faulting the pages in again takes

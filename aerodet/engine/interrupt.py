@@ -2,7 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from detectron2.engine import HookBase
@@ -14,31 +15,45 @@ _SIGNALS = signal.SIGINT, signal.SIGTERM
 class SaveOnInterrupt(HookBase):
     """Holds a signal back until the step is over, calls `save` and then lets the signal act.
 
-    A second signal acts at once. Several processes would have to agree on the step to stop at, so
-    they keep the usual behaviour and fall back on their last checkpoint.
+    A signal to any one process stops them all after the same step. To a lone process, a second
+    signal acts at once; several often get two from their launcher, and so wait for the step.
     """
 
     def __init__(self, save: Callable[[], None]) -> None:
         self._save = save
         self._handlers: dict[signal.Signals, Any] = {}
-        self._pending: int | None = None
+        self._pending = 0
 
-    def before_step(self) -> None:
-        if comm.get_world_size() == 1 and threading.current_thread() is threading.main_thread():
+    def before_train(self) -> None:
+        if threading.current_thread() is threading.main_thread():
             self._handlers = {number: signal.signal(number, self._hold) for number in _SIGNALS}
 
     def after_step(self) -> None:
-        self._restore()
-        if self._pending is not None:
+        if pending := max(comm.all_gather(self._pending)):
             self._save()
-            signal.raise_signal(self._pending)
+            comm.synchronize()  # the launcher ends all processes as soon as one has ended
+            self._pending = pending
+            self.after_train()
 
     def after_train(self) -> None:
         self._restore()
+        pending, self._pending = self._pending, 0
+        if pending:
+            signal.raise_signal(pending)
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Let signals act at once, during long work that follows a save."""
+        holding = bool(self._handlers)
+        self.after_train()
+        yield
+        if holding:
+            self.before_train()
 
     def _hold(self, number: int, _: object) -> None:
         self._pending = number
-        self._restore()
+        if comm.get_world_size() == 1:
+            self._restore()
 
     def _restore(self) -> None:
         for number, handler in self._handlers.items():

@@ -2,10 +2,12 @@
 
 Its metadata has one entry, `aerodet`, a JSON object with `format_version`, `classes` and `config`
 (dotted keys). Weights are the tensors named `model/...`. A checkpoint is a model file that also
-has `training` in that object and the optimiser's state as tensors named `optimizer/...`.
+has `training` in that object and the optimiser's state as tensors named `optimizer/...`. The
+best model of a run has its step and score as `training`.
 """
 
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +27,8 @@ FORMAT_VERSION = 1
 
 # These describe one machine or one run, not the model.
 _LOCAL_KEYS = (
+    "CUDNN_BENCHMARK",
+    "MODEL.COMPILE",
     "MODEL.DEVICE",
     "MODEL.FAST_PATH",
     "MODEL.PRECISION",
@@ -91,6 +95,8 @@ def save_model(
         except SafetensorError as error:
             raise AerodetError(f"{path} could not be written: {error}") from None
         partial.chmod(mode)
+        with partial.open("rb+") as written:  # or a power cut could leave it in place, but empty
+            os.fsync(written.fileno())
 
 
 @dataclass(frozen=True)
@@ -139,6 +145,11 @@ class ModelFile:
         """
         weights, own = self.tensors("model"), model.state_dict()
         layers = [name for name, part in model.named_modules() if isinstance(part, ClassLayer)]
+        if rows is not None and not layers:
+            raise AerodetError(
+                f"{self.path} has the classes {', '.join(self.classes)}, and "
+                f"{type(model).__name__} cannot be fine-tuned on others."
+            )
         reset = [] if rows is None else layers
         for name in own.keys() & weights.keys():
             if rows is not None and name.rpartition(".")[0] in reset:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,10 @@ from detectron2.config import CfgNode
 from numpy.typing import NDArray
 from torch import nn
 
+from aerodet.compiling import compiled
 from aerodet.config import choice
 from aerodet.data.catalog import Record, predicted_objects
-from aerodet.engine.prefetch import ahead
+from aerodet.engine.devices import compiler_for, enough_memory
 from aerodet.engine.views import Image, View, Viewer
 from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import Floats, envelopes
@@ -56,6 +57,7 @@ class Predictor:
         self.viewer = Viewer(cfg)
         self._room = min(cfg.MODEL.NUM_QUERIES, cfg.TEST.DETECTIONS_PER_IMAGE)
         self._warned: set[Any] = set()
+        self._tiles_asked = 0
 
     def predict(self, image: Image, min_score: float = CONFIDENT) -> Objects:
         """Return the objects in an image of any size, best first, in the image's own pixels."""
@@ -90,16 +92,25 @@ class Predictor:
             progress("Predicting", done, len(views))
 
     def run(self, batches: Sequence[Sequence[View]], min_score: float) -> Iterator[list[Result]]:
-        """Yield the results batch by batch, while another thread reads the next ones."""
+        """Yield the results batch by batch, while other threads read the next ones."""
         # A fainter box can still supply the outline of an object that another tile is surer of.
         floor = max(self.cfg.TEST.MIN_SCORE, CREDIBLE * min_score)
         self._warned.clear()
-        for tiles in ahead(self.viewer.read(batches), 2):
-            parts = self._detect(tiles, floor)
+        # Many short jobs repay compiling as one long job does.
+        self._tiles_asked += sum(map(len, batches))
+        reading = self.viewer.read(batches)
+        tiles = next(reading, [])
+        outputs = self._start(tiles)
+        while tiles:
+            # A GPU works on the next batch while the host sorts out this one.
+            found, following = self._fetch(outputs), next(reading, [])
+            outputs = self._start(following)
+            parts = self._sort_out(tiles, found, floor)
             yield [
                 Result(tile["image_id"], own, tile.get("error", ""))
                 for tile, own in zip(tiles, parts, strict=True)
             ]
+            tiles = following
 
     def merge(self, results: Iterable[Result], min_score: float) -> Objects:
         """Join the results of all views of one image."""
@@ -107,18 +118,25 @@ class Predictor:
         found = merge_tiles(parts, tiles.MERGE, tiles.NMS_IOU, upright=not self.cfg.MODEL.ORIENTED)
         return found[found.scores >= min_score]
 
-    def _detect(
-        self, tiles: list[Record], floor: float, rounds: int = 0
-    ) -> list[list[tuple[Window, Objects]]]:
-        """Return each tile's parts. A tile without data is not shown to the model."""
-        shown = [
-            n for n, tile in enumerate(tiles) if "image" in tile and tile["image"].numpy().any()
-        ]
-        with torch.no_grad():
+    def _start(self, tiles: list[Record]) -> dict[int, Record]:
+        """Return the model's outputs by the tiles' numbers. A tile without data has none."""
+        shown = [n for n, t in enumerate(tiles) if "image" in t and t["image"].numpy().max()]
+        advice = f"Lower --batch or TEST.BATCH (now {self.viewer.batch}), or the tile size."
+        backend = compiler_for(self.cfg, self._tiles_asked)
+        with torch.no_grad(), compiled(backend), enough_memory(advice):
             outputs = self.model([tiles[n] for n in shown]) if shown else []
+        return dict(zip(shown, outputs, strict=True))
+
+    def _fetch(self, outputs: dict[int, Record]) -> dict[int, Objects]:
+        return {n: predicted_objects(own["instances"], self.classes) for n, own in outputs.items()}
+
+    def _sort_out(
+        self, tiles: list[Record], detections: dict[int, Objects], floor: float, rounds: int = 0
+    ) -> list[list[tuple[Window, Objects]]]:
+        """Return each tile's parts: its own window's and, if it is full, its quarters'."""
         results = [[(tile["window"], Objects.empty())] for tile in tiles]
-        for n, output in zip(shown, outputs, strict=True):
-            tile, found = tiles[n], predicted_objects(output["instances"], self.classes)
+        for n, found in detections.items():
+            tile = tiles[n]
             window, confident = tile["window"], found[found.scores > CONFIDENT]
             found = self._worth_keeping(found[found.scores >= floor], tile)
             results[n] = [(window, found)]
@@ -128,8 +146,9 @@ class Predictor:
             # Quarters help only if most objects fit well inside their overlap, and so are not cut.
             helps = rounds < _MAX_ROUNDS and np.median(_extents(confident)) <= 0.75 * overlap
             if self.cfg.TILES.SUBDIVIDE and helps:
-                closer = [part for own in self._detect(quarters, floor, rounds + 1) for part in own]
-                results[n] = [(window, found[_extents(found) > overlap]), *closer]
+                inside = self._fetch(self._start(quarters))
+                closer = self._sort_out(quarters, inside, floor, rounds + 1)
+                results[n] = [(window, found[_extents(found) > overlap]), *chain(*closer)]
             elif len(confident) >= 0.9 * self._room:
                 self._warn_full(tile)
         return results
@@ -160,8 +179,14 @@ def _on_data(found: Objects, tile: Record) -> NDArray[np.bool_]:
     """Say which boxes' envelopes are not all black, as pixels without data are."""
     pixels = tile["image"].numpy()
     bounds = (envelopes(found.corners) * (pixels.shape[2] / tile["window"].width)).clip(0, 1e6)
-    boxes = bounds.astype(int).tolist()
-    return np.array([pixels[:, y0 : y1 + 1, x0 : x1 + 1].any() for x0, y0, x1, y1 in boxes], bool)
+    boxes = bounds.astype(int)
+    # Nearly always one pixel settles it.
+    x, y = np.minimum(boxes[:, :2], np.array(pixels.shape[:0:-1]) - 1).T
+    shown = pixels[:, y, x].any(0)
+    for row in np.flatnonzero(~shown):
+        x0, y0, x1, y1 = boxes[row]
+        shown[row] = pixels[:, y0 : y1 + 1, x0 : x1 + 1].any()
+    return shown
 
 
 def _extents(found: Objects) -> Floats:

@@ -1,8 +1,11 @@
 """Letting one step of a pipeline work while the next one does."""
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from itertools import islice, repeat
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
@@ -10,13 +13,24 @@ Item = TypeVar("Item")
 _END: Any = object()
 
 
-def ahead(items: Iterator[Item], count: int) -> Generator[Item, None, None]:
-    """Yield `items`, of which another thread makes up to `count` in advance."""
-    worker = ThreadPoolExecutor(1)
+def in_order(
+    jobs: Iterable[Callable[[], Item]], threads: int, count: int
+) -> Generator[Item, None, None]:
+    """Yield what the jobs return, while other threads do up to `count` of them in advance."""
+    jobs, workers = iter(jobs), ThreadPoolExecutor(threads)
     try:
-        coming = deque(worker.submit(next, items, _END) for _ in range(count))
-        while (item := coming.popleft().result()) is not _END:
-            coming.append(worker.submit(next, items, _END))
+        coming = deque(map(workers.submit, islice(jobs, count)))
+        while coming:
+            item = coming.popleft().result()
+            coming.extend(map(workers.submit, islice(jobs, 1)))
             yield item
     finally:
-        worker.shutdown(cancel_futures=True)
+        workers.shutdown(cancel_futures=True)
+
+
+def ahead(items: Iterator[Item], count: int) -> Generator[Item, None, None]:
+    """Yield `items`, of which another thread makes up to `count` in advance."""
+    coming = in_order(repeat(partial(next, items, _END)), 1, count)
+    with closing(coming):
+        while (item := next(coming)) is not _END:
+            yield item

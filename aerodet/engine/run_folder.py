@@ -19,6 +19,7 @@ class RunFolder:
         self.path = path
         self.model = path / "model.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
+        self.best = path / "model_best.safetensors"
         self.metrics = path / "metrics.json"
 
     def results(self, dataset: str) -> Path:
@@ -64,14 +65,19 @@ class RunFolder:
         if changes:
             raise AerodetError(f"{self.path} cannot be resumed: {'; '.join(changes)}.")
 
+    def best_score(self) -> float:
+        """Return the score that the best model was saved with. Resuming needs no other record."""
+        training = ModelFile.open(self.best).training if self.best.exists() else None
+        return (training or {}).get("score", -1)
+
     def begin(self, cfg: CfgNode, *, fresh: bool) -> None:
         """Write the config. A fresh run drops an earlier one's logs, which would mix with its own.
 
-        An earlier model file is set aside, so that it cannot pass for this run's.
+        Earlier model files are set aside, so that they cannot pass for this run's.
         """
         if fresh:
-            if self.model.exists():
-                self.model.replace(self.model.with_stem("model_previous"))
+            for model in filter(Path.exists, (self.model, self.best)):
+                model.replace(model.with_stem(f"{model.stem}_previous"))
             logs = [self.metrics, *self.path.glob("events.out.tfevents.*")]
             results = [*self.path.glob("inference/*/Task1_*.txt")]
             results += self.path.glob("inference/*/score.json")

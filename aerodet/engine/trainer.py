@@ -3,30 +3,29 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from detectron2.config import CfgNode
 from detectron2.engine import HookBase, TrainerBase, hooks
 from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
-from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from aerodet.compiling import compiled
 from aerodet.data.catalog import Record
 from aerodet.data.cutting import Tile
 from aerodet.data.loader import training_batches, training_resolution, training_tiles
 from aerodet.data.mapper import TileMapper
 from aerodet.engine import solver
-from aerodet.engine.devices import build_model, model_from_file
+from aerodet.engine.devices import build_model, compiler_for, model_from_file
 from aerodet.engine.interrupt import SaveOnInterrupt
 from aerodet.engine.model_file import ModelFile, save_model
 from aerodet.engine.predictor import Predictor, Progress, quietly
 from aerodet.engine.run_folder import RunFolder
+from aerodet.engine.stepping import Stepper
 from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
@@ -34,7 +33,6 @@ from aerodet.evaluation.report import Report
 logger = logging.getLogger(__name__)
 
 _LOG_PERIOD = 20
-_MAX_BAD_STEPS = 10
 
 
 def _is_not_a_user_error(record: logging.LogRecord) -> bool:
@@ -83,25 +81,25 @@ class Trainer(TrainerBase):
         torch.manual_seed(cfg.SEED)
         self.model = self._build_model(checkpoint)
         self.optimizer = self.build_optimizer(cfg, self.model)
+        self.stepper = Stepper(cfg, self.model, self.optimizer)
         self.max_iter = cfg.SOLVER.MAX_ITER
         if checkpoint and checkpoint.training:
             solver.load_optimizer_state(self.optimizer, self.model, checkpoint.tensors("optimizer"))
             self.start_iter = checkpoint.training["steps"]
+            if scale := checkpoint.training.get("scaler"):
+                self.stepper.scaler.load_state_dict(scale)
         self.scheduler = solver.build_scheduler(cfg, self.optimizer, self.start_iter)
         mapper = self.build_mapper(cfg, self.classes)
         self._batches = training_batches(cfg, self.tiles, mapper, self.start_iter)
-        self._parallel_model: Any = self.model
-        if comm.get_world_size() > 1:
-            self._parallel_model = DistributedDataParallel(self.model, broadcast_buffers=False)
+        left = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH
+        self._compiler = compiler_for(cfg, left / comm.get_world_size())
+        self._steps_done, self._interrupt = self.start_iter, SaveOnInterrupt(self._save_to_stop)
 
         self.predictor = Predictor(cfg, self.model, self.classes)
         self.evaluators = {
             name: build_evaluator(self.predictor, name, output_dir=self.folder.results(name))
             for name in cfg.DATASETS.TEST
         }
-        self._unlogged: list[Tensor] = []
-        self._loss_names: list[str] = []
-        self._bad_steps = 0
 
     @classmethod
     def build_mapper(cls, cfg: CfgNode, classes: list[str]) -> Callable[[Tile], Record]:
@@ -113,13 +111,17 @@ class Trainer(TrainerBase):
 
     def build_hooks(self) -> list[HookBase]:
         """Return the hooks in order. The model is saved before it is scored."""
-        saving = hooks.CallbackHook(after_step=lambda _: self._save())
+        saving = hooks.CallbackHook(
+            before_train=lambda _: self._score_if_stopped_while_scoring(),
+            after_step=lambda _: self._save(),
+        )
         # Detectron2's hook would also score a run whose last step failed.
         scoring = hooks.EvalHook(
-            self.cfg.TEST.EVAL_PERIOD, lambda: self.test() if self.iter != self.max_iter - 1 else {}
+            self.cfg.TEST.EVAL_PERIOD,
+            lambda: self._score() if self.iter != self.max_iter - 1 else {},
         )
         chosen = [hooks.IterationTimer(), hooks.LRScheduler(), saving]
-        chosen += [SaveOnInterrupt(self._save_to_stop), scoring]
+        chosen += [self._interrupt, scoring]
         if comm.is_main_process():
             writers = [
                 CommonMetricPrinter(self.max_iter),
@@ -140,7 +142,12 @@ class Trainer(TrainerBase):
             self.folder.begin(self.cfg, fresh=self.start_iter == 0)
         self.register_hooks(self.build_hooks())
         self.model.train()
-        super().train(self.start_iter, self.max_iter)
+        if self._compiler:
+            logger.info("Compiling, which makes the first steps slow. The result is cached.")
+        with closing(self._batches):
+            super().train(self.start_iter, self.max_iter)
+        if comm.is_main_process():
+            self.folder.checkpoint.unlink(missing_ok=True)
         return {name: part.report for name, part in self.evaluators.items() if part.report}
 
     def run_step(self) -> None:
@@ -151,21 +158,18 @@ class Trainer(TrainerBase):
         seeds = np.random.SeedSequence([self.cfg.SEED, self.iter, comm.get_rank()])
         torch.manual_seed(int(seeds.generate_state(1)[0]))
 
-        self.optimizer.zero_grad()
-        values = self._accumulate(batch)
-        limit = self.cfg.SOLVER.CLIP_NORM or torch.inf
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
-        if self.optimizer.defaults.get("fused"):
-            # It skips its step on this flag, and the host need not wait to know.
-            self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-            self.optimizer.step()
-        elif norm.isfinite():
-            self.optimizer.step()
-
-        self._unlogged.append(torch.cat([values, norm[None]]))
-        done = self.iter + 1
+        with compiled(self._compiler):
+            self.stepper.step(batch)
+        if share := self.cfg.SOLVER.AVERAGE_OVER:
+            with torch.no_grad():
+                now = [p for p in self.model.parameters() if p.requires_grad]
+                self._average = getattr(self, "_average", None) or [p.clone() for p in now]
+                torch._foreach_lerp_(self._average, now, 1 / (1 + share * self.iter))
+                if self.iter + 1 == self.max_iter:
+                    torch._foreach_copy_(now, self._average)
+        self._steps_done = done = self.iter + 1
         if done % _LOG_PERIOD == 0 or done in (self.start_iter + 1, self.max_iter):
-            self._log_losses()
+            self.stepper.log()
         loss = self.storage.latest_with_smoothing_hint().get("total_loss", (np.nan,))[0]
         self.progress(f"Training, loss {loss:.2f}", done, self.max_iter)
 
@@ -177,63 +181,49 @@ class Trainer(TrainerBase):
         }
         return next(iter(results.values())) if len(results) == 1 else results
 
-    def _accumulate(self, batch: list[Record]) -> Tensor:
-        """Add up the batch's gradient in passes of SOLVER.IMS_PER_PASS, and return its losses."""
-        size = self.cfg.SOLVER.IMS_PER_PASS or len(batch)
-        # With the whole step's count as their normaliser, the passes add up to one large batch.
-        step = {"step_objects": sum(len(item["instances"].gt_classes) for item in batch)}
-        passes = []
-        for start in range(0, len(batch), size):
-            hold = start + size < len(batch) and comm.get_world_size() > 1
-            with self._parallel_model.no_sync() if hold else nullcontext():
-                losses = self._parallel_model([item | step for item in batch[start : start + size]])
-                passes.append(torch.stack(list(losses.values())))
-                passes[-1].sum().backward()
-            self._loss_names = list(losses)
-        return torch.stack(passes).detach().sum(0)
-
     def _build_model(self, checkpoint: ModelFile | None) -> torch.nn.Module:
         weights = self.cfg.MODEL.WEIGHTS
         if file := checkpoint or (weights and ModelFile.open(Path(weights))):
             return model_from_file(self.cfg, file, self.classes)
         return build_model(self.cfg)
 
-    def _log_losses(self) -> None:
-        """Fetch the last steps' losses in one copy, and stop a run that has diverged."""
-        table = torch.stack(self._unlogged) / comm.get_world_size()
-        self._unlogged.clear()
-        if comm.get_world_size() > 1:
-            dist.all_reduce(table)
-        for *losses, norm in table.tolist():
-            if np.isfinite(sum(losses) + norm):
-                self._bad_steps = 0
-                named = dict(zip(self._loss_names, losses, strict=True))
-                self.storage.put_scalars(total_loss=sum(losses), gradient_norm=norm, **named)
-                continue
-            self._bad_steps += 1
-            logger.warning("A step before %d was not finite and was skipped.", self.iter + 2)
-            if self._bad_steps >= min(_MAX_BAD_STEPS, self.max_iter / 2):
-                raise AerodetError(
-                    f"Training diverged: {self._bad_steps} steps in a row were not finite. The "
-                    f"likely cause is too high a SOLVER.BASE_LR ({self.cfg.SOLVER.BASE_LR})."
-                )
+    def _score(self) -> dict[str, Any]:
+        """Score the model as it is. With TEST.EVAL_PERIOD, keep the best one so far."""
+        with self._interrupt.suspended():
+            results = self.test()
+        report = next((part.report for part in self.evaluators.values() if part.report), None)
+        if self.cfg.TEST.EVAL_PERIOD > 0 and report and comm.is_main_process():
+            score = report.mean("ap") or 0
+            if score > self.folder.best_score():
+                training = {"steps": self._steps_done, "score": score}
+                save_model(self.folder.best, self.model, self.cfg, self.classes, training)
+        return results
+
+    def _score_if_stopped_while_scoring(self) -> None:
+        if self.start_iter and _falls_on(self.start_iter, self.cfg.TEST.EVAL_PERIOD):
+            self._score()
 
     def _save(self) -> None:
-        done, period = self.iter + 1, self.cfg.SOLVER.CHECKPOINT_PERIOD
-        if not comm.is_main_process():
-            return
-        if done == self.max_iter:
+        periods = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.TEST.EVAL_PERIOD
+        if self._steps_done == self.max_iter and comm.is_main_process():
             save_model(self.folder.model, self.model, self.cfg, self.classes)
-            self.folder.checkpoint.unlink(missing_ok=True)
-        elif period > 0 and done % period == 0:
+            if self.cfg.TEST.EVAL_PERIOD <= 0:  # or else the best model is still to be settled
+                self.folder.checkpoint.unlink(missing_ok=True)
+        elif any(_falls_on(self._steps_done, period) for period in periods):
             self._save_checkpoint()
 
     def _save_to_stop(self) -> None:
-        if self.iter + 1 < self.max_iter:
+        if self._steps_done < self.max_iter and comm.is_main_process():
             self._save_checkpoint()
-            logger.info("Saved after step %d. Add --resume to continue.", self.iter + 1)
+            logger.info("Saved after step %d. Add --resume to continue.", self._steps_done)
 
     def _save_checkpoint(self) -> None:
-        training = {"steps": self.iter + 1, "tiles": len(self.tiles)}
-        state = solver.optimizer_state(self.optimizer, self.model)
-        save_model(self.folder.checkpoint, self.model, self.cfg, self.classes, training, state)
+        if comm.is_main_process():
+            training = {"steps": self._steps_done, "tiles": len(self.tiles)}
+            training |= {"scaler": self.stepper.scaler.state_dict()}
+            state = solver.optimizer_state(self.optimizer, self.model)
+            save_model(self.folder.checkpoint, self.model, self.cfg, self.classes, training, state)
+
+
+def _falls_on(step: int, period: int) -> bool:
+    return period > 0 and step % period == 0

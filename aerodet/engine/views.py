@@ -1,22 +1,27 @@
 """What a model gets to see of an image: which windows, at what scale, in which batches."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import groupby, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from detectron2.config import CfgNode
 from numpy.typing import NDArray
 
 from aerodet.config import positive
 from aerodet.data.catalog import Record
 from aerodet.data.mapper import raster_options, to_tensor
+from aerodet.engine.prefetch import in_order
 from aerodet.errors import AerodetError
 from aerodet.modeling.detector import padded
-from aerodet.scenes.raster import ArrayRaster, Raster
+from aerodet.scenes.raster import ArrayRaster, Pixels, Raster
 from aerodet.scenes.tiles import Window, check_tiling, tile_grid
 
 logger = logging.getLogger(__name__)
@@ -63,12 +68,21 @@ class Viewer:
         # A CPU gains from batches only while they fit its cache.
         self.batch = cfg.TEST.BATCH or (max(1, 640**2 // self.size**2) if on_cpu else 8)
         positive("TEST.BATCH", self.batch)
+        self.threads = max(1, cfg.DATALOADER.NUM_WORKERS)
+        self._gpu = None if on_cpu else torch.cuda.current_device()
         self._announced: set[int] = set()
 
     def open(self, image: Image) -> Raster | ArrayRaster:
         if isinstance(image, str | PathLike):
             return Raster(Path(image), **self.reading)
         return ArrayRaster(np.asarray(image))
+
+    def stage(self, pixels: Pixels) -> torch.Tensor:
+        """Return a model's image, in memory that a GPU can copy from without the host's help."""
+        if self._gpu is None:
+            return to_tensor(pixels)
+        with torch.cuda.device(self._gpu):
+            return to_tensor(pixels).pin_memory()
 
     def plan(self, image_id: Any, image: Image) -> list[View]:
         """Return the views of an image, scale by scale and row by row. No pixel is read."""
@@ -94,20 +108,11 @@ class Viewer:
 
     def read(self, batches: Sequence[Sequence[View]]) -> Iterator[list[Record]]:
         """Yield the batches as a model's inputs. A failed read has `error`, not `image`."""
-        tiles = self._tiles(view for batch in batches for view in batch)
-        for batch in batches:
-            yield list(islice(tiles, len(batch)))
-
-    def _tiles(self, views: Iterable[View]) -> Iterator[Record]:
-        for _, group in groupby(views, lambda view: view.image_id):
-            left = list(group)[::-1]
-            try:
-                with self.open(left[0].image) as raster:
-                    while left:
-                        pixels = raster.read(left[-1].window, 1 / left[-1].scale)
-                        yield describe(left.pop()) | {"image": to_tensor(pixels)}
-            except AerodetError as error:
-                yield from (describe(view) | {"error": str(error)} for view in reversed(left))
+        runs = groupby((view for batch in batches for view in batch), lambda view: view.image_id)
+        jobs = (job for _, views in runs for job in _Source(self, list(views)).jobs())
+        with closing(in_order(jobs, self.threads, 2 * max(self.batch, self.threads))) as tiles:
+            for batch in batches:
+                yield list(islice(tiles, len(batch)))
 
     def _enlargement(self, raster: Raster | ArrayRaster) -> float:
         """Return the factor that brings a raster to a resolution that the model has learnt."""
@@ -127,6 +132,43 @@ class Viewer:
             logger.info("%s. Such scenes are resized %.2g times.", facts, factor)
             self._announced.add(rough)
         return factor
+
+
+class _Source:
+    """An image that several threads read views from. It is open from the first to the last."""
+
+    def __init__(self, viewer: Viewer, views: Sequence[View]) -> None:
+        self.viewer, self.views = viewer, views
+        self._idle: list[Raster | ArrayRaster] = []
+        self._files, self._lock = ExitStack(), threading.Lock()
+        self._left, self._error = len(views), ""
+
+    def jobs(self) -> list[Callable[[], Record]]:
+        return [partial(self._read, view) for view in self.views]
+
+    def _read(self, view: View) -> Record:
+        try:
+            if not self._error:
+                return describe(view) | {"image": self.viewer.stage(self._pixels(view))}
+        except AerodetError as error:
+            self._error = str(error)
+        finally:
+            with self._lock:
+                self._left -= 1
+                if not self._left:
+                    self._files.close()
+        return describe(view) | {"error": self._error}
+
+    def _pixels(self, view: View) -> Pixels:
+        with self._lock:
+            if not self._idle:
+                self._idle.append(self._files.enter_context(self.viewer.open(view.image)))
+            if self._idle[-1].striped:  # readers take turns, or each would decode the same strips
+                return self._idle[-1].read(view.window, 1 / view.scale)
+            raster = self._idle.pop()
+        pixels = raster.read(view.window, 1 / view.scale)
+        self._idle.append(raster)
+        return pixels
 
 
 def describe(view: View) -> Record:

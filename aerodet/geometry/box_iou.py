@@ -1,10 +1,23 @@
-"""The exact, differentiable IoU of rotated rectangles, for costs and losses."""
+"""Rotated rectangles as tensors: their spellings, and their exact, differentiable IoU."""
 
 import torch
 from torch import Tensor
 
 # Pairs per pass of `pairwise_iou`, which bounds its temporary memory.
 _CHUNK = 1 << 18
+
+
+def wrap(degrees: Tensor, period: float = 180) -> Tensor:
+    """Return the equivalent angle that is nearest to zero."""
+    return degrees - period * (degrees / period).round()
+
+
+def nearest_upright(boxes: Tensor) -> Tensor:
+    """Return the same (..., 5) boxes, spelled with an angle within ±45°."""
+    degrees = wrap(boxes[..., 4:], 90)
+    swapped = wrap(boxes[..., 4:] - degrees).abs() > 45
+    sides = torch.where(swapped, boxes[..., 2:4].flip(-1), boxes[..., 2:4])
+    return torch.cat([boxes[..., :2], sides, degrees], -1)
 
 
 def _share(part: Tensor, whole: Tensor) -> Tensor:
@@ -27,7 +40,7 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
     of clamp(x, ±w/2) dy around the outline of `a`, over the parts with |y| <= h/2. That needs no
     sorting and has no special case for sides that coincide.
     """
-    dtype = torch.promote_types(torch.result_type(a, b), torch.float32)
+    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
     ax, ay, aw, ah, a_degrees = a.to(dtype).unbind(-1)
     bx, by, bw, bh, b_degrees = b.to(dtype).unbind(-1)
     frame, turn = torch.deg2rad(b_degrees), torch.deg2rad(a_degrees - b_degrees)

@@ -4,16 +4,19 @@ import inspect
 import textwrap
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import timm
+import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from aerodet.errors import AerodetError
+from aerodet.modeling.layers import versions
 
 _STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
 
@@ -35,12 +38,27 @@ class FoldingConv(nn.Conv2d):
         )
         self.weight = conv.weight
         self._norm = (norm,)  # in a tuple, so that the state dict keeps timm's names
+        self._kept: tuple[Any, ...] = (None,)
+
+    def train(self, mode: bool = True) -> Self:
+        self._kept = (None,)
+        return super().train(mode)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return self._conv_forward(x, *self._folded())
+        # In inference the folded weights are kept, in the type that the convolution computes in.
+        lowered = torch.is_autocast_enabled(x.device.type)
+        dtype = torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
+        state = dtype, versions([self.weight, *self._norm[0].buffers()])
+        if self._kept[0] != state:
+            self._kept = state, *(part.to(dtype) for part in self._folded())
+        return self._conv_forward(x, *self._kept[1:])
+
+    def _folded(self) -> tuple[Tensor, Tensor]:
         (norm,) = self._norm
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        shift = norm.bias - norm.running_mean * scale
-        return self._conv_forward(x, self.weight * scale[:, None, None, None], shift)
+        return self.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
 
 
 def _fold_norms(resnet: nn.Module) -> None:
@@ -159,7 +177,8 @@ def build_timm_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
 
 @BACKBONE_REGISTRY.register()
 def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
-    """A timm network under Detectron2's FPN, which gives `p2` to `p5`."""
+    """A timm network under Detectron2's FPN, which gives `p2` to `p5`, and `p6` to an RPN."""
     fpn = cfg.MODEL.FPN
     levels = fpn.IN_FEATURES or list(_STRIDES)
-    return FPN(TimmBackbone(cfg), levels, fpn.OUT_CHANNELS, fpn.NORM, fuse_type=fpn.FUSE_TYPE)
+    top = LastLevelMaxPool() if "p6" in cfg.MODEL.RPN.IN_FEATURES else None
+    return FPN(TimmBackbone(cfg), levels, fpn.OUT_CHANNELS, fpn.NORM, top, fpn.FUSE_TYPE)

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aerodet.compiling import region
 from aerodet.modeling.losses import SetLoss
 from aerodet.modeling.structures import Targets
 from aerodet.ops.pyramid import Layout, Pyramid
 
 # An object belongs to the level on which it is about this many strides wide.
 STRIDES_PER_OBJECT = 4
-_STEPS_PER_LOGIT = 1024
+_STEPS_PER_LOGIT, _OVERFLOW = 1024, 100.0
 # Taken off a position's rank to put it after all the wanted ones.
 _DEMOTION = 1e6
 
@@ -26,7 +27,9 @@ def best_positions(
     """Return the (B, count) positions with the best (B, L, K) logits, `usable` ones first."""
     # Over flat ground many logits differ only by rounding. Counting them in coarse steps, and
     # taking the earlier of equal ones, makes every device and runtime choose alike.
-    rank = (logits.detach().amax(-1) * _STEPS_PER_LOGIT).round() - 2 * _DEMOTION * ~usable
+    # Logits that overflowed go first, so that they show in the result.
+    best = logits.detach().amax(-1).nan_to_num(_OVERFLOW, _OVERFLOW, _OVERFLOW)
+    rank = (best * _STEPS_PER_LOGIT).round() - 2 * _DEMOTION * ~usable
     if peaks_only:
         levels = pyramid.split(rank[..., None])
         around = torch.cat([F.max_pool2d(level, 3, 1, 1).flatten(1) for level in levels], 1)
@@ -57,6 +60,7 @@ def nearest_positions(layout: Layout, boxes: Tensor, count: int) -> tuple[Tensor
     return positions.gather(-1, nearest), distance
 
 
+@region
 def dense_losses(
     terms: SetLoss,
     logits: Tensor,

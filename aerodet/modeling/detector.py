@@ -1,7 +1,8 @@
 """The edge of a query-based detector: Detectron2's inputs and outputs, and numeric precision."""
 
+import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
@@ -10,18 +11,16 @@ from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 from torch import Tensor, nn
 
-from aerodet.config import choice, positive
-from aerodet.modeling.layers import pick
+from aerodet import compiling
+from aerodet.config import positive
+from aerodet.modeling.layers import pick, versions
+from aerodet.modeling.precision import autocast, number_type, read_precision
+from aerodet.modeling.replay import Replay
 from aerodet.modeling.structures import Predictions, Targets
 
+logger = logging.getLogger(__name__)
+
 SIZE_DIVISIBILITY = 32
-
-
-def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware itself computes in bf16. Emulating it is slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def padded(length: int) -> int:
@@ -35,6 +34,7 @@ class QueryDetector(nn.Module):
     `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's `box_type`.
     """
 
+    backbone: nn.Module
     box_type: type[Boxes]
     pixel_mean: Tensor
     pixel_std: Tensor
@@ -48,10 +48,13 @@ class QueryDetector(nn.Module):
         best_class_only: bool = True,
         fast_path: bool = True,
         precision: str = "auto",
+        graphs: bool = True,
     ) -> None:
         super().__init__()
         self.max_detections, self.best_class_only = max_detections, best_class_only
         self.fast_path, self.precision = fast_path, precision
+        self.replay = Replay() if fast_path and graphs else None
+        self._weights: list[Tensor] = []  # listing them for every batch would take a millisecond
         for name, values in ("pixel_mean", pixel_mean), ("pixel_std", pixel_std):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
 
@@ -63,7 +66,8 @@ class QueryDetector(nn.Module):
             "max_detections": positive("TEST.DETECTIONS_PER_IMAGE", cfg.TEST.DETECTIONS_PER_IMAGE),
             "best_class_only": cfg.TEST.BEST_CLASS_ONLY,
             "fast_path": cfg.MODEL.FAST_PATH,
-            "precision": choice("MODEL.PRECISION", cfg.MODEL.PRECISION, ("auto", "bf16", "fp32")),
+            "precision": read_precision(cfg),
+            "graphs": cfg.MODEL.COMPILE != "never",
         }
 
     def all_stages(self, images: Tensor, sizes: Tensor) -> Predictions:
@@ -72,6 +76,16 @@ class QueryDetector(nn.Module):
 
     def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
         raise NotImplementedError
+
+    @compiling.region
+    def features(self, images: Tensor) -> dict[str, Tensor]:
+        return self.backbone(images)
+
+    def train(self, mode: bool = True) -> Self:
+        if self.replay:
+            self.replay.forget()
+            self._weights = []
+        return super().train(mode)
 
     @property
     def device(self) -> torch.device:
@@ -82,10 +96,7 @@ class QueryDetector(nn.Module):
         return torch.channels_last if self.fast_path else torch.contiguous_format
 
     def autocast(self) -> torch.autocast:
-        """The context for the network. Box maths has no matrix product, so it stays in fp32."""
-        automatic = self.precision == "auto" and self.fast_path and has_bf16(self.device)
-        enabled = automatic or self.precision == "bf16"
-        return torch.autocast(self.device.type, torch.bfloat16 if enabled else None, enabled)
+        return autocast(self.device, self.precision)
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         """Return named losses in training, and otherwise each image's `instances`."""
@@ -93,7 +104,7 @@ class QueryDetector(nn.Module):
         if self.training:
             targets = self._targets(batched_inputs)
             return self.losses(images, sizes, targets)
-        best = self.select(self.all_stages(images, sizes).stages(-1))
+        best = self.select(self._last_stage(images, sizes))
         return [self._output(*parts) for parts in zip(batched_inputs, *best, strict=True)]
 
     def preprocess(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -117,6 +128,24 @@ class QueryDetector(nn.Module):
         best, index = pairs.topk(min(self.max_detections, pairs.shape[1]))
         chosen = pick(boxes, index // logits.shape[2])
         return chosen, best.sigmoid(), classes.flatten(1).gather(1, index)
+
+    def _last_stage(self, images: Tensor, sizes: Tensor) -> Predictions:
+        def run(*inputs: Tensor) -> Predictions:
+            return self.all_stages(*inputs).stages(-1)
+
+        if self.replay and images.is_cuda and not torch.is_grad_enabled():
+            self._weights = self._weights or [*self.parameters(), *self.buffers()]
+            weights = versions(self._weights)
+            state = self.precision, compiling.backend(), torch.is_inference_mode_enabled(), weights
+            found = Predictions(*self.replay(run, (images, sizes), state))
+        else:
+            found = run(images, sizes)
+        narrow = number_type(self.device, self.precision) == torch.float16
+        if narrow and not all(part.isfinite().all() for part in found):
+            logger.warning("This model's numbers overflow fp16, so it runs in fp32.")
+            self.precision = "fp32"
+            return run(images, sizes)
+        return found
 
     def _targets(self, batch: list[dict[str, Any]]) -> Targets:
         """A batch that is one pass of a larger step gives the step's count as `step_objects`."""

@@ -1,6 +1,7 @@
 """Small layers that both decoders use."""
 
 import math
+from collections.abc import Iterable
 from itertools import pairwise
 
 import torch
@@ -16,6 +17,20 @@ class ExactLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             return super().forward(x.float())
+
+
+class LayerNorm(nn.LayerNorm):
+    """`nn.LayerNorm` with the right gradients in 16 bits on a CPU.
+
+    There PyTorch's kernel adds up those of the weight and the bias in 16 bits, so that the sums
+    stop growing after a few hundred rows.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (x.is_cpu and x.itemsize == 2 and torch.is_grad_enabled()):
+            return super().forward(x)
+        plain = F.layer_norm(x, self.normalized_shape, eps=self.eps)
+        return torch.addcmul(self.bias.to(x.dtype), plain, self.weight.to(x.dtype))
 
 
 class ClassLayer:
@@ -79,7 +94,7 @@ class SelfAttention(nn.Module):
         self.query_key = nn.Linear(channels, 2 * channels)
         self.value = nn.Linear(channels, channels)
         self.output = nn.Linear(channels, channels)
-        self.norm = nn.LayerNorm(channels)
+        self.norm = LayerNorm(channels)
 
     def forward(
         self, x: Tensor, position: Tensor | None = None, allowed: Tensor | None = None
@@ -97,7 +112,7 @@ class FeedForward(nn.Module):
     def __init__(self, channels: int, hidden: int) -> None:
         super().__init__()
         self.layers = mlp(channels, hidden, channels)
-        self.norm = nn.LayerNorm(channels)
+        self.norm = LayerNorm(channels)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(x + self.layers(x))
@@ -114,3 +129,8 @@ def xavier(*modules: nn.Module) -> None:
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """Return the rows (B, N) of (B, L, C) values, as (B, N, C)."""
     return values[torch.arange(index.shape[0], device=index.device)[:, None], index]
+
+
+def versions(tensors: Iterable[Tensor]) -> tuple[tuple[int, int], ...]:
+    """Return what changes when any of the tensors is moved or written to, but by an optimiser."""
+    return tuple((t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors)

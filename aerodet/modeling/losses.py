@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aerodet.compiling import region
 from aerodet.modeling.structures import Matches, Predictions, Targets
 
 ALPHA, GAMMA = 0.25, 2
@@ -51,8 +52,11 @@ class SetLoss:
     cost_weights: tuple[float, float, float]
     loss_weights: tuple[float, float, float]
     iou_aware: bool = False
+    cost_distance: BoxMeasure | None = None
+    one_to_many: bool = False
 
     @torch.no_grad()
+    @region
     def costs(self, predictions: Predictions, targets: Targets) -> Tensor:
         """Return the three weighted costs (3, S, G, N) of each object with its image's queries."""
         stages, _, queries, _ = predictions.boxes.shape
@@ -64,7 +68,7 @@ class SetLoss:
             boxes = predictions.boxes[:, images]
             terms = (
                 by_class[:, images, classes],
-                self.distance(boxes, truth),
+                (self.cost_distance or self.distance)(boxes, truth),
                 1 - self.overlap(boxes, truth),
             )
             parts.append(
@@ -72,6 +76,7 @@ class SetLoss:
             )
         return torch.cat(parts, 2)
 
+    @region
     def losses(
         self,
         predictions: Predictions,
@@ -90,6 +95,14 @@ class SetLoss:
         wanted[*place, targets.classes[matches.objects]] = (
             overlap if self.iou_aware else torch.ones_like(overlap)
         )
+        if self.one_to_many:
+            early = predictions.boxes[:-1, targets.images].detach()
+            near = self.overlap(early, targets.boxes[:, None])
+            near = near * (near > 0.3)
+            for number, (image, name) in enumerate(
+                zip(targets.images, targets.classes, strict=True)
+            ):
+                wanted[:-1, image, :, name] = wanted[:-1, image, :, name].maximum(near[:, number])
         return {
             f"{prefix}_cls": weight * self.class_losses(predictions.logits, wanted).sum()
         } | losses
@@ -99,6 +112,7 @@ class SetLoss:
         loss = quality_focal_loss if self.iou_aware else focal_loss
         return self.loss_weights[0] * loss(logits, wanted)
 
+    @region
     def box_losses(
         self, boxes: Tensor, truth: Tensor, weight: Tensor, prefix: str
     ) -> tuple[dict[str, Tensor], Tensor]:

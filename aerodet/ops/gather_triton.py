@@ -1,4 +1,4 @@
-"""The gather's Triton kernels. Each function mirrors the one of its name in `TorchKernels`.
+"""The gather's Triton kernels. Each function mirrors the one of its name in `gather_torch`.
 
 A program handles BLOCK_P of the P results, with all C channels, and sums in fp32.
 """
@@ -74,10 +74,10 @@ def constants(taps: int, channels: int) -> dict[str, int]:
 
 def _launch(kernel: Any, rows: Tensor, index: Tensor, other: Tensor, out: Tensor) -> Tensor:
     count, taps = index.shape
-    sizes = constants(taps, rows.shape[1])
+    sizes, inputs = constants(taps, rows.shape[1]), (t.contiguous() for t in (rows, index, other))
     if count:
         with torch.cuda.device_of(out):
-            kernel[(triton.cdiv(count, sizes["BLOCK_P"]),)](rows, index, other, out, count, **sizes)
+            kernel[(triton.cdiv(count, sizes["BLOCK_P"]),)](*inputs, out, count, **sizes)
     return out
 
 
@@ -86,9 +86,8 @@ def forward(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     return _launch(forward_kernel, table, index, weight, out)
 
 
-def table_gradient(grad: Tensor, index: Tensor, weight: Tensor, rows: int) -> Tensor:
-    out = grad.new_zeros(rows, grad.shape[1], dtype=torch.float32)
-    return _launch(table_gradient_kernel, grad, index, weight, out).to(grad.dtype)
+def add_table_gradient(total: Tensor, grad: Tensor, index: Tensor, weight: Tensor) -> None:
+    _launch(table_gradient_kernel, grad, index, weight, total)
 
 
 def weight_gradient(grad: Tensor, table: Tensor, index: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from aerodet.ops.gather import SharedTable
+
 
 class Layout(NamedTuple):
     """Where the levels lie in a table of L positions. It depends on the maps' shapes alone.
@@ -21,6 +23,10 @@ class Layout(NamedTuple):
     starts: Tensor
     levels: Tensor
     centres: Tensor
+
+
+# A CUDA graph goes on reading a layout's memory after the cache has dropped it.
+_in_graphs: list[Layout] = []
 
 
 @lru_cache(maxsize=16)
@@ -46,11 +52,18 @@ class Pyramid:
         self.shapes = [(level.shape[2], level.shape[3]) for level in maps]
         levels = tuple((s, *shape) for s, shape in zip(strides, self.shapes, strict=True))
         self.layout = _layout(levels, maps[0].device)
+        if maps[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            _in_graphs.append(self.layout)
 
     @cached_property
     def table(self) -> Tensor:
         """All positions of all levels, (B, L, C), level by level and row by row."""
         return torch.cat([level.flatten(2).transpose(1, 2) for level in self.maps], 1)
+
+    @cached_property
+    def rows(self) -> SharedTable:
+        """The table as (B * L, C), for pooling from."""
+        return SharedTable(self.table.flatten(0, 1))
 
     def split(self, values: Tensor) -> list[Tensor]:
         """Turn (B, L, C) values back into (B, C, H, W) maps."""

@@ -9,20 +9,20 @@ import torch
 from detectron2.layers import ROIAlignRotated
 from torch import Tensor
 
-from aerodet.ops.gather import gather
-from aerodet.ops.pyramid import Pyramid
+from aerodet.compiling import region
+from aerodet.ops.pyramid import Layout, Pyramid
 
 _SAMPLES = 2  # per bin and axis
 
 
-def _prepare(pyramid: Pyramid, boxes: Tensor) -> tuple[Tensor, Tensor]:
+def _prepare(strides: list[int], boxes: Tensor) -> tuple[Tensor, Tensor]:
     """Return boxes that are safe to pool, and their levels: FPN's rule, 224 px at stride 16."""
     # A diverged model must end in a non-finite loss, not in a read outside the maps.
     boxes = boxes.detach().float().nan_to_num(0).clamp(-1e6, 1e6)
     boxes = torch.cat([boxes[..., :2], boxes[..., 2:4].clamp(min=0), boxes[..., 4:]], -1)
     size = (boxes[..., 2] * boxes[..., 3]).sqrt()
-    level = (4 + torch.log2(size / 224 + 1e-8)).floor() - math.log2(pyramid.strides[0])
-    return boxes, level.clamp(0, len(pyramid.strides) - 1).long()
+    level = (4 + torch.log2(size / 224 + 1e-8)).floor() - math.log2(strides[0])
+    return boxes, level.clamp(0, len(strides) - 1).long()
 
 
 def _neighbours(position: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -39,9 +39,15 @@ def _neighbours(position: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tenso
 
 def roi_align_gather(pyramid: Pyramid, boxes: Tensor, size: int) -> Tensor:
     """Pool each bin as a weighted sum of 16 rows of the pyramid's table."""
-    boxes, level = _prepare(pyramid, boxes)
-    layout, table, level = pyramid.layout, pyramid.table, level[..., None]
-    batch, positions, channels = table.shape
+    pooled = pyramid.rows.gather(*_taps(pyramid.layout, pyramid.strides, boxes.detach(), size))
+    return pooled.view(*boxes.shape[:2], size * size, pooled.shape[1])
+
+
+@region
+def _taps(layout: Layout, strides: list[int], boxes: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Return each bin's rows and their weights."""
+    boxes, level = _prepare(strides, boxes)
+    batch, positions, level = boxes.shape[0], layout.levels.shape[0], level[..., None]
     stride, height, width = layout.strides[level], layout.heights[level], layout.widths[level]
 
     # The samples in a unit box, ordered by bin row, bin column, then place in the bin.
@@ -61,13 +67,12 @@ def roi_align_gather(pyramid: Pyramid, boxes: Tensor, size: int) -> Tensor:
     index = torch.stack([y0 + x0, y0 + x1, y1 + x0, y1 + x1], -1)
     weight = torch.stack([upper * left, upper * right, lower * left, lower * right], -1)
     taps = 4 * _SAMPLES**2
-    pooled = gather(table.flatten(0, 1), index.view(-1, taps), weight.view(-1, taps))
-    return pooled.view(*boxes.shape[:2], size * size, channels)
+    return index.view(-1, taps), weight.view(-1, taps)
 
 
 def roi_align_plain(pyramid: Pyramid, boxes: Tensor, size: int) -> Tensor:
     """Pool level by level with Detectron2's `ROIAlignRotated`, which needs fp32."""
-    boxes, level = _prepare(pyramid, boxes)
+    boxes, level = _prepare(pyramid.strides, boxes)
     channels = pyramid.maps[0].shape[1]
     pooled = boxes.new_zeros(*boxes.shape[:2], channels, size, size)
     for number, (features, stride) in enumerate(zip(pyramid.maps, pyramid.strides, strict=True)):

@@ -1,5 +1,6 @@
 """The one image reader, for training, prediction and drawing alike."""
 
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -46,6 +47,8 @@ _GDAL_SETTINGS = {
 # GDAL finds the EXIF of a JPEG, but not of these.
 _EXIF_READERS = {"PNG": PngImageFile, "WEBP": WebPImageFile}
 _MIN_CACHE, _MAX_CACHE = 32 << 20, 2 << 30
+# Threads that change the warning filters at once would undo each other.
+_OPENING = threading.Lock()
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
 
@@ -72,7 +75,7 @@ class Raster:
         self.path = Path(path)
         if not self.path.is_file():
             raise AerodetError(f"{path}: no such image file.")
-        with self._reading(), warnings.catch_warnings():
+        with _OPENING, self._reading(), warnings.catch_warnings():
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
             self._file = rasterio.open(self.path)
             orientation = self._exif_orientation()
@@ -105,6 +108,11 @@ class Raster:
     def resolution(self) -> float | None:
         """The size of a pixel on the ground in metres, if it is known."""
         return self.georeference.resolution(self.width, self.height) if self.georeference else None
+
+    @property
+    def striped(self) -> bool:
+        """Whether reading a window decodes whole rows. A VRT hides how its sources are stored."""
+        return self._file.block_shapes[0][1] == self._file.width or self._file.driver == "VRT"
 
     def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
         """Return a window, by default the whole image, `shrink` times smaller.
@@ -197,11 +205,10 @@ class Raster:
         A file in strips needs a whole row of windows kept, or each would decode the strips again.
         """
         file = self._file
-        # A VRT hides how its sources are stored. A row of upright windows runs down a turned file.
-        striped = file.block_shapes[0][1] == file.width or file.driver == "VRT"
+        # A row of upright windows runs down a turned file.
         rows = file.height if self._transposed else rows
         row = file.width * (file.count * np.dtype(file.dtypes[0]).itemsize + 1)
-        return max(_MIN_CACHE, min(striped * rows * row, _MAX_CACHE))
+        return max(_MIN_CACHE, min(self.striped * rows * row, _MAX_CACHE))
 
     @cached_property
     def _palette(self) -> Pixels:
@@ -236,6 +243,8 @@ def _stretch(path: Path, bands: tuple[int, ...], _version: int) -> tuple[float, 
 
 class ArrayRaster:
     """An image in memory, with the interface of `Raster`."""
+
+    striped = False
 
     def __init__(self, pixels: NDArray) -> None:
         if pixels.ndim == 2:

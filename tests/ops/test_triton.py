@@ -3,34 +3,76 @@
 import os
 import subprocess
 import sys
+from copy import deepcopy
 
 import pytest
 import torch
 
+from aerodet.modeling.precision import number_type
+from igoformer.interaction import CrossAttention
+
 pytest.importorskip("triton")
 
 
-def agree_with_pytorch(device):
-    from aerodet.ops import gather_triton
-    from aerodet.ops.gather import Gather, TorchKernels
+def gather_agrees(device, dtype):
+    from aerodet.ops import gather_torch, gather_triton
 
     torch.manual_seed(0)
     for count, taps, channels in (37, 16, 256), (70, 12, 24), (0, 4, 8):
-        table = torch.randn(50, channels, device=device, requires_grad=True)
-        weight = torch.randn(count, taps, device=device, requires_grad=True)
+        table, grad = (torch.randn(n, channels, device=device).to(dtype) for n in (50, count))
+        weight = torch.randn(count, taps, device=device)
         index = torch.randint(50, (count, taps), device=device, dtype=torch.int32)
-        grad, results = torch.randn(count, channels, device=device), []
-        for kernels in gather_triton, TorchKernels:
-            out = Gather.apply(table, index, weight, kernels)
-            results.append([out, *torch.autograd.grad(out, (table, weight), grad)])
-        torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+        results = []
+        for kernels, kind in (gather_triton, dtype), (gather_torch, torch.float32):
+            rows, incoming, total = table.to(kind), grad.to(kind), torch.ones_like(table).float()
+            kernels.add_table_gradient(total, incoming, index, weight)
+            out = kernels.forward(rows, index, weight).float()
+            results.append([out, total, kernels.weight_gradient(incoming, rows, index)])
+        torch.testing.assert_close(*results, atol=1e-4, rtol=torch.finfo(dtype).eps)
 
 
-def compile_for_hopper():
+def interactions_agree(device, dtype, tolerance):
+    """The result and every gradient, against the modules in float64."""
+    torch.manual_seed(0)
+    for channels, groups, size in (64, 2, 7), (48, 3, 3):
+        layer = CrossAttention(channels, groups, size, ("MDI", "IGA")).to(device)
+        for parameter in layer.steps.parameters():
+            parameter.data += 0.2 * torch.randn_like(parameter)
+        rois = torch.randn(3, size**2, groups, channels // groups, device=device).to(dtype)
+        filters = (0.3 * torch.randn(3, sum(layer.filter_sizes), device=device)).to(dtype)
+        grad, results = torch.randn_like(rois).transpose(1, 2), []
+        for run, kind in (layer.interact_fused, dtype), (deepcopy(layer).double().interact, float):
+            inputs = [part.detach().to(kind).requires_grad_() for part in (rois, filters)]
+            out, weights = run(*inputs), run.__self__.steps.parameters()
+            results.append([out, *torch.autograd.grad(out, [*inputs, *weights], grad.to(kind))])
+        for found, expected in zip(*results, strict=True):
+            assert (found - expected).norm() < tolerance * expected.norm()
+
+
+def interpret():
+    # The interpreter has no bf16.
+    for dtype, tolerance in (torch.float32, 1e-5), (torch.float16, 0.03):
+        gather_agrees("cpu", dtype)
+        interactions_agree("cpu", dtype, tolerance)
+
+
+def build(kernel, types, constants, options=None):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types) if "*" in kind}
+    source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    assert ".target sm_90" in compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= 99 << 10  # the least that a card with bf16 has
+    return compiled
+
+
+def compile_for_hopper():
     from aerodet.ops import gather_triton as ops
+    from igoformer import interaction_triton as fused
 
     for taps, channels, data in (16, 256, "*bf16"), (64, 32, "*fp32"):
         pointers = {
@@ -39,20 +81,18 @@ def compile_for_hopper():
             ops.weight_gradient_kernel: (data, "*fp32"),
         }
         for kernel, last_two in pointers.items():
-            types = [data, "*i32", *last_two, "i32", *["constexpr"] * 4]
-            signature = dict(zip(kernel.arg_names, types, strict=True))
-            source = triton.compiler.ASTSource(kernel, signature, ops.constants(taps, channels))
-            compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-            assert ".target sm_90" in compiled.asm["ptx"]
-            assert compiled.asm["cubin"]
+            build(kernel, [data, "*i32", *last_two, "i32"], ops.constants(taps, channels))
+    forward, sizes = ["*bf16", "*bf16", "*fp32", "*bf16"], fused.constants(49, 8, 32)
+    build(fused.forward_kernel, forward, sizes, fused.OPTIONS)
+    build(fused.backward_kernel, [*forward, "*bf16", "*bf16", "*fp32"], sizes, fused.OPTIONS)
 
 
 @pytest.mark.parametrize(
-    ("call", "interpret"), [("agree_with_pytorch('cpu')", "1"), ("compile_for_hopper()", "0")]
+    ("call", "interpreted"), [("interpret()", "1"), ("compile_for_hopper()", "0")]
 )
-def test_without_a_gpu(call, interpret, tmp_path, pytestconfig):
+def test_without_a_gpu(call, interpreted, tmp_path, pytestconfig):
     command = [sys.executable, "-c", f"from tests.ops.test_triton import *; {call}"]
-    env = os.environ | {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}
+    env = os.environ | {"TRITON_INTERPRET": interpreted, "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(
         command, env=env, cwd=pytestconfig.rootpath, capture_output=True, text=True
     )
@@ -61,4 +101,7 @@ def test_without_a_gpu(call, interpret, tmp_path, pytestconfig):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu():
-    agree_with_pytorch("cuda")
+    gather_agrees("cuda", torch.float32)
+    gather_agrees("cuda", number_type(torch.device("cuda")))
+    if number_type(torch.device("cuda")) == torch.bfloat16:
+        interactions_agree("cuda", torch.bfloat16, 0.12)

@@ -1,0 +1,101 @@
+"""One step of the optimiser, and the record of its losses. Nothing here waits for the device."""
+
+import logging
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+from detectron2.utils.events import get_event_storage
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from aerodet.data.catalog import Record
+from aerodet.engine.devices import enough_memory
+from aerodet.errors import AerodetError
+from aerodet.modeling.precision import number_type, read_precision
+
+logger = logging.getLogger(__name__)
+
+_MAX_BAD_STEPS = 10
+
+
+class Stepper:
+    """Updates a model from batches. A step whose loss or gradient is not finite changes nothing."""
+
+    def __init__(self, cfg: CfgNode, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.solver, self.optimizer = cfg.SOLVER, optimizer
+        self.model: Any = model
+        if comm.get_world_size() > 1:
+            self.model = DistributedDataParallel(model, broadcast_buffers=False)
+        device = torch.device(cfg.MODEL.DEVICE)
+        # Small gradients would vanish in fp16. A low first scale wastes no steps on overflows.
+        narrow = number_type(device, read_precision(cfg)) == torch.float16
+        self.scaler = torch.amp.GradScaler(device.type, init_scale=128, enabled=narrow)
+        self._unlogged: list[Tensor] = []
+        self._loss_names: list[str] = []
+        self._bad_steps = 0
+
+    def step(self, batch: list[Record]) -> None:
+        self.optimizer.zero_grad()
+        size = min(self.solver.IMS_PER_PASS or len(batch), len(batch))
+        advice = f"Set SOLVER.IMS_PER_PASS below {size}, which leaves the gradient as it is."
+        with enough_memory(advice if size > 1 else "Lower TILES.SIZE, or take a smaller model."):
+            losses = self._accumulate(batch, size)
+            self.scaler.unscale_(self.optimizer)
+            limit = self.solver.CLIP_NORM or torch.inf
+            norm = nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
+            if self.optimizer.defaults.get("fused"):
+                # It skips its step on this flag, and the host need not wait to know.
+                self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+                self.optimizer.step()
+            elif norm.isfinite():
+                self.optimizer.step()
+        self.scaler.update()
+        self._unlogged.append(torch.cat([losses, norm[None]]))
+
+    def log(self) -> None:
+        """Fetch the last steps' losses in one copy, and stop a run that has diverged."""
+        table, storage = torch.stack(self._unlogged) / comm.get_world_size(), get_event_storage()
+        self._unlogged.clear()
+        if comm.get_world_size() > 1:
+            dist.all_reduce(table)
+        for step, (*losses, norm) in enumerate(table.tolist(), storage.iter + 2 - len(table)):
+            if np.isfinite(sum(losses) + norm):
+                self._bad_steps = 0
+                named = dict(zip(self._loss_names, losses, strict=True))
+                storage.put_scalars(total_loss=sum(losses), gradient_norm=norm, **named)
+                continue
+            self._bad_steps += 1
+            logger.warning("Step %d was not finite and was skipped.", step)
+            if self._bad_steps >= min(_MAX_BAD_STEPS, self.solver.MAX_ITER / 2):
+                raise self.diverged(f"{self._bad_steps} steps in a row were not finite")
+
+    def diverged(self, sign: str) -> AerodetError:
+        narrow = ", or fp16: try MODEL.PRECISION fp32" if self.scaler.is_enabled() else ""
+        return AerodetError(
+            f"Training diverged: {sign}. The likely cause is too high a SOLVER.BASE_LR "
+            f"({self.solver.BASE_LR}){narrow}."
+        )
+
+    def _accumulate(self, batch: list[Record], size: int) -> Tensor:
+        """Add up the batch's gradient in passes of `size` tiles, and return its losses."""
+        # With the whole step's count as their normaliser, the passes add up to one large batch.
+        step = {"step_objects": sum(len(item["instances"].gt_classes) for item in batch)}
+        passes = []
+        for start in range(0, len(batch), size):
+            hold = start + size < len(batch) and comm.get_world_size() > 1
+            with self.model.no_sync() if hold else nullcontext():
+                try:
+                    losses = self.model([item | step for item in batch[start : start + size]])
+                except FloatingPointError as error:  # how Detectron2's own models say so
+                    raise self.diverged(str(error).partition(".")[0]) from None
+                passes.append(torch.stack(list(losses.values())))
+                total = self.scaler.scale(passes[-1].sum())
+                # 1, unless the loss is not finite: then neither is any process's gradient.
+                total.backward(1 + 0 * total.detach())
+            self._loss_names = list(losses)
+        return torch.stack(passes).detach().sum(0)

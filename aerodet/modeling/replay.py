@@ -1,0 +1,79 @@
+"""Replaying a network as a CUDA graph. On small batches, launching kernels takes the most time."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+# Recording costs about this many runs, and each graph keeps its own inputs and outputs.
+_RUNS_BEFORE_RECORDING, _MAX_GRAPHS = 4, 8
+
+Function = Callable[..., Sequence[Tensor]]
+
+
+class _Graph(NamedTuple):
+    graph: Any
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        for own, given in zip(self.inputs, inputs, strict=True):
+            own.copy_(given)
+        self.graph.replay()
+        return [output.clone() for output in self.outputs]
+
+
+class Replay:
+    """Runs a function of CUDA tensors, from a graph once its inputs' shapes have recurred.
+
+    The function must not wait for the device or copy from the host.
+    """
+
+    def __init__(self) -> None:
+        self._usable = True
+        self.forget()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()  # a copy of a model has other weights to read
+
+    def forget(self, state: Hashable = None) -> None:
+        self._state, self._runs = state, Counter[Hashable]()
+        self._graphs: dict[Hashable, _Graph] = {}
+
+    def __call__(
+        self, function: Function, inputs: Sequence[Tensor], state: Hashable
+    ) -> Sequence[Tensor]:
+        """`state` changes whenever the function would compute something else."""
+        if state != self._state:
+            self.forget(state)
+        shapes = tuple(tensor.shape for tensor in inputs)
+        with torch.cuda.device_of(inputs[0]):
+            if shapes in self._graphs:
+                return self._graphs[shapes].run(inputs)
+            outputs = function(*inputs)
+            self._runs[shapes] += 1
+            due = self._runs[shapes] == _RUNS_BEFORE_RECORDING and len(self._graphs) < _MAX_GRAPHS
+            if due and self._usable:
+                try:
+                    self._graphs[shapes] = self._record(function, inputs, outputs)
+                except (RuntimeError, AssertionError) as error:
+                    logger.info("No CUDA graph is used: %s", str(error).partition("\n")[0])
+                    self._usable = False
+            return outputs
+
+    def _record(
+        self, function: Function, inputs: Sequence[Tensor], expected: Sequence[Tensor]
+    ) -> _Graph:
+        """Return a graph that has given the `expected` outputs."""
+        graph, own = torch.cuda.CUDAGraph(), [torch.zeros_like(tensor) for tensor in inputs]
+        pool = next((other.graph.pool() for other in self._graphs.values()), None)
+        # Other threads go on reading and pinning tiles meanwhile.
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            recorded = _Graph(graph, own, function(*own))
+        torch.testing.assert_close(recorded.run(inputs), list(expected), rtol=1e-3, atol=1e-3)
+        return recorded

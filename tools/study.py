@@ -1,0 +1,120 @@
+#!/usr/bin/env python
+"""Train every row of a study, and print their scores as a Markdown table.
+
+python tools/study.py tools/studies/ablations.yaml --data DATASETS --out runs/studies
+
+Run it again to continue: finished rows are kept, and a stopped one resumes from its checkpoint.
+Several copies may share one --out, and each takes the next row that is free.
+
+A study is a YAML file. Each of its `rows` has a `name`, a `model`, a `data` folder under --data,
+and optionally `seeds` and config keys to `set`. A row is what `aerodet train` would do with those.
+"""
+
+import argparse
+import json
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from hashlib import sha256
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+from tabulate import tabulate
+
+from aerodet import api
+from aerodet.engine.run_folder import RunFolder
+from aerodet.errors import AerodetError
+from aerodet.evaluation.report import cell
+from aerodet.files import read_text, write_text
+
+_FIGURES = "AP50", "AP75", "AP50:95"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One row with one seed."""
+
+    name: str
+    model: str
+    data: str
+    settings: dict[str, Any]
+
+    def folder(self, out: Path) -> Path:
+        """Rows that ask for the same share a folder, and an edited row gets a new one."""
+        asked = json.dumps([self.model, self.data, self.settings], sort_keys=True)
+        label = re.sub(r"\W+", "-", f"{self.data} {Path(self.model).stem}")
+        return out / f"{label}-{sha256(asked.encode()).hexdigest()[:10]}"
+
+    def result(self, out: Path) -> dict[str, Any] | None:
+        path = self.folder(out) / "result.json"
+        return json.loads(read_text(path)) if path.exists() else None
+
+    def complete(self, data: Path, out: Path) -> None:
+        """Do what is left of training and scoring. Only an unbroken run gets its time recorded."""
+        folder, began = RunFolder(self.folder(out)), time.process_time()
+        unbroken = not (folder.checkpoint.exists() or folder.model.exists())
+        seconds = [0.0]
+
+        def clock(what: str, done: int, total: int) -> None:
+            if what.startswith("Training"):
+                seconds[0] = time.process_time() - began
+
+        if folder.model.exists():
+            report = api.evaluate(api.load(folder.model), data / self.data)
+        else:
+            overrides = list(chain(*self.settings.items()))
+            options = {"resume": True, "overrides": overrides, "progress": clock}
+            report = api.train(data / self.data, folder.path, self.model, **options)
+        if report is None:
+            raise AerodetError(f"{data / self.data} has nothing to score on.")
+        result = report.to_json() | {"cpu_minutes": seconds[0] / 60 if unbroken else None}
+        write_text(folder.path / "result.json", json.dumps(result, indent=2))
+
+
+def read_study(path: Path) -> Iterator[Run]:
+    for row in yaml.safe_load(read_text(path))["rows"]:
+        for seed in row.get("seeds", [0]):
+            yield Run(row["name"], row["model"], row["data"], row.get("set", {}) | {"SEED": seed})
+
+
+def table(runs: list[Run], out: Path) -> str:
+    rows = []
+    for run in runs:
+        result = run.result(out) or {}
+        figures = [*(cell(result.get(f)) for f in _FIGURES), cell(result.get("cpu_minutes"), 1)]
+        rows.append([run.name, run.data, run.settings["SEED"], *figures])
+    titles = ["", "Data", "Seed", *_FIGURES, "CPU minutes"]
+    return tabulate(rows, titles, "github", disable_numparse=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("study", type=Path)
+    parser.add_argument("--data", type=Path, required=True, help="the folder of the data sets")
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the runs")
+    parser.add_argument("--only", default="", help="train only the rows with this in their name")
+    parser.add_argument("--table", action="store_true", help="only print what is finished")
+    args = parser.parse_args()
+
+    runs = list(read_study(args.study))
+    for run in [] if args.table else [run for run in runs if args.only in run.name]:
+        with suppress(Timeout), FileLock(run.folder(args.out).with_suffix(".lock"), timeout=0):
+            if run.result(args.out) is None:
+                print(f"{run.name}: {run.folder(args.out)}", file=sys.stderr)
+                run.complete(args.data, args.out)
+    print(table(runs, args.out))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except AerodetError as error:
+        sys.exit(f"Error: {error}")
