@@ -3,7 +3,7 @@ PREFIX := $(CURDIR)/.conda
 CONDA := $(firstword $(shell command -v micromamba; command -v mamba; command -v conda; true) $(MAMBA_EXE) $(CONDA_EXE))
 RUN := PATH="$(PREFIX)/bin:$$PATH"
 
-.PHONY: demo test lint env
+.PHONY: demo test lint wheel env
 
 demo: env
 	$(RUN) aerodet demo --out output/demo --overwrite
@@ -16,6 +16,12 @@ lint: .conda/.dev
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 	$(RUN) lint-imports
+
+# Builds dist/*.whl, installs it in an environment of its own and uses it outside the checkout.
+wheel: env
+	rm -rf build dist
+	$(RUN) python -m pip wheel -q --no-deps --wheel-dir dist .
+	$(RUN) .ci/try-install dist/*.whl
 
 env: .conda/.aerodet
 

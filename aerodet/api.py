@@ -1,4 +1,4 @@
-"""The Python interface: names a model, builds its config and passes it to the engine."""
+"""The Python interface: takes paths and names, and passes configs and data to the engine."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -6,86 +6,50 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
+from aerodet.config import merge_overrides
 from aerodet.data import layouts
 from aerodet.data.benchmarks import BENCHMARKS, get_benchmark
-from aerodet.data.catalog import register
+from aerodet.data.catalog import has_angles, register
 from aerodet.data.holdout import fingerprint, hold_out
 from aerodet.engine.devices import model_from_file
 from aerodet.engine.job import Outcome, predict_files
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.predictor import Predictor, Progress, quietly
+from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
 from aerodet.formats.records import collect_images
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
+from aerodet.recipes import (
+    MODELS,
+    AnyPath,
+    best_model,
+    default_config,
+    fine_tuning_config,
+    get_config,
+    resuming_config,
+    saved_config,
+)
 from aerodet.visualization.insides import ModelView
-from igoformer import add_igoformer_config
 from igoformer.figures import igoformer_figures
-from qodetr import add_qodetr_config
 from qodetr.figures import qodetr_figures
 
 logger = logging.getLogger(__name__)
-
-AnyPath = str | PathLike[str]
-
-MODELS = {
-    "igoformer": "igoformer/r50.yaml",
-    "igoformer-small": "igoformer/small.yaml",
-    "igoformer-tiny": "igoformer/tiny.yaml",
-    "qodetr": "qodetr/r50.yaml",
-    "qodetr-small": "qodetr/small.yaml",
-}
 
 for _benchmark in BENCHMARKS.values():
     if _benchmark.name not in DatasetCatalog:  # a user's own set of that name stays
         register(_benchmark.name, _benchmark.read, protocol=_benchmark.protocol)
 
 
-def default_config() -> CfgNode:
-    """Return Detectron2's config with the keys of aerodet and its models."""
-    cfg = get_cfg()
-    add_igoformer_config(cfg)
-    add_qodetr_config(cfg)
-    return cfg
-
-
-def get_config(model: AnyPath, overrides: Sequence[Any] = ()) -> CfgNode:
-    """Return the config of a model name or a YAML file, with `KEY, VALUE, ...` overrides."""
-    shipped = CONFIGS / MODELS.get(str(model), str(model))
-    path = Path(model) if Path(model).is_file() and model not in MODELS else shipped
-    if not path.is_file():
-        raise AerodetError(f"'{model}' is neither a YAML file nor one of: {', '.join(MODELS)}.")
-    cfg = default_config()
-    merge_file(cfg, path)
-    merge_overrides(cfg, overrides)
-    return cfg
-
-
-def _saved_config(file: ModelFile) -> CfgNode:
-    cfg = default_config()
-    known = dict(flatten(cfg))
-    for key, value in file.config.items():
-        if key in known:
-            set_key(cfg, key, value)
-        else:  # a key that the user's own extension added
-            *parents, leaf = key.split(".")
-            node = cfg
-            for parent in parents:
-                node = node.setdefault(parent, CfgNode())
-            node[leaf] = value
-    return cfg
-
-
 def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()) -> Predictor:
     """Open a model file, on the best device present unless one is given."""
     file = ModelFile.open(Path(path))
-    cfg = _saved_config(file)
+    cfg = saved_config(file)
     merge_overrides(cfg, [*(["MODEL.DEVICE", str(device)] if device else []), *overrides])
     return load_weights(cfg, file)
 
@@ -129,14 +93,15 @@ def train(
     """Train on a folder or a registered data set, and leave `out/model.safetensors`.
 
     Return the score on the validation split, if there is one. Without `model`, train the one in
-    `weights`, or else the one that suits the device.
+    `weights`, or else the one that suits the labels and the device.
     """
     settings: list[Any] = ["OUTPUT_DIR", str(out)]
     settings += (
         ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0, "SOLVER.STEPS", ()] if epochs else []
     )
     settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
-    cfg = _training_config(model, weights, overrides)
+    cfg = _asked_config(model, weights, RunFolder(Path(out)) if resume else None)
+    asked, cfg = cfg is not None, cfg or default_config()
     merge_overrides(cfg, [*settings, *overrides])
     if _is_registered(data):
         cfg.DATASETS.TRAIN = (str(data),)
@@ -145,6 +110,10 @@ def train(
             cfg.DATASETS.TEST = (benchmark.scored_on,)
     else:
         use_folder(cfg, Path(data), format)
+    if not asked:
+        name = best_model(has_angles(cfg.DATASETS.TRAIN[0]), cfg.MODEL.DEVICE)
+        found, cfg = cfg, get_config(name, [*settings, *overrides])
+        cfg.DATASETS, cfg.TEST.HELD_OUT_FROM = found.DATASETS, found.TEST.HELD_OUT_FROM
     reports = Trainer(cfg, resume=resume, overwrite=overwrite, progress=progress).train()
     return next(iter(reports.values()), None)
 
@@ -154,23 +123,17 @@ def _is_registered(data: AnyPath) -> bool:
     return str(data) in DatasetCatalog and not Path(data).exists()
 
 
-def _training_config(
-    model: AnyPath | CfgNode | None, weights: AnyPath | None, overrides: Sequence[Any]
-) -> CfgNode:
+def _asked_config(
+    model: AnyPath | CfgNode | None, weights: AnyPath | None, resumed: RunFolder | None
+) -> CfgNode | None:
+    """Return the config that the arguments settle, or None if the choice is left to us."""
+    if isinstance(model, CfgNode):
+        return model.clone()
+    if resumed and resumed.checkpoint.exists() and (model is None or model in MODELS):
+        return resuming_config(ModelFile.open(resumed.checkpoint), str(model or ""))
     if model is not None:
-        return model.clone() if isinstance(model, CfgNode) else get_config(model)
-    if weights:
-        cfg = _saved_config(ModelFile.open(Path(weights)))
-        # These were filled in from other data.
-        cfg.INPUT.RESOLUTION = ()
-        fresh = default_config().SOLVER
-        for key in "MAX_ITER", "STEPS", "WARMUP_ITERS":
-            cfg.SOLVER[key] = fresh[key]
-        return cfg
-    device = get_config("igoformer", overrides).MODEL.DEVICE
-    name = "igoformer-small" if device == "cpu" else "igoformer"
-    logger.info("No model was named. On %s the default is %s.", device, name)
-    return get_config(name)
+        return get_config(model)
+    return fine_tuning_config(ModelFile.open(Path(weights))) if weights else None
 
 
 def label_kind(cfg: CfgNode) -> str:

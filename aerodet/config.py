@@ -27,6 +27,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
         return
     gpu = torch.cuda.is_available()
     cfg.SEED = 0
+    # The model name that the config came from, if any. It is only recorded.
+    cfg.RECIPE = ""
 
     cfg.MODEL.DEVICE = "cuda" if gpu else "cpu"
     # False selects the ordinary implementation: the oracle of the tests, the baseline for speed.
@@ -87,6 +89,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # A process takes its share of the batch in passes of this many tiles, to save memory; the
     # gradient is the same. 0 takes it in one.
     cfg.SOLVER.IMS_PER_PASS = 0
+    # "adamw", or "muon": Muon for the hidden matrices, and AdamW for the rest.
+    cfg.SOLVER.ALGORITHM = "adamw"
     cfg.SOLVER.BASE_LR = 1e-4
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
     # The limit on the norm of all gradients together.

@@ -36,7 +36,8 @@ def scales(meaning: str, default: str | None = None) -> Callable[..., Any]:
 model = click.option(
     "--model",
     metavar="NAME_OR_YAML",
-    help="igoformer, igoformer-small, igoformer-tiny, qodetr, qodetr-small or a config file.",
+    help="igoformer or qodetr (the papers' recipes), either with -plus (ours) or -small (ours, for "
+    "a CPU), igoformer-tiny, or a config file.",
 )
 label_format = click.option(
     "--format",

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 from aerodet.config import choice
 from aerodet.data.catalog import Record, load_dataset, record_objects
 from aerodet.data.cutting import RULES, Tile, cut_scene
-from aerodet.data.mosaic import PIECES
+from aerodet.data.mosaic import MAX_PIECES, partner_chances
 from aerodet.errors import AerodetError
 
 # A run ends on whole tiles, so that its scores suit the scenes that it will meet.
@@ -64,7 +64,7 @@ class _Samples(Dataset):
         self.tiles, self.mapper, self.seed = tiles, mapper, cfg.SEED
         self.mosaic_chance = cfg.INPUT.MOSAIC
         self.mosaics_end = _MOSAIC_SHARE * cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
-        self.partners = [tile for tile in tiles if len(tile.objects)] or tiles
+        self.partner_chances = partner_chances(tiles) if self.mosaic_chance else None
 
     def __getitem__(self, number: int) -> Record | AerodetError:
         epoch, place = divmod(number, len(self.tiles))
@@ -75,8 +75,8 @@ class _Samples(Dataset):
             and number < self.mosaics_end
             and np.random.rand() < self.mosaic_chance
         ):
-            rows = np.random.randint(len(self.partners), size=PIECES - 1)
-            tile = tile._replace(partners=tuple(self.partners[row] for row in rows))
+            rows = np.random.choice(len(self.tiles), MAX_PIECES - 1, p=self.partner_chances)
+            tile = tile._replace(partners=tuple(self.tiles[row] for row in rows))
         try:
             return self.mapper(tile)
         except AerodetError as error:

@@ -60,8 +60,8 @@ class TileMapper:
         }
 
     def __call__(self, tile: Tile) -> Record:
-        samples = [self._read(part) for part in (tile, *tile.partners)]
-        pixels, objects = mosaic(samples, self.cut_objects) if tile.partners else samples[0]
+        samples = map(self._read, (tile, *tile.partners))
+        pixels, objects = mosaic(samples, self.cut_objects) if tile.partners else next(samples)
         instances = to_instances(
             objects, self.classes, (pixels.shape[0], pixels.shape[1]), self.oriented
         )

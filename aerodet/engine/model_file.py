@@ -65,8 +65,9 @@ def stored_config(cfg: CfgNode) -> dict[str, Any]:
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Fill the keys that `stored_config` left out back in, so that two can be compared."""
-    stock = {key: value for key, value in flatten(get_cfg()) if not key.startswith(_LOCAL_KEYS)}
+    """Fill in the keys that `stored_config` left out or did not know, to compare two configs."""
+    add_aerodet_config(cfg := get_cfg())
+    stock = {key: value for key, value in flatten(cfg) if not key.startswith(_LOCAL_KEYS)}
     return json.loads(json.dumps(stock)) | dict(stored)
 
 

@@ -20,6 +20,7 @@ class RunFolder:
         self.model = path / "model.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"
         self.best = path / "model_best.safetensors"
+        self.config = path / "config.yaml"
         self.metrics = path / "metrics.json"
 
     def results(self, dataset: str) -> Path:
@@ -60,10 +61,13 @@ class RunFolder:
         changes = [
             f"{key} was {then[key]} and is now {now[key]}"
             for key in then
-            if key in now and then[key] != now[key]
+            if key in now and key != "RECIPE" and then[key] != now[key]
         ]
         if changes:
-            raise AerodetError(f"{self.path} cannot be resumed: {'; '.join(changes)}.")
+            raise AerodetError(
+                f"{self.path} cannot be resumed: {'; '.join(changes)}. The config that it began "
+                f"with is {self.config}."
+            )
 
     def best_score(self) -> float:
         """Return the score that the best model was saved with. Resuming needs no other record."""
@@ -83,4 +87,4 @@ class RunFolder:
             results += self.path.glob("inference/*/score.json")
             for path in (self.checkpoint, *logs, *results):
                 path.unlink(missing_ok=True)
-        write_text(self.path / "config.yaml", cfg.dump())
+        write_text(self.config, cfg.dump())

@@ -10,6 +10,7 @@ from fvcore.common.param_scheduler import CosineParamScheduler, MultiStepParamSc
 from torch import Tensor, nn
 
 from aerodet.config import choice, positive
+from aerodet.engine.muon import Muon
 from aerodet.errors import AerodetError
 from aerodet.modeling.backbone import TimmBackbone
 
@@ -38,6 +39,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         {"params": [p for p in trained if p not in pretrained]},
         {"params": [p for p in trained if p in pretrained], "lr": rate * solver.BACKBONE_LR_FACTOR},
     ]
+    if choice("SOLVER.ALGORITHM", solver.ALGORITHM, ("adamw", "muon")) == "muon":
+        return Muon(groups, rate, solver.WEIGHT_DECAY)
     return torch.optim.AdamW(groups, rate, weight_decay=solver.WEIGHT_DECAY, fused=True)
 
 

@@ -219,8 +219,9 @@ class Trainer(TrainerBase):
 
     def _save_checkpoint(self) -> None:
         if comm.is_main_process():
-            training = {"steps": self._steps_done, "tiles": len(self.tiles)}
-            training |= {"scaler": self.stepper.scaler.state_dict()}
+            training: dict[str, Any] = {"steps": self._steps_done, "tiles": len(self.tiles)}
+            training["pass"] = self.cfg.SOLVER.IMS_PER_PASS
+            training["scaler"] = self.stepper.scaler.state_dict()
             state = solver.optimizer_state(self.optimizer, self.model)
             save_model(self.folder.checkpoint, self.model, self.cfg, self.classes, training, state)
 

@@ -1,0 +1,85 @@
+"""Muon (Jordan et al. 2024): a matrix moves along its orthogonalised momentum.
+
+AdamW's steps are dominated by a few directions, such as that of the features' mean, which limits
+its rate. Muon gives all directions the same length.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aerodet.modeling.precision import number_type
+
+_MOMENTUM = 0.95
+# The root mean square of a typical AdamW step, in rates. With it, one rate suits both.
+_STEP_SIZE = 0.2
+# Narrower matrices are outputs or embeddings, whose rows have nothing to do with each other.
+_MIN_SIDE = 32
+# The work per weight grows with the rows that are orthogonalised together.
+_BLOCK = 128
+# The authors' quintic, which in five rounds takes singular values to between about 0.7 and 1.2.
+_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
+
+
+def suits_muon(parameter: Tensor) -> bool:
+    return parameter.ndim > 1 and min(parameter.flatten(1).shape) >= _MIN_SIDE
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Return wide (B, m, n) matrices with the same singular vectors, and values near 1."""
+    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    x, (a, b, c) = (matrices / (norms + 1e-20)).to(number_type(matrices.device)), _QUINTIC
+    for _ in range(_ROUNDS):
+        gram = x @ x.mT
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, polynomial, x, beta=a)
+    return x
+
+
+def _direction(matrices: Tensor) -> Tensor:
+    """Orthogonalise (B, m, n) matrices block by block, to a root mean square of about 1."""
+    _, rows, columns = matrices.shape
+    if rows > columns:
+        return _direction(matrices.mT).mT
+    blocks = matrices.reshape(-1, rows if rows % _BLOCK else _BLOCK, columns)
+    return orthogonalised(blocks).view(matrices.shape).mul_(columns**0.5)
+
+
+class Muon(torch.optim.AdamW):
+    """Muon for the matrices and convolutions that suit it, and fused AdamW for the rest."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
+        super().__init__(groups, lr, weight_decay=weight_decay, fused=True)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        taken = {}
+        for group in self.param_groups:
+            alike = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is not None and suits_muon(parameter):
+                    alike[parameter.shape].append(parameter)
+                    taken[parameter] = parameter.grad
+            for parameters in alike.values():
+                self._move(parameters, group["lr"], group["weight_decay"])
+        for parameter in taken:
+            parameter.grad = None
+        super().step()
+        for parameter, grad in taken.items():
+            parameter.grad = grad
+
+    def _move(self, parameters: list[Tensor], rate: float, decay: float) -> None:
+        wanted = []
+        for parameter in parameters:
+            state = self.state[parameter]
+            if not state:
+                state["momentum"] = torch.zeros_like(parameter)
+            state["momentum"].lerp_(parameter.grad, 1 - _MOMENTUM)
+            wanted.append(parameter.grad.lerp(state["momentum"], _MOMENTUM).movedim(1, -1))
+        stacked = torch.stack(wanted)
+        steps = _direction(stacked.flatten(2)).reshape(stacked.shape)
+        for parameter, step in zip(parameters, steps, strict=True):
+            parameter.mul_(1 - rate * decay).sub_(step.movedim(-1, 1), alpha=rate * _STEP_SIZE)

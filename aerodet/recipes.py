@@ -1,0 +1,100 @@
+"""From a model's name, a YAML file or a model file to a config."""
+
+import logging
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode, get_cfg
+
+from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
+from aerodet.engine.model_file import ModelFile
+from aerodet.errors import AerodetError
+from igoformer import add_igoformer_config
+from qodetr import add_qodetr_config
+
+logger = logging.getLogger(__name__)
+
+AnyPath = str | PathLike[str]
+
+MODELS = {
+    "igoformer": "igoformer/r50.yaml",
+    "igoformer-plus": "igoformer/plus.yaml",
+    "igoformer-small": "igoformer/small.yaml",
+    "igoformer-tiny": "igoformer/tiny.yaml",
+    "qodetr": "qodetr/r50.yaml",
+    "qodetr-plus": "qodetr/plus.yaml",
+    "qodetr-small": "qodetr/small.yaml",
+}
+
+
+def default_config() -> CfgNode:
+    """Return Detectron2's config with the keys of aerodet and its models."""
+    cfg = get_cfg()
+    add_igoformer_config(cfg)
+    add_qodetr_config(cfg)
+    return cfg
+
+
+def get_config(model: AnyPath, overrides: Sequence[Any] = ()) -> CfgNode:
+    """Return the config of a model name or a YAML file, with `KEY, VALUE, ...` overrides."""
+    shipped = CONFIGS / MODELS.get(str(model), str(model))
+    path = Path(model) if Path(model).is_file() and model not in MODELS else shipped
+    if not path.is_file():
+        raise AerodetError(f"'{model}' is neither a YAML file nor one of: {', '.join(MODELS)}.")
+    cfg = default_config()
+    merge_file(cfg, path)
+    cfg.RECIPE = str(model) if model in MODELS else cfg.RECIPE
+    merge_overrides(cfg, overrides)
+    return cfg
+
+
+def best_model(oriented: bool, device: str) -> str:
+    """Return the name of the recipe for a kind of label and a device, and say which it is."""
+    name = ("igoformer" if oriented else "qodetr") + ("-small" if device == "cpu" else "-plus")
+    kind = "oriented" if oriented else "upright"
+    logger.info("For %s labels on %s the model is %s. --model chooses another.", kind, device, name)
+    return name
+
+
+def saved_config(file: ModelFile) -> CfgNode:
+    """Return a model file's config. Keys that are newer than the file keep their defaults."""
+    cfg = default_config()
+    known = dict(flatten(cfg))
+    for key, value in file.config.items():
+        if key in known:
+            set_key(cfg, key, value)
+        else:  # a key that the user's own extension added
+            *parents, leaf = key.split(".")
+            node = cfg
+            for parent in parents:
+                node = node.setdefault(parent, CfgNode())
+            node[leaf] = value
+    return cfg
+
+
+def fine_tuning_config(file: ModelFile) -> CfgNode:
+    """Return a model file's config, without what training filled in from its data."""
+    cfg, fresh = saved_config(file), default_config().SOLVER
+    cfg.INPUT.RESOLUTION = ()
+    for key in "MAX_ITER", "STEPS", "WARMUP_ITERS":
+        cfg.SOLVER[key] = fresh[key]
+    return cfg
+
+
+def resuming_config(checkpoint: ModelFile, name: str) -> CfgNode:
+    """Return the config that a run began with, though its model's recipe may since have changed.
+
+    If `name` is another model than the run's, return its config, for the trainer to refuse.
+    """
+    cfg, training = saved_config(checkpoint), checkpoint.training or {}
+    named = get_config(name) if name else cfg
+    # The first checkpoints do not name their recipe, and none of them had a `-plus` one.
+    if cfg.RECIPE:
+        same = cfg.RECIPE == named.RECIPE
+    else:
+        networks = {(c.MODEL.META_ARCHITECTURE, c.MODEL.TIMM.NAME) for c in (cfg, named)}
+        same = len(networks) == 1 and not named.RECIPE.endswith("-plus")
+    cfg.SOLVER.IMS_PER_PASS = training.get("pass", named.SOLVER.IMS_PER_PASS)
+    return cfg if same else named

@@ -1,0 +1,8 @@
+# Our recipes against the peer and against the paper's, on val. Each pair has the same backbone,
+# tiles, epochs and batch.
+hit_uav: &hit_uav {TILES.SIZE: 640, SOLVER.EPOCHS: 3}
+# At half resolution, which makes the median object 25 px.
+nwpu: &nwpu {TILES.SIZE: 1024, INPUT.SCALE_RANGE: [0.5, 0.5], TEST.SCALES: [0.5], SOLVER.EPOCHS: 4}
+
+rows:
+  - {name: Rotated Faster R-CNN, model: baselines/rotated_faster_rcnn_small.yaml, data: hit_uav, set: *hit_uav}
