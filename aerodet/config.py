@@ -1,19 +1,19 @@
 """The config keys that all models share, and reading configs without running code."""
 
-import ast
 import difflib
+import math
 import os
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from detectron2.config import CfgNode
 from detectron2.utils.file_io import PathManager
 
 from aerodet.errors import AerodetError
-from aerodet.files import read_text
+from aerodet.files import MAX_YAML_BYTES, checked_path, parse_yaml, read_text
 
 CONFIGS = Path(__file__).parent / "configs"
 
@@ -121,30 +121,45 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.TEST.PROTOCOL = ""
 
 
-def merge_file(cfg: CfgNode, path: Path, _including: tuple[Path, ...] = ()) -> None:
+# The most files in one config, counting a base each time that it is named.
+_MAX_FILES = 100
+
+
+def merge_file(cfg: CfgNode, path: Path) -> None:
     """Merge a YAML file, after the one or more files that it names as `_BASE_`.
 
     A base is looked for beside the file, then among the configs that ship with aerodet.
     """
-    if path.resolve() in _including:
+    for file, values in _with_bases(path, (), []):
+        try:
+            for key, value in flatten(values):
+                set_key(cfg, key, value)
+        except AerodetError as error:
+            raise AerodetError(f"{file}: {error}") from None
+
+
+def _with_bases(
+    path: Path, including: tuple[Path, ...], opened: list[Path]
+) -> Iterator[tuple[Path, dict[Any, Any]]]:
+    """Yield each file with its keys, in the order of merging, and add it to `opened`."""
+    opened.append(path)
+    if len(opened) > _MAX_FILES:
+        raise AerodetError(f"{opened[0]}: with its bases, is over the limit of {_MAX_FILES} files.")
+    values = parse_yaml(read_text(path, MAX_YAML_BYTES), path)
+    if path.resolve() in including:
         raise AerodetError(f"{path}: is its own _BASE_.")
-    try:
-        values = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{path}:{mark.line + 1}" if mark else path
-        raise AerodetError(f"{place}: not plain YAML: {getattr(error, 'problem', error)}") from None
     if not isinstance(values, dict):
         raise AerodetError(f"{path}: holds no config keys.")
     bases = values.pop("_BASE_", [])
     for base in map(str, bases if isinstance(bases, list) else [bases]):
+        try:
+            checked_path(base)
+        except AerodetError as error:
+            raise AerodetError(f"{path}: the _BASE_ {error}") from None
         shipped = not (path.parent / base).exists() and (CONFIGS / base).exists()
-        merge_file(cfg, (CONFIGS if shipped else path.parent) / base, (*_including, path.resolve()))
-    try:
-        for key, value in flatten(values):
-            set_key(cfg, key, value)
-    except AerodetError as error:
-        raise AerodetError(f"{path}: {error}") from None
+        file = (CONFIGS if shipped else path.parent) / base
+        yield from _with_bases(file, (*including, path.resolve()), opened)
+    yield path, values
 
 
 def merge_overrides(cfg: CfgNode, overrides: Sequence[Any]) -> None:
@@ -164,14 +179,15 @@ def set_key(cfg: CfgNode, key: str, value: Any) -> None:
     for parent in parents:
         node = node[parent] if isinstance(node.get(parent), dict) else {}
     if leaf not in node or isinstance(node[leaf], dict):
-        close = difflib.get_close_matches(key.upper(), [name for name, _ in flatten(cfg)], 1)
+        close = difflib.get_close_matches(key[:200].upper(), [name for name, _ in flatten(cfg)], 1)
         hint = f" Did you mean {close[0]}?" if close else ""
-        raise AerodetError(f"'{key}' is not a config key.{hint}")
+        raise AerodetError(f"{key[:200]!r} is not a config key.{hint}")
     try:
         node[leaf] = _like((_ITEMS[key],) if key in _ITEMS else node[leaf], value)
-    except (TypeError, ValueError, SyntaxError, yaml.YAMLError):
-        example = "a list of numbers" if key in _ITEMS else f"a value like {node[leaf]!r}"
-        raise AerodetError(f"{key} takes {example}, not {value!r}.") from None
+    except (TypeError, ValueError, KeyError, OverflowError, AerodetError):
+        like = f"a value like {reprlib.repr(node[leaf])}"
+        example = "a list of numbers" if key in _ITEMS else like
+        raise AerodetError(f"{key} takes {example}, not {reprlib.repr(value)}.") from None
 
 
 # What the items of the lists that start empty are like.
@@ -182,18 +198,20 @@ def _like(default: Any, value: Any) -> Any:
     """Return `value`, parsed if it is text, as the type of `default`."""
     if isinstance(default, list | tuple):
         if isinstance(value, str):  # (1, 2), [a, b], 1,2 or a
-            value = yaml.safe_load(f"[{value.strip('()[] ')}]")
+            value = parse_yaml(f"[{value.strip('()[] ')}]", "value")
         items = value if isinstance(value, list | tuple) else [value]
         if default and isinstance(default[0], int | float):
             items = [_like(default[0], item) for item in items]
         return type(default)(items)
     if default is None:
-        return yaml.safe_load(value) if isinstance(value, str) else value
+        return parse_yaml(value, "value") if isinstance(value, str) else value
     kind = type(default)
     if isinstance(value, str) and kind is not str:
-        value = ast.literal_eval(value.capitalize() if kind is bool else value)
+        value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
     if type(value) not in {str: (str, int, float), float: (int, float)}.get(kind, (kind,)):
         raise TypeError(value)
+    if kind is float and math.isnan(value):
+        raise ValueError(value)
     return kind(value)
 
 

@@ -4,6 +4,10 @@ from aerodet import api
 from aerodet.config import CONFIGS
 from aerodet.errors import AerodetError
 
+MERGES = "x0: &x0 {a: 1}\n" + "".join(
+    f"x{n + 1}: &x{n + 1} {{<<: [*x{n}, *x{n}]}}\n" for n in range(40)
+)
+
 
 def from_text(tmp_path, text):
     (tmp_path / "mine.yaml").write_text(text, encoding="utf-8")
@@ -32,7 +36,20 @@ def test_values_may_be_typed_as_people_type_them(tmp_path):
         ("SOLVER: {BASE_RL: 1}", "Did you mean SOLVER.BASE_LR"),
         ("SOLVER: {MAX_ITER: many}", "MAX_ITER takes a value like 0"),
         ("SOLVER: {DECAY_AT: [late]}", "DECAY_AT takes a value like"),
+        ("SOLVER: {BASE_LR: .nan}", "BASE_LR takes a value like"),
+        (f"SOLVER: {{BASE_LR: {'9' * 390}}}", "BASE_LR takes a value like"),
+        (f"SEED: '{'-' * 9000}1'", "SEED takes a value like"),
+        ("SEED: 1" + ":1" * 9000, "limit of 400 digits"),
+        ("SEED: 2024-13-01", "not valid YAML"),
+        ("SEED: !!bool x", "not valid YAML"),
+        ("MODEL: &a {MODEL: *a}", "limit of 100 levels"),
+        (MERGES, "aliases written out"),
+        ("#" * 1_000_001, "limit of 1,000,000"),
+        ("_BASE_: [" + "demo.yaml, " * 100 + "]", "mine.yaml: .* limit of 100 files"),
+        ('_BASE_: "a\\0"', "mine.yaml: .* is not a path"),
+        ("_BASE_: .", "is not a file"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_bad_file_gets_one_line(tmp_path, text, message):
     with pytest.raises(AerodetError, match=message):
