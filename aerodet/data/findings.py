@@ -1,7 +1,7 @@
 """What `aerodet check` found, as text and as JSON."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -50,6 +50,9 @@ class Findings:
         objects = Objects.concatenate(image.objects for image in images)
         classes = next((split.classes for split in self.splits.values()), ())
         sizes = np.sqrt(areas(objects.corners))
+        sizes_of = defaultdict(list)
+        for name, size in zip(objects.classes.tolist(), sizes.tolist(), strict=True):
+            sizes_of[name].append(size)
         bands = np.histogram(sizes, [*_SIZE_BANDS.values(), np.inf])[0].tolist()
         parts = np.split(objects.corners, range(_CHUNK, len(objects), _CHUNK))
         lengths = np.concatenate([corners_to_boxes(part)[:, 2] for part in parts])
@@ -58,7 +61,7 @@ class Findings:
             "splits": {name: _counts(split) for name, split in self.splits.items()},
             "difficult": int((objects.difficult > 0).sum()),
             "median_size": _median(sizes),
-            "median_size_per_class": {n: _median(sizes[objects.classes == n]) for n in classes},
+            "median_size_per_class": {name: _median(sizes_of[name]) for name in classes},
             "size_bands": dict(zip(_SIZE_BANDS, bands, strict=True)),
             "tiling": asdict(self.tiling),
             "fullest_tile": {"objects": self.fullest[0], "image": self.fullest[1]},
@@ -106,5 +109,5 @@ def _counts(split: Split) -> dict[str, Any]:
     return {"images": len(split.images), "objects": counts.total(), "classes": classes}
 
 
-def _median(sizes: Floats) -> float | None:
+def _median(sizes: Floats | list[float]) -> float | None:
     return round(float(np.median(sizes)), 1) if len(sizes) else None

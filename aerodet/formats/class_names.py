@@ -2,12 +2,13 @@
 
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import islice
 
 from aerodet.errors import AerodetError
-from aerodet.formats import problems
+from aerodet.formats import limits, problems
 
 DOTA_V1_CLASSES = (
     *("plane", "baseball-diamond", "bridge", "ground-track-field", "small-vehicle"),
@@ -18,10 +19,31 @@ DOTA_V15_CLASSES = (*DOTA_V1_CLASSES, "container-crane")
 DOTA_V2_CLASSES = (*DOTA_V15_CLASSES, "airport", "helipad")
 
 
+# A message may come once for each object, so it does not list more names than this.
+_LISTED = 100
+
+
+@lru_cache(maxsize=1 << 14)
+def checked_name(name: str) -> str:
+    """Return a class name as it is, if it can be held and written."""
+    if not name:
+        raise AerodetError("the class is empty.")
+    if len(name) > limits.NAME_LENGTH:
+        raise AerodetError(
+            f"the class {name[:30]!r}... has more than the limit of {limits.NAME_LENGTH} "
+            "characters."
+        )
+    if re.search(r"[\x00\ud800-\udfff]", name):
+        raise AerodetError(f"the class {name!r} is not text.")
+    return name
+
+
 @lru_cache(maxsize=1 << 14)
 def tidy(name: str) -> str:
-    """Return a name with single spaces, composed accents and no control characters."""
-    return " ".join(re.sub(r"[\x00-\x1f]", " ", unicodedata.normalize("NFC", name)).split())
+    """Return a checked name with single spaces, composed accents and no control characters."""
+    spaced = " ".join(re.sub(r"[\x00-\x1f]", " ", name).split())
+    # Checked before as well, because composing a run of accents costs the square of its length.
+    return checked_name(unicodedata.normalize("NFC", checked_name(spaced)))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -30,18 +52,32 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
-def known_name(name: str, classes: Sequence[str]) -> str:
-    """Return the one of `classes` that `name` stands for."""
-    if name in classes:
-        return name
-    matches = [known for known in classes if name_key(known) == name_key(name)]
-    if not matches:
-        raise AerodetError(f"unknown class '{name}'. The known classes are: {', '.join(classes)}.")
-    if len(matches) > 1:
-        raise AerodetError(
-            f"the class '{name}' could be {' or '.join(map(repr, matches))}. Spell it as one."
-        )
-    return matches[0]
+def listing(names: Iterable[str], count: int) -> str:
+    """Return `count` names for a message, the first ones only if they are many."""
+    more = f" and {count - _LISTED} more" if count > _LISTED else ""
+    return ", ".join(islice(names, _LISTED)) + more
+
+
+class KnownClasses:
+    """A list of classes, in which a name is found however it is spelt."""
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        self.names = dict.fromkeys(classes).keys()
+        self._by_key: dict[str, list[str]] = defaultdict(list)
+        for name in self.names:
+            self._by_key[name_key(name)].append(name)
+
+    def spelling(self, name: str) -> str:
+        """Return the class that `name` stands for."""
+        match [name] if name in self.names else self._by_key.get(name_key(name), []):
+            case [known]:
+                return known
+            case [one, other, *_]:
+                raise AerodetError(
+                    f"the class '{name}' could be {one!r} or {other!r}. Spell it as one."
+                )
+        classes = listing(self.names, len(self.names))
+        raise AerodetError(f"unknown class '{name}'. The known classes are: {classes}.")
 
 
 def distinct_names(counts: Counter[str]) -> tuple[str, ...]:

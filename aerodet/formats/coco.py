@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from aerodet.errors import AerodetError
-from aerodet.files import read_json, read_text
-from aerodet.formats import problems, values
+from aerodet.files import checked_path, read_json, read_text
+from aerodet.formats import limits, problems, values
 from aerodet.formats.class_names import tidy
 from aerodet.formats.folders import IMAGE_FOLDERS, child, folded
 from aerodet.formats.records import Row, Split, labelled
@@ -17,10 +17,12 @@ from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
 
 Entry = dict[str, Any]
 
-_ANGLE = re.compile(r'"(bbox"\s*:\s*\[([^],]*,){4}|rotation"\s*:[-\s0.]*[1-9])')
+_ANGLE = re.compile(r'"(bbox"\s*:\s*\[([^][,]*+,){4}|rotation"\s*:[-\s0.]*[1-9])')
 _POLYGON = re.compile(r'"segmentation"\s*:\s*\[[\s[]*[-\d"]')
 # This many turned boxes, none by more than 2π, are taken for radians.
 _TELLING_ANGLES = 5
+# The folders of an image's path that are compared, from its end.
+_PATH_DEPTH = 32
 
 
 def find(path: Path) -> list[Source]:
@@ -67,20 +69,18 @@ def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Spli
     rows: dict[str, list[Row]] = {key: [] for key in images}
     angles = []
     for place, entry in _entries(document, "annotations", file):
-        try:
-            image, category = _key(entry, "image_id"), _key(entry, "category_id")
+        with problems.skippable(place):
+            image, category = values.member(entry, "image_id"), values.member(entry, "category_id")
             if image not in rows:
-                raise AerodetError(f"image_id {image} is not in 'images'.")
+                raise AerodetError(f"image_id {image:.100} is not in 'images'.")
             if category not in classes:
-                raise AerodetError(f"category_id {category} is not in 'categories'.")
-            box = _numbers(entry.get("bbox") or [])
+                raise AerodetError(f"category_id {category:.100} is not in 'categories'.")
+            box = values.numbers(entry.get("bbox") or [])
             flag = values.difficulty(entry.get("iscrowd") or entry.get("difficult", 0))
             corners = _corners(box, entry, kind)
             area = values.number(entry["area"]) if entry.get("area") else math.nan
             rows[image].append(Row(place, corners, classes[category]["name"], flag, area))
             angles += box[4:]
-        except AerodetError as error:
-            problems.error(f"{place}: {error}")
     turned = [abs(angle) for angle in angles if angle]
     if len(turned) >= _TELLING_ANGLES and max(turned) <= 2 * math.pi:
         problems.error(
@@ -107,21 +107,14 @@ def _entries(document: Entry, section: str, file: Path) -> Iterator[tuple[str, E
             problems.error(f"{place}: expected an object with keys.")
 
 
-def _key(entry: Entry, name: str) -> str:
-    """Return an id or a name as text, so that 1, 1.0 and "1" are the same."""
-    value = entry.get(name)
-    if not isinstance(value, int | float | str) or value == "":
-        raise AerodetError(f"'{name}' is missing.")
-    return value.strip() if isinstance(value, str) else str(value).removesuffix(".0")
-
-
 def _categories(document: Entry, file: Path) -> dict[str, Entry]:
     classes: dict[str, Entry] = {}
     for place, entry in _entries(document, "categories", file):
         with problems.skippable(place):
-            key, name = _key(entry, "id"), tidy(_key(entry, "name"))
+            key, name = values.member(entry, "id"), tidy(values.member(entry, "name"))
             if classes.setdefault(key, {"id": entry["id"], "name": name})["name"] != name:
-                raise AerodetError(f"the id {key} is already that of '{classes[key]['name']}'.")
+                raise AerodetError(f"its id is already that of '{classes[key]['name']}'.")
+    limits.check(file, len(classes), limits.CLASSES, "classes")
     return dict(sorted(classes.items(), key=lambda item: (len(item[0]), item[0])))
 
 
@@ -135,7 +128,7 @@ def _images(document: Entry, file: Path, folders: Sequence[Path]) -> dict[str, E
 
     def locate(parts: tuple[str, ...]) -> tuple[tuple[str, ...], Path]:
         # A path from another computer is shortened until it names a file here.
-        for start in range(len(parts)):
+        for start in range(len(parts))[-_PATH_DEPTH:]:
             for folder in folders:
                 present = listing(folder.joinpath(*parts[start:-1]))
                 if path := present.get(parts[-1]) or present.get(folded(parts[-1])):
@@ -146,11 +139,12 @@ def _images(document: Entry, file: Path, folders: Sequence[Path]) -> dict[str, E
     names = set()
     for place, entry in _entries(document, "images", file):
         with problems.skippable(place):
-            key, written = _key(entry, "id"), re.split(r"[\\/]", _key(entry, "file_name"))
+            key = values.member(entry, "id")
+            written = re.split(r"[\\/]", checked_path(values.member(entry, "file_name")))
             parts, path = locate(tuple(p for p in written if p not in ("", ".", "..")) or ("?",))
             name = "/".join(parts).removeprefix("images/")
             if key in images or name in names:
-                raise AerodetError(f"the id {key} or the image '{name}' is listed twice.")
+                raise AerodetError(f"the id {key:.100} or the image '{name}' is listed twice.")
             names.add(name)
             size = values.stated_size(entry.get("width"), entry.get("height"))
             images[key] = {"id": entry["id"], "name": name, "path": path, "size": size}
@@ -170,19 +164,13 @@ def _image_folders(file: Path) -> list[Path]:
     return [folder for folder in (*own, *shared, child(file.parent, "data")) if folder]
 
 
-def _numbers(items: Any) -> list[float]:
-    if not isinstance(items, list):
-        raise AerodetError(f"expected a list of numbers, not '{items}'.")
-    return list(map(values.number, items))
-
-
 def _corners(box: list[float], entry: Entry, kind: str) -> list[float]:
     segmentation, attributes = entry.get("segmentation"), entry.get("attributes")
     if len(box) == 5:
         return values.rotated(*box)
     if isinstance(segmentation, list) and any(segmentation) and (kind == ORIENTED or not box):
         rings = segmentation if isinstance(segmentation[0], list) else [segmentation]
-        points = [value for ring in rings for value in _numbers(ring)]
+        points = [value for ring in rings for value in values.numbers(ring)]
         if any(len(ring) % 2 for ring in rings):
             raise AerodetError("a polygon has an odd number of coordinates.")
         if len(points) >= 6:

@@ -7,9 +7,8 @@ oriented box is written as its extent, which any COCO tool reads, with its corne
 
 import itertools
 import json
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from math import isfinite
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +16,8 @@ import numpy as np
 
 from aerodet.errors import AerodetError
 from aerodet.files import read_json, replacing
+from aerodet.formats import limits, values
+from aerodet.formats.class_names import checked_name, listing
 from aerodet.formats.found import Detections, by_image
 from aerodet.geometry.boxes import boxes_to_corners, envelopes
 from aerodet.geometry.objects import Objects
@@ -54,7 +55,8 @@ def write_results(
     """
     ids = ids or CocoIds()
     categories = dict(ids.classes)
-    unused = (number for number in itertools.count(1) if number not in ids.classes.values())
+    taken = set(categories.values())
+    unused = (number for number in itertools.count(1) if number not in taken)
     categories |= {name: next(unused) for name in classes if name not in categories}
     count = 0
     with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
@@ -85,72 +87,60 @@ def read_results(path: Path, read_ids: ReadIds | None = None) -> Detections:
         raise AerodetError(f"{path}: COCO results are a list of detections. Is this a label file?")
     upright = not any(map(_is_oriented, entries))
     ids = read_ids(upright) if read_ids else CocoIds()
-    images, categories = ({_text(key): name for name, key in part.items()} for part in ids)
-    names, classes, rows, rotated = [], [], [], {}
+    images, categories = ({values.text(key): name for name, key in part.items()} for part in ids)
+    names, classes, rows, turned, boxes = [], [], array("d"), [], array("d")
     for row, entry in enumerate(entries):
         try:
             if not isinstance(entry, dict):
-                raise ValueError("expected an object with keys")
+                raise AerodetError("expected an object with keys.")
             names.append(_image(entry, images))
             classes.append(_category(entry, categories))
-            box, outline = (
-                _numbers(entry["bbox"], "bbox"),
-                _numbers(_outline(entry), "segmentation"),
-            )
-            [score] = _numbers([entry["score"]], "score")
+            box = values.numbers(entry["bbox"], limits.DETECTED_COORDINATE)
+            outline = values.numbers(_outline(entry), limits.DETECTED_COORDINATE)
+            score = values.number(entry["score"], limits.DETECTED_COORDINATE)
             if len(box) not in (4, 5) or min(box[2:4]) < 0:
-                raise ValueError("bbox needs 4 or 5 numbers, and no negative width or height")
-            x, y, w, h = box[:4]
-            corners = outline or [x, y, x + w, y, x + w, y + h, x, y + h]
-            rows.append([*corners, score, w * h if upright else np.nan])
+                raise AerodetError("bbox needs 4 or 5 numbers, and no negative width or height.")
         except KeyError as error:
             raise AerodetError(f"{path}, detection {row + 1}: {error} is missing.") from None
-        except ValueError as error:
-            raise AerodetError(f"{path}, detection {row + 1}: {error}.") from None
+        except AerodetError as error:
+            raise AerodetError(f"{path}, detection {row + 1}: {error}") from None
+        x, y, w, h = box[:4]
+        rows.extend(outline or values.upright(x, y, w, h))
+        rows.extend((score, w * h if upright else np.nan))
         if len(box) == 5 and not outline:
-            rotated[row] = box
-    table = np.array(rows).reshape(-1, 10)
+            turned.append(row)
+            boxes.extend(box)
+    distinct = tuple(dict.fromkeys(classes))
+    limits.check(path, len(distinct), limits.CLASSES, "classes")
+    table = np.reshape(rows, (-1, 10))
     points = table[:, :8].reshape(-1, 4, 2).copy()
-    points[list(rotated)] = boxes_to_corners(list(rotated.values()))
+    points[turned] = boxes_to_corners(np.reshape(boxes, (-1, 5)))
     found = Objects.from_corners(untangle(points)[0], classes, table[:, 8], 0, table[:, 9])
-    return Detections(by_image(names, found), tuple(dict.fromkeys(classes)), upright)
-
-
-def _text(value: Any) -> str:
-    """Return an id or a name as text, so that 1, 1.0 and "1" are the same."""
-    if not isinstance(value, int | float | str) or value == "":
-        raise ValueError(f"{json.dumps(value)} is no id or name")
-    return value.strip() if isinstance(value, str) else str(value).removesuffix(".0")
-
-
-def _numbers(values: Any, key: str) -> list[float]:
-    with suppress(ValueError, TypeError, OverflowError):
-        numbers = list(map(float, values))
-        if isinstance(values, list) and isfinite(sum(numbers)):
-            return numbers
-    raise ValueError(f"{key} needs finite numbers, not {json.dumps(values)}")
+    return Detections(by_image(names, found), distinct, upright)
 
 
 def _image(entry: dict[str, Any], known: Mapping[str, str]) -> str:
-    image = _text(entry["image_id"])
+    image = values.member(entry, "image_id")
     if not known or entry["image_id"] == entry.get("image_name"):
-        return _text(entry.get("image_name", image))
+        return values.member(entry, "image_name") if "image_name" in entry else image
     if image not in known and not isinstance(entry["image_id"], str):
-        raise ValueError(f"the labels have no image_id {image}")
+        raise AerodetError(f"the labels have no image_id {image:.100}.")
     return known.get(image, image)
 
 
 def _category(entry: dict[str, Any], known: Mapping[str, str]) -> str:
     if "category_name" in entry:
-        return _text(entry["category_name"])
-    number = _text(entry["category_id"])
+        return checked_name(values.member(entry, "category_name"))
+    number = values.member(entry, "category_id")
     if number in known:
         return known[number]
     if known:
-        raise ValueError(f"the labels have no category_id {number}, only {', '.join(known)}")
-    raise ValueError(
-        f"only the COCO label file can say which class category_id {number} is. Give that as "
-        "the labels, or add a category_name"
+        raise AerodetError(
+            f"the labels have no category_id {number:.100}, only {listing(known, len(known))}."
+        )
+    raise AerodetError(
+        f"only the COCO label file can say which class category_id {number:.100} is. Give that "
+        "as the labels, or add a category_name."
     )
 
 

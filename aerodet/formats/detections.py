@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from aerodet.errors import AerodetError
-from aerodet.formats import coco_results, maps, submission, task1
+from aerodet.formats import coco_results, features, maps, submission, task1
 from aerodet.formats.coco_results import CocoIds, ReadIds
 from aerodet.formats.found import Detections
 from aerodet.geometry.objects import Objects
@@ -44,6 +44,8 @@ def check_destination(path: Path, images: Iterable[str] = (), *, on_map: bool = 
         submission.check_ids(path, images)
     if is_map(path) and not on_map:
         raise AerodetError(f"{path}: only `aerodet predict` has the rasters that a map needs.")
+    if _format(path) == ".gpkg":
+        features.check_gdal_path(path)
     if path.is_file() and path.stat().st_size and _holds_something_else(path):
         raise AerodetError(
             f"{path}: holds more than detections, which would be lost. Name another."
@@ -92,7 +94,7 @@ def read_detections(
     if not path.exists():
         raise AerodetError(f"{path}: no such file or folder.")
     if path.is_file() and path.suffix.lower() == ".txt":
-        return task1.read_files([path], path)
+        return task1.read_paths([path], path)
     if is_map(path):
         if images is None:
             raise AerodetError(f"{path}: a map cannot be read without its rasters.")
@@ -102,4 +104,4 @@ def read_detections(
             return submission.read_submission(path)
         case ".json":
             return coco_results.read_results(path, read_ids)
-    return task1.read_files(path.glob("*"), path)
+    return task1.read_paths(path.glob("*"), path)

@@ -8,7 +8,6 @@ from pathlib import Path
 from aerodet.errors import AerodetError
 from aerodet.files import write_text
 from aerodet.formats import problems, values
-from aerodet.formats.class_names import tidy
 from aerodet.formats.folders import Pairing, child, find_pairings
 from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled, renamed
 from aerodet.formats.sources import ORIENTED, Source
@@ -18,9 +17,9 @@ LABEL_FOLDERS = ("labelTxt", "annfiles")
 
 _SHARED_FOLDERS = ("labels", "annotations")
 _HEADER = re.compile(r"[A-Za-z][\w ]*:")
-_SEPARATOR = re.compile(r'[\s,;"]+')
+_CORNERS = re.compile(r'(?:[\s,;"]*+[^\s,;"]++){8}')
 _EMPTY_CELL = re.compile(r"([\t,;])\1[^\t,;]+$")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _LAYOUT = "Expected 'x1 y1 x2 y2 x3 y3 x4 y4 class difficulty'."
 
 
@@ -69,7 +68,7 @@ def _parse(line: str) -> tuple[list[float], str, int]:
         raise AerodetError(f"only {len(fields)} fields.")
     if values.are_fractions(fields):
         raise AerodetError("the numbers are fractions of the image, as in YOLO's labels.")
-    corners, words, difficult = list(map(values.number, fields[:8])), fields[8:], 0
+    corners, words, difficult = values.numbers(fields[:8]), fields[8:], 0
     if len(words) > 1 and _NUMBER.fullmatch(words[-1]):
         difficult = values.difficulty(words.pop())
     if _NUMBER.fullmatch(words[0]):
@@ -82,9 +81,11 @@ def _parse(line: str) -> tuple[list[float], str, int]:
             raise AerodetError("the class is empty.")
     name = words[0]
     if len(words) > 1:  # the name keeps its own punctuation
-        name = _SEPARATOR.split(line.strip('"'), maxsplit=8)[8]
-        name = name.removesuffix(fields[-1]) if len(fields) > 8 + len(words) else name
-    return corners, tidy(name.strip(' \t,;"')), difficult
+        rest = _CORNERS.sub("", line, count=1)
+        if len(fields) > 8 + len(words):
+            rest = rest[: rest.rindex(fields[-1])]
+        name = rest[rest.index(words[0]) : rest.rindex(words[-1])] + words[-1]
+    return corners, name, difficult
 
 
 def write_labels(path: Path, objects: Objects) -> None:
@@ -96,15 +97,10 @@ def write_labels(path: Path, objects: Objects) -> None:
     write_text(path, "".join(lines))
 
 
-def label_folder(split: Path) -> Path | None:
-    """Return where the folder of a split keeps its label files."""
-    return child(split, *LABEL_FOLDERS)
-
-
 def read_split(folder: Path, classes: Sequence[str] | None = None) -> Split:
     """Read `folder/images` and its labels. An image without a label file has no objects."""
     images = child(folder, "images") or folder / "images"
     if not find_images(images):
         raise AerodetError(f"{images}: no images found.")
-    pairing = Pairing(label_folder(folder) or folder / LABEL_FOLDERS[0], ".txt", images)
+    pairing = Pairing(child(folder, *LABEL_FOLDERS) or folder / LABEL_FOLDERS[0], ".txt", images)
     return Source(folder, ORIENTED, partial(pairing.read, read_image)).read(classes)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from aerodet.errors import AerodetError
-from aerodet.files import read_text
 from aerodet.formats import problems
 from aerodet.formats.records import LabelledImage, Split, by_id, find_images, visible_files
 from aerodet.formats.sources import SPLIT_NAMES
@@ -23,7 +22,7 @@ Parser = Callable[[str, Path, Path], LabelledImage]
 # Files that lie among labels without being any: class lists, notes and GDAL's side files.
 _NOT_LABELS = {"classes", "labels", "predefined_classes", "readme", "license", *SPLIT_NAMES}
 _SIDE_FILES = (".aux", ".tif", ".shp")
-_SAMPLE_FILES = 30
+_SAMPLE_FILES, _SAMPLE_LENGTH = 30, 1 << 20
 
 
 def folded(name: str) -> str:
@@ -72,11 +71,12 @@ class Pairing(NamedTuple):
         )
 
     def samples(self) -> Iterator[str]:
-        """Yield the text of the first few files that hold any, to recognise their format by."""
+        """Yield the start of the first few files that hold text, to recognise their format by."""
         filled = (path for path in self.files() if path.is_file() and path.stat().st_size)
         for path in islice(filled, _SAMPLE_FILES):
-            with suppress(AerodetError):  # reading the labels reports it
-                yield read_text(path)
+            # Reading the labels reports these errors.
+            with suppress(UnicodeError, OSError), path.open(encoding="utf-8-sig") as file:
+                yield file.read(_SAMPLE_LENGTH)
 
     def read(self, parse: Parser) -> Split:
         if self.labels.is_file():

@@ -10,15 +10,16 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
-import rasterio.warp
 import shapely
 from numpy.typing import NDArray
 from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
 from aerodet.files import replacing
-from aerodet.formats.features import Features, read_layers
-from aerodet.formats.found import Detections, by_image
+from aerodet.formats import limits, values
+from aerodet.formats.class_names import checked_name
+from aerodet.formats.features import Features, projected, read_layers
+from aerodet.formats.found import Detections
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.georeference import Georeference
@@ -32,6 +33,7 @@ Places = Mapping[str, Georeference]
 """The georeference of each image, by id."""
 
 _LAYER = "detections"
+_NEEDED = ("class", "image", "score")
 _HEADER = '{"type": "FeatureCollection", "features": ['
 # Opening a GeoPackage takes as long as writing a thousand rows, so small images wait for others.
 _ROWS_PER_WRITE = 20_000
@@ -60,9 +62,9 @@ def holds_only_detections(path: Path) -> bool:
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as file:
             tables = file.execute("SELECT table_name FROM gpkg_contents").fetchall()
-    except sqlite3.Error:
+    except (sqlite3.Error, UnicodeError):
         return False
-    return all(re.fullmatch(rf"{_LAYER}(_\d+)?", name) for (name,) in tables)
+    return all(re.fullmatch(rf"{_LAYER}(_\d+)?", str(name)) for (name,) in tables)
 
 
 def write_map(
@@ -146,8 +148,8 @@ def _write_geojson(
             on_earth = np.isfinite(points).all((1, 2))
             shapes = shapely.to_geojson(_on_the_globe(points[on_earth]))
             columns = _attributes(image, found[on_earth], places[image], upright)
-            values = (column.tolist() for column in columns.values())
-            for shape, *row in zip(shapes, *values, strict=True):
+            lists = (column.tolist() for column in columns.values())
+            for shape, *row in zip(shapes, *lists, strict=True):
                 known = {name: v if v == v else None for name, v in zip(columns, row, strict=True)}
                 feature = (
                     f'"geometry": {shape}, "properties": {json.dumps(known, ensure_ascii=False)}'
@@ -176,32 +178,45 @@ def _on_the_globe(points: Floats) -> NDArray[np.object_]:
 
 def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
     """Read what `write_map` wrote about the given images, back into their pixels."""
-    filled = [layer for layer in read_layers(path).values() if len(layer.shapes)]
-    layers = [_read_layer(path, layer, images) for layer in filled]
-    found = {image: part for layer in layers for image, part in layer.images.items()}
-    classes = tuple(dict.fromkeys(name for layer in layers for name in layer.classes))
-    return Detections(found, classes, any(layer.upright for layer in layers))
+    layers = read_layers(path, (*_NEEDED, "heading")).values()
+    parts = [_read_layer(path, layer, images) for layer in layers if len(layer.shapes)]
+    found = {image: objects for part in parts for image, objects in part.images.items()}
+    classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
+    limits.check(path, len(classes), limits.CLASSES, "classes")
+    return Detections(found, classes, any(part.upright for part in parts))
 
 
 def _read_layer(path: Path, layer: Features, images: Mapping[str, Path]) -> Detections:
     shapes, attributes, crs = layer
-    if missing := {"class", "score", "image"} - attributes.keys():
-        raise AerodetError(f"{path}: has no attribute '{min(missing)}', so it holds no detections.")
-    boxes = np.flatnonzero(shapely.get_num_coordinates(shapes) == 5)
+    if missing := [name for name in _NEEDED if name not in attributes]:
+        raise AerodetError(f"{path}: has no attribute '{missing[0]}', so it holds no detections.")
+    boxes = np.flatnonzero(shapely.get_num_coordinates(shapes) == 5).tolist()
     if len(boxes) < len(shapes):
         logger.warning(
             "%s: %d shapes are not boxes and are left out.", path, len(shapes) - len(boxes)
         )
-    names, scores, ids = (np.array(attributes[name])[boxes] for name in ("class", "score", "image"))
-    corners = shapely.get_coordinates(shapes[boxes]).reshape(-1, 5, 2)[:, :4]
+    names, scores = np.empty(len(shapes), object), np.empty(len(shapes))
+    rows_of = defaultdict(list)
+    for row in boxes:
+        try:
+            names[row] = checked_name(values.text(attributes["class"][row]))
+            scores[row] = values.number(attributes["score"][row], limits.DETECTED_COORDINATE)
+        except AerodetError as error:
+            raise AerodetError(f"{path}, feature {row + 1}: {error}") from None
+        image = attributes["image"][row]
+        rows_of[image if isinstance(image, str) else values.text(image)].append(row)
     found = {}
-    for image, part in by_image(ids.tolist(), Objects.from_corners(corners, names, scores)).items():
+    for image, rows in rows_of.items():
         if image in images:
             with Raster(images[image]) as raster:
                 place = check_place(path, raster)
-            points = np.column_stack(
-                rasterio.warp.transform(crs, place.crs, *part.corners.reshape(-1, 2).T)
-            )
-            found[image] = part.with_corners(place.to_pixels(points.reshape(-1, 4, 2)))
+            placed = projected(shapes[rows], crs, place.crs)
+            if (lost := shapely.is_missing(placed)).any():
+                raise AerodetError(
+                    f"{path}, feature {rows[lost.argmax()] + 1}: has no place in the coordinate "
+                    f"system of {images[image]}."
+                )
+            corners = place.to_pixels(shapely.get_coordinates(placed).reshape(-1, 5, 2)[:, :4])
+            found[image] = Objects.from_corners(corners, names[rows], scores[rows])
     upright = all(value is None or value != value for value in attributes.get("heading", [0]))
-    return Detections(found, tuple(dict.fromkeys(names.tolist())), upright)
+    return Detections(found, tuple(dict.fromkeys(names[boxes])), upright)

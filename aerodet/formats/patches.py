@@ -3,16 +3,17 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from math import isfinite
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aerodet.errors import AerodetError
 from aerodet.files import read_json, write_text
+from aerodet.formats import values
+from aerodet.formats.class_names import checked_name
 from aerodet.geometry.objects import Objects
 
 MANIFEST = "manifest.json"
-PATCH_NAME = re.compile(r"(.+)__(\d+(?:\.\d+)?)__(\d+)___(\d+)")
+PATCH_NAME = re.compile(r"(.+)__(\d{1,20}(?:\.\d{1,20})?)__(\d{1,15})___(\d{1,15})")
 """Scene, window size (MMRotate) or rate (the devkit), x and y."""
 
 _FORMAT = "aerodet patches 1"
@@ -101,13 +102,26 @@ def _read_if_ours(path: Path) -> PatchSet | None:
     if not isinstance(content, dict) or content.get("format") != _FORMAT:
         return None
     try:
-        labels = {name: Objects.from_corners(**part) for name, part in content["scenes"].items()}
-        patches = {}
-        for name, entry in content["patches"].items():
-            x, y = entry["offset"]
-            if entry["scene"] not in labels or not isfinite(x + y + entry["scale"]):
-                raise ValueError(f"'{name}' has an unknown scene or a bad offset or scale")
-            patches[name] = Patch(entry["scene"], x, y, scale=entry["scale"])
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise AerodetError(f"{path}: the manifest is damaged: {error!r}.") from None
+        labels = {name: _labels(part) for name, part in content["scenes"].items()}
+        patches = {name: _patch(entry, labels) for name, entry in content["patches"].items()}
+    except AerodetError as error:
+        raise AerodetError(f"{path}: the manifest is damaged: {error}") from None
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise AerodetError(f"{path}: the manifest is damaged: {error!r:.200}.") from None
     return PatchSet(patches, labels)
+
+
+def _labels(scene: dict[str, Any]) -> Objects:
+    corners = [values.numbers(row) for row in scene["corners"]]
+    classes = [checked_name(name) for name in scene["classes"]]
+    difficult = [values.difficulty(flag) for flag in scene["difficult"]]
+    if any(len(row) != 8 for row in corners) or not len(corners) == len(classes) == len(difficult):
+        raise AerodetError("each object needs 8 coordinates, a class and a difficulty.")
+    return Objects.from_corners(corners, classes, difficult=difficult)
+
+
+def _patch(entry: dict[str, Any], labels: Mapping[str, Objects]) -> Patch:
+    (x, y), scale = values.numbers(entry["offset"]), values.number(entry["scale"])
+    if entry["scene"] not in labels or not (x.is_integer() and y.is_integer() and scale > 0):
+        raise AerodetError("a patch has an unknown scene or a bad offset or scale.")
+    return Patch(entry["scene"], int(x), int(y), scale=scale)

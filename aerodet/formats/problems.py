@@ -47,6 +47,15 @@ def warning(message: str) -> None:
 
 
 @contextmanager
+def at(place: object) -> Iterator[None]:
+    """Put `place` before the message of the block's error, which ends the reading of the file."""
+    try:
+        yield
+    except AerodetError as cause:
+        raise AerodetError(f"{place}: {cause}") from None
+
+
+@contextmanager
 def skippable(place: str = "") -> Iterator[None]:
     """Mark a block that reads one line, object or file. Its error is reported at `place`."""
     try:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from aerodet.errors import AerodetError
-from aerodet.formats import problems
-from aerodet.formats.class_names import known_name
+from aerodet.formats import limits, problems
+from aerodet.formats.class_names import KnownClasses, tidy
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, untangle
 from aerodet.scenes.raster import Raster, is_image
@@ -76,11 +76,16 @@ def labelled(
     rows: Sequence[Row],
     stated_size: tuple[float, float] | None = None,
 ) -> LabelledImage:
-    """Build an image's record from its rows, reordering crossed corners and dropping flat boxes."""
-    if not rows:
+    """Build an image's record from its rows, with tidy class names and `checked` boxes."""
+    limits.check(origin, len(rows), limits.OBJECTS, "objects in one image")
+    names = _spellings(((row.place, row.name) for row in rows), tidy)
+    if not names:
         return LabelledImage(name, path, Objects.empty(), origin, (), stated_size)
-    places, corners, names, difficult, stated_areas = zip(*rows, strict=True)
-    objects = Objects.from_corners(corners, names, difficult=difficult, stated_areas=stated_areas)
+    places, corners, written, difficult, stated_areas = zip(
+        *(row for row in rows if row.name in names), strict=True
+    )
+    classes = [names[name] for name in written]
+    objects = Objects.from_corners(corners, classes, difficult=difficult, stated_areas=stated_areas)
     objects, kept = _with_area(objects, places)
     return LabelledImage(name, path, objects, origin, kept, stated_size)
 
@@ -139,38 +144,41 @@ def by_id(paths: Iterable[Path], folder: Path) -> dict[str, Path]:
     return files
 
 
-def checked(
-    objects: Objects, places: Sequence[str], classes: Sequence[str] | None = None
-) -> Objects:
-    """Refuse unknown classes, reorder crossed corners and drop objects without area.
+def checked(objects: Objects, places: Sequence[str]) -> Objects:
+    """Refuse corners that are not finite, reorder crossed ones and drop objects without area.
 
     `places` says where each object was written, such as `labels/a.txt:3`.
     """
-    for row in np.flatnonzero(~np.isfinite(objects.corners).all((1, 2))).tolist():
-        raise AerodetError(f"{places[row]}: a coordinate is not a finite number.")
-    if classes is not None:
-        objects, places = renamed(objects, places, classes)
     return _with_area(objects, places)[0]
 
 
 def renamed(
-    objects: Objects, places: Sequence[str], classes: Sequence[str]
+    objects: Objects, places: Sequence[str], classes: Sequence[str] | KnownClasses
 ) -> tuple[Objects, Sequence[str]]:
     """Spell the objects' classes as in `classes`. Any other class is an error."""
+    known = classes if isinstance(classes, KnownClasses) else KnownClasses(classes)
     written = objects.classes.tolist()
-    if set(written) <= set(classes):
+    if set(written) <= known.names:
         return objects, places
+    spelling = _spellings(zip(places, written, strict=True), known.spelling)
+    kept = np.array([name in spelling for name in written])
+    names = np.array([spelling[name] for name in compress(written, kept)], str)
+    return replace(objects[kept], classes=names), tuple(compress(places, kept))
+
+
+def _spellings(written: Iterable[tuple[str, str]], spell: Callable[[str], str]) -> dict[str, str]:
+    """Return `spell` of each name. One that it refuses is reported at each of its places."""
     spelling: dict[str, str] = {}
-    for place, name in zip(places, written, strict=True):
+    for place, name in written:
         if name not in spelling:
             with problems.skippable(place):
-                spelling[name] = known_name(name, classes)
-    known = np.array([name in spelling for name in written])
-    names = np.array([spelling[name] for name in compress(written, known)], str)
-    return replace(objects[known], classes=names), tuple(compress(places, known))
+                spelling[name] = spell(name)
+    return spelling
 
 
 def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, Sequence[str]]:
+    if not (finite := np.isfinite(objects.corners).all((1, 2))).all():
+        raise AerodetError(f"{places[finite.argmin()]}: a coordinate is not a finite number.")
     corners, crossed = untangle(objects.corners)
     flat = areas(corners) < _MIN_AREA
     for row in np.flatnonzero(crossed | flat).tolist():

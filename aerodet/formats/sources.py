@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aerodet.errors import AerodetError
-from aerodet.formats import problems
-from aerodet.formats.class_names import distinct_names, known_name
+from aerodet.formats import limits, problems
+from aerodet.formats.class_names import KnownClasses, distinct_names
 from aerodet.formats.records import LabelledImage, Split, renamed
 from aerodet.scenes.raster import Raster
 
@@ -50,17 +50,24 @@ class Source:
 def with_classes(split: Split, classes: Sequence[str] | None = None) -> Split:
     """Give a split `classes`; by default those that its files list, or else those that they use."""
     if classes is None:
-        names = (name for image in split.images for name in image.objects.classes.tolist())
-        classes = split.classes or distinct_names(Counter(names))
-    images = []
+        classes = split.classes or _used_classes(split)
+    known, images = KnownClasses(classes), []
     for image in split.images:
-        objects, places = renamed(image.objects, image.places, classes)
+        objects, places = renamed(image.objects, image.places, known)
         images.append(replace(image, objects=objects, places=places))
     class_ids = {}
     for name, number in split.class_ids.items():
         with suppress(AerodetError):  # a listed class without objects need not be known
-            class_ids[known_name(name, classes)] = number
+            class_ids[known.spelling(name)] = number
     return replace(split, images=images, classes=tuple(classes), class_ids=class_ids)
+
+
+def _used_classes(split: Split) -> tuple[str, ...]:
+    counts: Counter[str] = Counter()
+    for image in split.images:
+        counts.update(image.objects.classes.tolist())
+        limits.check(image.origin, len(counts), limits.CLASSES, "classes in one split")
+    return distinct_names(counts)
 
 
 def with_images(split: Split, place: Path) -> Split:

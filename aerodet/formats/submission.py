@@ -2,11 +2,13 @@
 
 import logging
 import re
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import IO
 
 import numpy as np
 
@@ -23,6 +25,8 @@ logger = logging.getLogger(__name__)
 # The server fails on an empty file. This box, with the lowest score and outside every image, finds
 # nothing, so its class gets the AP of 0 that it has earned.
 _FILLER = Objects.from_corners([-9, -9, -8, -9, -8, -8, -9, -8], "", 0.0)
+# What `zipfile` raises for a damaged archive.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, EOFError, OSError, UserWarning)
 
 
 def check_ids(path: Path, ids: Iterable[str]) -> None:
@@ -68,8 +72,8 @@ def write_submission(
         )
     [(_, filler)] = task1.format_lines(image, _FILLER, upright)
     with (
-        replacing(path) as partial,
-        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        replacing(path) as unfinished,
+        zipfile.ZipFile(unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         for name, text in texts.items():
             archive.writestr(task1.file_name(name, upright), text or filler)
@@ -87,14 +91,26 @@ def _server_classes(classes: Sequence[str]) -> tuple[dict[str, str], Sequence[st
     return {name: name for name in classes}, classes
 
 
+def _open(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    # Only with these methods does `zipfile` stop unpacking at the size that the zip states.
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise zipfile.BadZipFile("it is not packed by the usual method, Deflate.")
+    with warnings.catch_warnings(action="error"):  # of some files that overlap, it only warns
+        return archive.open(member)
+
+
 def read_submission(path: Path) -> Detections:
     """Read the results files anywhere in a zip, less the boxes that only fill an empty class."""
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [zipfile.Path(archive, name) for name in archive.namelist()]
-            read = task1.read_files(cast(list[Path], members), path)
-    except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
-        raise AerodetError(f"{path}: cannot be read as a zip: {error}") from None
+            members = (
+                task1.File(path / m.filename.lstrip("/"), m.file_size, partial(_open, archive, m))
+                for m in archive.infolist()
+                if not m.filename.endswith("/")
+            )
+            read = task1.read_files(members, path)
+    except _DAMAGE as error:
+        raise AerodetError(f"{path}: cannot be read as a zip: {error!s:.200}") from None
     real = {
         image: found[(found.scores != 0) | (found.corners != _FILLER.corners).any((1, 2))]
         for image, found in read.images.items()

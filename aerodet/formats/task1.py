@@ -4,19 +4,23 @@
 boxes, has `id score xmin ymin xmax ymax`.
 """
 
+import io
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from math import isfinite
+from functools import partial
 from pathlib import Path
 from sys import intern
+from typing import IO, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
 
 from aerodet.errors import AerodetError
-from aerodet.files import read_text, replacing
+from aerodet.files import MAX_BYTES, check_size, file_size, replacing
+from aerodet.formats import limits, problems
+from aerodet.formats.class_names import checked_name
 from aerodet.formats.found import Detections, by_image
 from aerodet.geometry.boxes import Floats, envelopes, envelopes_to_corners
 from aerodet.geometry.objects import Objects
@@ -28,6 +32,16 @@ _NAME = re.compile(r"task([12])_(.+)\.txt", re.IGNORECASE)
 _COLUMNS = {False: "id score x1 y1 x2 y2 x3 y3 x4 y4", True: "id score xmin ymin xmax ymax"}
 # The characters that a file name cannot hold are written as in a URL.
 _ESCAPES = {ord(char): f"%{ord(char):02X}" for char in '%/\\:*?"<>|'}
+# Characters parsed at a time. No line may be longer.
+_BLOCK = 1_000_000
+
+
+class File(NamedTuple):
+    """A file on the disk or in a zip, with its size in bytes."""
+
+    path: Path
+    size: int
+    open: Callable[[], IO[bytes]]
 
 
 def file_name(class_name: str, upright: bool = False) -> str:
@@ -74,48 +88,80 @@ def write_detections(
     return count
 
 
-def read_files(paths: Iterable[Path], source: Path) -> Detections:
+def read_paths(paths: Iterable[Path], source: Path) -> Detections:
     """Read those of `paths`, the contents of `source`, that are named like results."""
-    tasks: dict[bool, dict[str, Path]] = {False: {}, True: {}}
-    for path in sorted(paths, key=str):
-        if match := _NAME.fullmatch(path.name):
-            name = unquote(match[2])
-            if (other := tasks[match[1] == "2"].setdefault(name, path)) is not path:
-                raise AerodetError(f"{other} and {path} both hold the class '{name}'.")
+    named = (path for path in paths if _NAME.fullmatch(path.name))
+    return read_files((File(p, file_size(p), partial(p.open, "rb")) for p in named), source)
+
+
+def read_files(files: Iterable[File], source: Path) -> Detections:
+    tasks: dict[bool, dict[str, File]] = {False: {}, True: {}}
+    for file in sorted(files, key=lambda file: str(file.path)):
+        if match := _NAME.fullmatch(file.path.name):
+            with problems.at(file.path):
+                name = checked_name(unquote(match[2]))
+            if (other := tasks[match[1] == "2"].setdefault(name, file)) is not file:
+                raise AerodetError(f"{other.path} and {file.path} both hold the class '{name}'.")
     if not any(tasks.values()):
         raise AerodetError(f"{source}: no Task1_<class>.txt or Task2_<class>.txt files found.")
     if all(tasks.values()):
         logger.info("%s holds both tasks. Using its Task 1 files.", source)
     upright = not tasks[False]
+    limits.check(source, len(tasks[upright]), limits.CLASSES, "classes")
+    check_size(source, sum(file.size for file in tasks[upright].values()), MAX_BYTES)
 
     ids: list[str] = []
     parts = []
-    for name, path in tasks[upright].items():
-        images, table = _read_table(path, upright)
-        boxes = table[:, 1:]
-        corners = envelopes_to_corners(boxes) if upright else untangle(boxes.reshape(-1, 4, 2))[0]
-        parts.append(Objects.from_corners(corners, name, table[:, 0]))
-        ids += map(intern, images)
-    return Detections(by_image(ids, Objects.concatenate(parts)), tuple(tasks[upright]), upright)
+    for name, file in tasks[upright].items():
+        for first, lines in _blocks(file):
+            images, table = _read_table(lines, file.path, first, upright)
+            boxes = table[:, 1:]
+            corners = (
+                envelopes_to_corners(boxes) if upright else untangle(boxes.reshape(-1, 4, 2))[0]
+            )
+            parts.append(Objects.from_corners(corners, name, table[:, 0]))
+            ids += map(intern, images)
+    found = Objects.concatenate(parts)
+    parts.clear()  # makes room for the sorted copy
+    return Detections(by_image(ids, found), tuple(tasks[upright]), upright)
 
 
-def _read_table(path: Path, upright: bool) -> tuple[list[str], Floats]:
+def _blocks(file: File) -> Iterator[tuple[int, list[str]]]:
+    """Yield a file's lines in blocks, each with the number of its first. Blank ones are skipped."""
+    first = 1
+    try:
+        with io.TextIOWrapper(file.open(), "utf-8-sig") as text:
+            while block := text.read(_BLOCK):
+                rest = text.readline(_BLOCK + 1)
+                limits.check(file.path, len(rest), _BLOCK, "characters in a line")
+                if not (block := block + rest).isspace():
+                    yield first, block.split("\n")
+                first += block.count("\n")
+    except UnicodeDecodeError:
+        raise AerodetError(f"{file.path}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
+def _read_table(
+    lines: list[str], path: Path, first: int, upright: bool
+) -> tuple[list[str], Floats]:
     """Return each line's image id, and its score and coordinates."""
-    lines, count = read_text(path).split("\n"), 5 if upright else 9
+    count = 5 if upright else 9
     # NumPy's parser is the faster one, but it cannot say what is wrong, or take spaces in an id.
-    if any(map(str.strip, lines)):
-        with suppress(ValueError):
-            rows = np.loadtxt(lines, [("id", object), ("v", float, count)], comments=None, ndmin=1)
-            table = rows["v"]
-            if np.isfinite(table).all() and not (upright and (table[:, 3:] < table[:, 1:3]).any()):
-                return rows["id"].tolist(), table
-    parsed = list(_parse(lines, path, count))
+    with suppress(ValueError):
+        rows = np.loadtxt(lines, [("id", object), ("v", float, count)], comments=None, ndmin=1)
+        table = rows["v"]
+        inverted = upright and (table[:, 3:] < table[:, 1:3]).any()
+        if (np.abs(table) < limits.DETECTED_COORDINATE).all() and not inverted:
+            return rows["id"].tolist(), table
+    parsed = list(_parse(lines, path, first, count))
     return [image for image, _ in parsed], np.array([row for _, row in parsed]).reshape(-1, count)
 
 
-def _parse(lines: list[str], path: Path, count: int) -> Iterator[tuple[str, list[float]]]:
+def _parse(
+    lines: list[str], path: Path, first: int, count: int
+) -> Iterator[tuple[str, list[float]]]:
     upright = count == 5
-    for number, text in enumerate(lines, 1):
+    for number, text in enumerate(lines, first):
         if not (line := text.strip()):
             continue
         # Splitting from the right lets an id hold spaces.
@@ -124,10 +170,10 @@ def _parse(lines: list[str], path: Path, count: int) -> Iterator[tuple[str, list
             values = list(map(float, fields))
         except ValueError:
             values = []
-        if len(values) != count or not isfinite(sum(values)):
+        if len(values) != count or not all(abs(v) < limits.DETECTED_COORDINATE for v in values):
             raise AerodetError(
-                f"{path}:{number}: expected '{_COLUMNS[upright]}', with finite numbers and spaces "
-                f"between them, not '{line[:100]}'."
+                f"{path}:{number}: expected '{_COLUMNS[upright]}', with spaces between them and "
+                f"numbers within the limit of {limits.DETECTED_COORDINATE:g}, not {line[:100]!r}."
             )
         if upright and (values[3] < values[1] or values[4] < values[2]):
             raise AerodetError(

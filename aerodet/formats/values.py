@@ -1,7 +1,8 @@
 """The numbers, flags and outlines inside label files."""
 
 import math
-from collections.abc import Iterator, Sequence
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,18 @@ from numpy.typing import NDArray
 
 from aerodet.errors import AerodetError
 from aerodet.files import read_text
+from aerodet.formats import limits
 from aerodet.geometry.boxes import boxes_to_corners
 
 _FLAGS = {"": 0, "0": 0, "1": 1, "2": 2, "false": 0, "true": 1, "no": 0, "yes": 1, "none": 0}
-# Beyond any image, and far enough from overflow that areas can be computed.
-_LARGEST = 1e15
 
 
 def lines(path: Path) -> Iterator[tuple[str, str]]:
     """Yield the place, such as `a.txt:3`, and the text of each line that is not blank."""
-    for index, text in enumerate(read_text(path).split("\n"), 1):
-        if line := text.strip(" \t,;\xa0\f"):
+    content = read_text(path, limits.LABEL_BYTES)
+    limits.check(path, content.count("\n"), limits.OBJECTS, "lines")
+    for index, written in enumerate(content.split("\n"), 1):
+        if line := written.strip(" \t,;\xa0\f"):
             yield f"{path}:{index}", line
 
 
@@ -30,20 +32,47 @@ def fields(line: str) -> list[str]:
     return line.replace(",", " ").replace(";", " ").replace('"', " ").split()
 
 
-def number(value: Any) -> float:
+def shown(value: Any) -> str:
+    """Return a value for a message: on one line, and cut short if it is long or deep."""
+    return repr(value[:100]) if isinstance(value, str) else reprlib.repr(value)
+
+
+def number(value: Any, limit: float = limits.COORDINATE) -> float:
     try:
         result = float(value)
     except (TypeError, ValueError, OverflowError):
         result = math.nan
-    if not abs(result) < _LARGEST:
-        raise AerodetError(f"'{value}' is not a number.")
+    if not abs(result) < limit:
+        within = "" if math.isnan(result) else f" within the limit of {limit:g}"
+        raise AerodetError(f"{shown(value)} is not a number{within}.")
+    return result
+
+
+def numbers(items: Any, limit: float = limits.COORDINATE) -> list[float]:
+    if not isinstance(items, list):
+        raise AerodetError(f"expected a list of numbers, not {shown(items)}.")
+    return [number(item, limit) for item in items]
+
+
+def text(value: Any) -> str:
+    """Return an id or a name as text, so that 1, 1.0 and "1" are the same. Anything else is ""."""
+    if isinstance(value, str):
+        return value.strip()
+    is_number = isinstance(value, int | float) and value == value
+    return str(value).removesuffix(".0") if is_number else ""
+
+
+def member(entry: Mapping[str, Any], key: str) -> str:
+    """Return the `text` of an id or a name that a JSON object must have."""
+    if not (result := text(entry.get(key))):
+        raise AerodetError(f"'{key}' is missing.")
     return result
 
 
 def difficulty(value: Any) -> int:
-    flag = _FLAGS.get(str(value).strip().lower().removesuffix(".0"))
-    if flag is None:
-        raise AerodetError(f"the difficulty '{value}' is not 0, 1 or 2.")
+    flag = _FLAGS.get(text(value).lower().removesuffix(".0"))
+    if flag is None or isinstance(value, list | dict):
+        raise AerodetError(f"the difficulty {shown(value)} is not 0, 1 or 2.")
     return flag
 
 

@@ -4,24 +4,18 @@ import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import rasterio.warp
 import shapely
-from numpy.typing import NDArray
-from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
 from aerodet.formats import problems, values
-from aerodet.formats.class_names import tidy
-from aerodet.formats.features import SUFFIXES, Features, read_features
+from aerodet.formats.features import SUFFIXES, Features, projected, read_features
 from aerodet.formats.folders import child, folded, images_beside, read_pairs
 from aerodet.formats.maps import holds_only_detections
 from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled
 from aerodet.formats.sources import ORIENTED, Source
-from aerodet.geometry.boxes import Floats
 from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.raster import Raster, is_image
 
@@ -32,7 +26,6 @@ _CLASS_ATTRIBUTES = ("class", "class_name", "classname", "label", "category")
 # These hold the class only if every feature has a value and the values are few or repeat.
 _LIKELY_ATTRIBUTES = ("type", "name", "species", "class_id", "category_id", "type_id")
 _FEW = 10
-_POLYGONS = (shapely.GeometryType.POLYGON, shapely.GeometryType.MULTIPOLYGON)
 
 
 def find(path: Path) -> list[Source]:
@@ -88,7 +81,7 @@ def _lay_over(
     file: Path, rasters: Mapping[str, Path], *, sift: bool = False
 ) -> list[LabelledImage]:
     """Return the rasters with their labels; with `sift`, only those on which a label shows."""
-    features = read_features(file)
+    features = read_features(file, (*_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES, "difficult"))
     rows = _usable_rows(features, file)
     shapes = features.shapes[list(rows)]
     found, images, seen = list(rows.values()), [], np.zeros(len(rows), bool)
@@ -97,7 +90,7 @@ def _lay_over(
     for name, (place, size) in grids.items():
         crs = place.crs
         if crs not in trees:
-            trees[crs] = shapely.STRtree(_projected(shapes, features.crs, crs))
+            trees[crs] = shapely.STRtree(projected(shapes, features.crs, crs))
         footprint = shapely.transform(shapely.box(0, 0, *size), place.to_map)
         near = np.sort(trees[crs].query(footprint, "intersects"))
         pixels = shapely.transform(trees[crs].geometries[near], place.to_pixels)
@@ -119,7 +112,7 @@ def _lay_over(
     if found and not seen.any():
         raise AerodetError(
             f"{file}: none of its labels lies on the rasters, such as {rasters[min(grids)]}. "
-            f"Are its coordinates really in {features.crs.to_string()}?"
+            f"Are its coordinates really in {features.crs.to_string():.200}?"
         )
     for row in np.flatnonzero(~seen):
         problems.warning(f"{found[row].place}: lies wholly off the raster and is left out.")
@@ -129,16 +122,14 @@ def _lay_over(
 def _usable_rows(features: Features, file: Path) -> dict[int, Row]:
     """Return the polygons that have a class, by their index and as yet without corners."""
     names, rows = _classes(features, file), {}
-    polygons = np.isin(shapely.get_type_id(features.shapes), _POLYGONS)
-    polygons &= ~shapely.is_empty(features.shapes)
     for index, flag in enumerate(features.attributes.get("difficult", [0] * len(names))):
         place = f"{file}, feature {index + 1}"
         with problems.skippable(place):
-            if not polygons[index]:
+            if features.shapes[index] is None:
                 raise AerodetError("expected a closed polygon of numbers, not a point or a line.")
             if not names[index]:
                 raise AerodetError("its class is empty.")
-            rows[index] = Row(place, (), names[index], values.difficulty(_text(flag)))
+            rows[index] = Row(place, (), names[index], values.difficulty(flag))
     return rows
 
 
@@ -164,35 +155,9 @@ def _grids(
     return grids
 
 
-def _projected(shapes: NDArray[np.object_], source: CRS, crs: CRS) -> NDArray[np.object_]:
-    """Return the shapes in `crs`, with None for any that cannot be expressed in it."""
-
-    def project(points: Floats) -> Floats:
-        return np.column_stack(rasterio.warp.transform(source, crs, *points.T))
-
-    def attempt(part: NDArray[np.object_]) -> NDArray[np.object_]:
-        try:
-            moved = shapely.transform(part, project)
-            moved[~np.isfinite(shapely.bounds(moved)).all(1)] = None
-            return moved
-        except (CPLE_BaseError, shapely.errors.GEOSException):
-            # One point that is out of range fails them all, so the culprits are sought by halves.
-            if len(part) == 1:
-                return np.array([None])
-            return np.concatenate([attempt(half) for half in np.array_split(part, 2)])
-
-    return attempt(shapes) if crs != source and len(shapes) else shapes
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, float):
-        return "" if np.isnan(value) else str(value).removesuffix(".0")
-    return "" if value is None else tidy(str(value))
-
-
 def _classes(features: Features, file: Path) -> list[str]:
     for attribute in (*_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES):
-        names = list(map(_text, features.attributes.get(attribute, [])))
+        names = list(map(values.text, features.attributes.get(attribute, [])))
         if any(names) and attribute in _CLASS_ATTRIBUTES:
             return names
         if names and all(names) and len(set(names)) <= max(_FEW, len(names) // 2):

@@ -9,8 +9,8 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from aerodet.errors import AerodetError
-from aerodet.formats import problems, values
-from aerodet.formats.class_names import tidy
+from aerodet.files import MAX_DEPTH, reading, too_deep
+from aerodet.formats import limits, problems, values
 from aerodet.formats.folders import IMAGE_FOLDERS, Pairing, child, find_pairings, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, by_id, find_images, labelled
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, Source
@@ -65,53 +65,60 @@ def read_listed(root: Path, labels: Path, listing: Path) -> Split:
         if name in files:
             listed[name] = files[name]
         else:
-            problems.error(f"{place}: {labels} has no {name}.xml.")
+            problems.error(f"{place}: {labels} has no {name:.255}.xml.")
     return read_pairs({n: images[n] for n in listed if n in images}, listed, read_image, folder)
 
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     root, rows = _parse(file), []
     if root.tag != "annotation":
-        raise AerodetError(f"{file}: expected <annotation>, not <{root.tag}>.")
+        raise AerodetError(f"{file}: expected <annotation>, not <{root.tag:.100}>.")
     for element in root.iter("object"):
         place = f"{file}:{element.get('line')}"
-        try:
-            if not (label := tidy(element.findtext("name", ""))):
+        with problems.skippable(place):
+            if not (label := element.findtext("name", "").strip()):
                 raise AerodetError("the object has no <name>.")
             difficult = values.difficulty(element.findtext("difficult", ""))
             rows.append(Row(place, _corners(element), label, difficult))
-        except AerodetError as error:
-            problems.error(f"{place}: {error}")
     size = values.stated_size(root.findtext("size/width"), root.findtext("size/height"))
     return labelled(name, image, file, rows, size)
 
 
 def _parse(file: Path) -> Element:
-    """Return the tree, with its tags in lower case and the `line` of each element."""
+    """Return the tree, with its tags in lower case and the `line` of each object."""
+    with reading(file, limits.LABEL_BYTES):
+        data = file.read_bytes()  # XML states its own encoding
+    skipped, depth = data.count(b"\n", 0, len(data) - len(data.lstrip())), 0
     builder, parser = TreeBuilder(), expat.ParserCreate()
 
     def start(tag: str, _: object) -> None:
-        builder.start(tag.lower(), {"line": str(parser.CurrentLineNumber + skipped)})
+        nonlocal depth
+        if (depth := depth + 1) > MAX_DEPTH:
+            raise too_deep(file)
+        element = builder.start(tag.lower(), {})
+        if element.tag == "object":
+            element.set("line", str(parser.CurrentLineNumber + skipped))
 
-    def refuse_entity(*_: object) -> None:
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        builder.end(tag.lower())
+
+    def refuse(*_: object) -> None:
+        """Entities can name other files, and both can make a small file expand without bound."""
         line = parser.CurrentLineNumber + skipped
-        raise AerodetError(f"{file}:{line}: a label file may not declare XML entities.")
+        raise AerodetError(f"{file}:{line}: a label file may not declare entities or attributes.")
 
-    parser.StartElementHandler, parser.EntityDeclHandler = start, refuse_entity
-    parser.EndElementHandler = lambda tag: builder.end(tag.lower())
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.EntityDeclHandler = parser.AttlistDeclHandler = refuse
     parser.CharacterDataHandler, parser.buffer_text = builder.data, True
     try:
-        # XML states its own encoding, so the parser gets the bytes.
-        data = file.read_bytes()
-        skipped = data.count(b"\n", 0, len(data) - len(data.lstrip()))
         parser.Parse(data.lstrip(), True)
     except expat.ExpatError as error:
         cause = expat.ErrorString(error.code)
         raise AerodetError(f"{file}:{error.lineno + skipped}: not valid XML: {cause}.") from None
     except (ValueError, LookupError) as error:
-        raise AerodetError(f"{file}:1: {error}. Save the file as UTF-8.") from None
-    except OSError as error:
-        raise AerodetError(f"{file}: {error.strerror}.") from None
+        raise AerodetError(f"{file}:1: {error!s:.100}. Save the file as UTF-8.") from None
     return builder.close()
 
 

@@ -10,12 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from aerodet.errors import AerodetError
-from aerodet.files import read_text
-from aerodet.formats import problems, values
-from aerodet.formats.class_names import tidy
+from aerodet.files import MAX_YAML_BYTES, checked_path, parse_yaml, read_text
+from aerodet.formats import limits, problems, values
+from aerodet.formats.class_names import listing, tidy
 from aerodet.formats.folders import Pairing, child, find_pairings, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, collect_images, labelled
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
@@ -23,7 +21,8 @@ from aerodet.scenes.raster import Raster
 
 Names = dict[int, str]
 
-_NAMES_KEY = re.compile(r"""^[\s"']*(names|nc)["']?\s*:""", re.MULTILINE | re.IGNORECASE)
+_NAMES_KEY = re.compile(r"""^[ \t"']*+(names|nc)["']?[ \t]*:""", re.MULTILINE | re.IGNORECASE)
+_INDEX = r"\d{1,18}"
 _LAYOUT = "Expected 'class cx cy w h' or 'class x1 y1 ... x4 y4', in fractions of the image."
 
 
@@ -49,7 +48,8 @@ def _data_file(path: Path) -> Path | None:
     files = [
         file
         for file in ([path] if path.is_file() else sorted(path.glob("[!.]*")))
-        if file.suffix.lower() in (".yaml", ".yml") and _NAMES_KEY.search(read_text(file))
+        if file.suffix.lower() in (".yaml", ".yml")
+        and _NAMES_KEY.search(read_text(file, limits.LABEL_BYTES))
     ]
     files = [file for file in files if file.stem.lower() == "data"] or files
     if len(files) > 1:
@@ -58,15 +58,8 @@ def _data_file(path: Path) -> Path | None:
 
 
 def _load(file: Path) -> dict[str, Any]:
-    try:
-        # This loader builds only text, lists and maps: it runs nothing, and `no` stays a name.
-        document = yaml.load(read_text(file).expandtabs(2), yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        place = f"{file}:{mark.line + 1}" if mark else file
-        raise AerodetError(
-            f"{place}: not valid YAML: {getattr(error, 'problem', error)}."
-        ) from None
+    # Untyped, so that `no` and `007` stay names.
+    document = parse_yaml(read_text(file, MAX_YAML_BYTES).expandtabs(2), file, typed=False)
     if not isinstance(document, dict):
         raise AerodetError(f"{file}: expected the keys train, val and names.")
     return {key.lower(): value for key, value in document.items() if value not in ("null", "~")}
@@ -74,19 +67,26 @@ def _load(file: Path) -> dict[str, Any]:
 
 def _names(document: dict[str, Any], file: Path) -> Names:
     listed, count = document.get("names"), document.get("nc")
-    if count and not (isinstance(count, str) and re.fullmatch(r"\d{1,5}", count)):
+    if count and not (isinstance(count, str) and re.fullmatch(_INDEX, count)):
         raise AerodetError(f"{file}: 'nc' must be the number of classes.")
+    limits.check(file, int(count or 0), limits.CLASSES, "classes")
     if not listed:
         return {index: f"class_{index}" for index in range(int(count or 0))}
     if isinstance(listed, list):
         listed = {str(index): name for index, name in enumerate(listed)}
     if not isinstance(listed, dict) or not all(
-        key.isdecimal() and isinstance(name, str) and name.strip() for key, name in listed.items()
+        re.fullmatch(_INDEX, key) and isinstance(name, str) for key, name in listed.items()
     ):
         raise AerodetError(f"{file}: 'names' must be a list, or a map from 0, 1, ... to names.")
     if count and int(count) != len(listed):
         raise AerodetError(f"{file}: 'nc' is {count}, but 'names' has {len(listed)} classes.")
-    return dict(sorted((int(key), tidy(name)) for key, name in listed.items()))
+    return _tidied({int(key): name for key, name in listed.items()}, file)
+
+
+def _tidied(names: Names, file: Path) -> Names:
+    limits.check(file, len(names), limits.CLASSES, "classes")
+    with problems.at(file):
+        return {index: tidy(names[index]) for index in sorted(names)}
 
 
 def _described(file: Path) -> list[Source]:
@@ -98,7 +98,8 @@ def _described(file: Path) -> list[Source]:
         root = document.get("path", "")
         if not all(isinstance(entry, str) for entry in (root, *entries)):
             raise AerodetError(f"{file}: 'path' and '{key}' must name folders or files.")
-        paths = [_locate(file, root, entry) for entry in entries]
+        with problems.at(file):
+            paths = [_locate(file, root, entry) for entry in dict.fromkeys(entries)]
         if key != "test" or paths[0].exists():  # exports list a test split even without one
             kind = _kind([_pairing(path) for path in paths if path.is_dir()])
             read = partial(_read_described, file, paths, names)
@@ -106,9 +107,13 @@ def _described(file: Path) -> list[Source]:
     return sources
 
 
+def _path(written: str) -> str:
+    return checked_path(written).replace("\\", "/")
+
+
 def _locate(file: Path, root: str, entry: str) -> Path:
     """Find an entry below the stated root or, as data sets get moved, beside the file itself."""
-    root, entry = root.replace("\\", "/"), entry.replace("\\", "/")
+    root, entry = _path(root), _path(entry)
     roots = file.parent / root, file.parent, file.absolute().parent.parent / root
     paths = [base / name for base in roots for name in (entry.removeprefix("../"), entry)]
     return next((path for path in paths if path.exists()), file.parent / entry)
@@ -141,14 +146,14 @@ def _read_described(file: Path, paths: Sequence[Path], names: Names) -> Split:
     return _with_names(read_pairs(images, present, parse, file.parent), names)
 
 
-def _listed(listing: Path, file: Path) -> list[Path]:
+def _listed(list_file: Path, file: Path) -> list[Path]:
     images = []
-    for place, line in values.lines(listing):
-        paths = [base / line.replace("\\", "/") for base in (listing.parent, file.parent)]
-        if path := next(filter(Path.is_file, paths), None):
+    for place, line in values.lines(list_file):
+        with problems.skippable(place):
+            paths = [base / _path(line) for base in (list_file.parent, file.parent)]
+            if not (path := next(filter(Path.is_file, paths), None)):
+                raise AerodetError(f"the image {paths[0]} is missing.")
             images.append(path)
-        else:
-            problems.error(f"{place}: the image {paths[0]} is missing.")
     return images
 
 
@@ -163,7 +168,7 @@ def _names_near(labels: Path) -> Names:
         if file := _data_file(folder):
             return _names(_load(file), file)
         for file in folder.glob("[Cc]lasses.txt"):
-            return dict(enumerate(tidy(line) for _, line in values.lines(file)))
+            return _tidied(dict(enumerate(line for _, line in values.lines(file))), file)
         if folder.name.lower() not in ("labels", "images", *SPLIT_NAMES):
             break
     return {}
@@ -185,12 +190,10 @@ def _read_image(names: Names, name: str, image: Path, file: Path) -> LabelledIma
         size = raster.width, raster.height
     rows: dict[tuple[float, ...], Row] = {}
     for place, line in lines:
-        try:
-            numbers = tuple(map(values.number, values.fields(line)))
+        with problems.skippable(place):
+            numbers = tuple(values.numbers(values.fields(line)))
             row = Row(place, _corners(numbers[1:], size), _class(numbers[0], names))
             rows.setdefault(numbers, row)  # as in YOLO, a repeated line is one object
-        except AerodetError as error:
-            problems.error(f"{place}: {error}")
     return labelled(name, image, file, list(rows.values()))
 
 
@@ -198,7 +201,7 @@ def _class(index: float, names: Names) -> str:
     if index < 0 or not index.is_integer():
         raise AerodetError(f"'{index:g}' is not a class number. {_LAYOUT}")
     if names and index not in names:
-        known = ", ".join(f"{number} {name}" for number, name in names.items())
+        known = listing((f"{number} {name}" for number, name in names.items()), len(names))
         raise AerodetError(f"unknown class {index:g}. The known classes are: {known}.")
     return names.get(int(index), f"class_{index:.0f}")
 

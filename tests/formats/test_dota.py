@@ -36,6 +36,10 @@ def test_names_survive_writing_and_reading(tmp_path, name):
     assert (objects.classes.tolist(), objects.difficult.tolist()) == ([name], [1])
 
 
+def test_an_empty_first_cell_does_not_shift_the_name(read):
+    assert read(f'"",{BOX} storage tank 0').classes.tolist() == ["storage tank"]
+
+
 def test_crossed_sides_are_put_in_order(read, caplog):
     objects = read("0 0 40 20 40 0 0 20 ship 0")
     assert objects.boxes.tolist() == [[20, 10, 40, 20, 0]]

@@ -1,4 +1,6 @@
 import json
+import sqlite3
+from contextlib import closing
 
 import numpy as np
 import pyogrio.raw
@@ -10,6 +12,8 @@ import shapely
 
 from aerodet.data.layouts import read_labels, scoring_split, training_splits
 from aerodet.errors import AerodetError
+from aerodet.formats.detections import check_destination
+from aerodet.formats.features import read_features
 from tests.miniatures import write, write_geotiff, write_image
 
 SHIP = shapely.box(500040, 3999970, 500060, 3999980)
@@ -112,6 +116,49 @@ def test_layers_and_georeference_are_not_guessed(tmp_path):
     write_layer(tmp_path / "x.gpkg", layer="area")
     with pytest.raises(AerodetError, match="2 layers"):
         read_labels(tmp_path)
+
+
+def test_a_vrt_cannot_pass_for_a_geopackage(tmp_path):
+    write_layer(tmp_path / "other.shp")
+    layer = f'<OGRVRTLayer name="other"><SrcDataSource>{tmp_path}/other.shp</SrcDataSource>'
+    text = f"SQLite format 3<OGRVRTDataSource>{layer}</OGRVRTLayer></OGRVRTDataSource>"
+    with pytest.raises(AerodetError, match=r"not that of a \.gpkg file"):
+        read_features(write(tmp_path / "x.gpkg", text), ["class"])
+
+
+def test_a_geopackage_cannot_take_its_classes_from_another_file(tmp_path):
+    other = write(tmp_path / "other.csv", "a,b\nprivate,2\n")
+    write_layer(tmp_path / "x.gpkg", layer="ships", layer_options={"SPATIAL_INDEX": "NO"})
+    table = f"CREATE VIRTUAL TABLE o USING VirtualText('{other}','UTF-8',1,POINT,DOUBLEQUOTE,',')"
+    with closing(sqlite3.connect(tmp_path / "x.gpkg")) as file, file:
+        file.executescript("ALTER TABLE ships RENAME TO base; PRAGMA writable_schema = 1")
+        file.execute("INSERT INTO sqlite_master VALUES ('table', 'o', 'o', 0, ?)", [table])
+        file.execute("CREATE VIEW ships AS SELECT fid, geom, o.a AS class FROM base, o")
+    with pytest.raises(AerodetError, match="no such module"):
+        read_features(tmp_path / "x.gpkg", ["class"])
+
+
+def test_a_geopackage_with_a_damaged_schema(tmp_path):
+    write_geotiff(tmp_path / "a.tif")
+    write_layer(file := tmp_path / "x.gpkg")
+    write(file, file.read_bytes().replace(b"CREATE TABLE", b"CREATE TAB\xffE"))
+    with pytest.raises(AerodetError, match=r"x.gpkg: cannot be read"):
+        read_labels(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ships!/x.gpkg", "x;1.gpkg"])
+def test_a_path_that_gdal_would_take_for_another_is_refused(tmp_path, name):
+    path = write(tmp_path / name, "")
+    with pytest.raises(AerodetError, match="Rename it"):
+        read_features(path, ["class"])
+    with pytest.raises(AerodetError, match="Rename it"):
+        check_destination(path, on_map=True)
+
+
+def test_only_the_attributes_that_are_used_are_kept(tmp_path):
+    features = [(SHIP, {f"tag{n}": n} | ({"Class": "a"} if n else {})) for n in range(3)]
+    file = write(tmp_path / "x.geojson", geojson(*features))
+    assert read_features(file, ["class", "type"]).attributes == {"class": [None, "a", "a"]}
 
 
 def test_real_boxes_cover_the_outlines_that_gdal_burns(real_data):
