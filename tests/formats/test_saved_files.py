@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from aerodet.data.layouts import scoring_split
-from aerodet.formats.registry import FORMATS
 from tests.miniatures import bndbox, write, write_geotiff, xml
 
 RING = [
@@ -59,14 +58,14 @@ def read(root, files, classes=None):
 
 
 @pytest.mark.parametrize("saved", SAVED)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FILES)
 def test_text_as_editors_save_it(tmp_path, format, saved):
     name = "réservoir 油罐"
     files = {path: SAVED[saved](text.replace("NAME", name)) for path, text in FILES[format].items()}
     assert read(tmp_path, files) == [name]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", FILES)
 def test_letter_case_of_files_and_classes(tmp_path, format):
     files = {p.upper(): text.replace("NAME", "Storage Tank") for p, text in FILES[format].items()}
     assert read(tmp_path, files, ["storage-tank"]) == ["storage-tank"]
