@@ -25,6 +25,7 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -33,7 +34,8 @@ import yaml
 
 from aerodet.data.checking import check
 from aerodet.errors import AerodetError
-from aerodet.formats import coco, dota, limits, problems, voc
+from aerodet.files import checked_path
+from aerodet.formats import coco, dota, limits, problems, voc, yolo
 from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.detections import read_detections
 from aerodet.formats.patches import patches_from_names, read_manifest
@@ -228,6 +230,18 @@ def read_labels(format, parse, folder, thorough):
         assert len(image.places) == len(image.objects)
 
 
+def read_data_yaml(folder, thorough):
+    """A `data.yaml` may name any folder, but the fuzzer is not to list the whole disk."""
+
+    def inside(text):
+        if checked_path(text).startswith(("/", "\\")) or ".." in text:
+            raise AerodetError("leaves the folder.")
+        return text
+
+    with mock.patch.object(yolo, "checked_path", inside):
+        read_labels("yolo", None, folder, thorough)
+
+
 def parse_dota(folder):
     with problems.collecting():  # so that a broken line does not hide the rest
         return [dota.read_image("a", folder / IMAGE, folder / "labelTxt/a.txt")]
@@ -404,9 +418,7 @@ TARGETS = {
         partial(read_labels, "yolo", None),
         lambda: {"labels/a.txt": YOLO, "classes.txt": "ship\nstorage tank\n"},
     ),
-    "yolo-yaml": Target(
-        partial(read_labels, "yolo", None), lambda: {"data.yaml": DATA_YAML, "list.txt": IMAGE}
-    ),
+    "yolo-yaml": Target(read_data_yaml, lambda: {"data.yaml": DATA_YAML, "list.txt": IMAGE}),
     "voc": Target(partial(read_labels, "voc", parse_voc), voc_sample),
     "coco": Target(partial(read_labels, "coco", parse_coco), coco_sample),
     "geojson": Target(partial(read_labels, "vector", None), geojson_sample),
