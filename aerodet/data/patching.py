@@ -129,7 +129,8 @@ def _runs(cuts: list[_Cut], workers: int) -> list[list[_Cut]]:
 def _write(cuts: list[_Cut], folder: Path, bands: Sequence[int], labelled: bool) -> int:
     """Write patches of one scene and return their number."""
     with Raster(cuts[0].tile.file_name, bands) as raster:
-        for name, size, _, (_, window, objects) in cuts:
+        for name, size, _, tile in cuts:
+            window = tile.window
             pixels = cv2.cvtColor(raster.read(window), cv2.COLOR_RGB2BGR)
             margins = 0, size - window.height, 0, size - window.width
             pixels = cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_CONSTANT, value=_PADDING_BGR)
@@ -137,5 +138,5 @@ def _write(cuts: list[_Cut], folder: Path, bands: Sequence[int], labelled: bool)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(cv2.imencode(".png", pixels)[1].data)
             if labelled:
-                dota.write_labels(folder / "labelTxt" / f"{name}.txt", objects)
+                dota.write_labels(folder / "labelTxt" / f"{name}.txt", tile.objects)
     return len(cuts)
