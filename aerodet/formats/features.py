@@ -78,7 +78,9 @@ def moved(shapes: Shapes, points: Floats) -> Shapes:
     owners = np.arange(len(shapes)).repeat(shapely.get_num_coordinates(shapes))
     kept = np.ones(len(shapes), bool)
     kept[owners[~(np.abs(points) < limits.COORDINATE).all(1)]] = False
-    return shapely.set_coordinates(np.where(kept, shapes, None), points[kept[owners]])
+    shapes = shapes.copy()
+    shapes[~kept] = None
+    return shapely.set_coordinates(shapes, points[kept[owners]])
 
 
 def _polygons(shapes: Shapes) -> Shapes:

@@ -178,7 +178,7 @@ def _spellings(written: Iterable[tuple[str, str]], spell: Callable[[str], str]) 
 
 def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, Sequence[str]]:
     if not (finite := np.isfinite(objects.corners).all((1, 2))).all():
-        raise AerodetError(f"{places[finite.argmin()]}: a coordinate is not a finite number.")
+        raise AerodetError(f"{places[int(finite.argmin())]}: a coordinate is not a finite number.")
     corners, crossed = untangle(objects.corners)
     flat = areas(corners) < _MIN_AREA
     for row in np.flatnonzero(crossed | flat).tolist():

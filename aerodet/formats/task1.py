@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from sys import intern
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
@@ -41,7 +41,7 @@ class File(NamedTuple):
 
     path: Path
     size: int
-    open: Callable[[], IO[bytes]]
+    open: Callable[[], IO[Any]]
 
 
 def file_name(class_name: str, upright: bool = False) -> str:
