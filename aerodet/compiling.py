@@ -11,7 +11,8 @@ import torch
 
 logger = logging.getLogger(__name__)
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _backend: ContextVar[Any] = ContextVar("backend", default=None)
 _failed: set[Callable[..., Any]] = set()

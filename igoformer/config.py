@@ -42,11 +42,3 @@ def add_igoformer_config(cfg: CfgNode) -> None:
     model.RELATIVE_BOX_LOSS = False
     # Extra queries per image, in training only, that learn to repair jittered labels.
     model.NOISY_QUERIES = 0
-    model.NEGATIVE_QUERIES = False
-    model.ONE_TO_MANY = False
-    model.HAUSDORFF = False
-    model.CLASS_CASCADE = False
-    model.ROI_CONTEXT = 1.0
-    # The generated filters start as the identity, whatever the query, instead of at random.
-    model.IDENTITY_START = False
-    model.VECTOR_ANGLE = False

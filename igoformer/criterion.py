@@ -1,6 +1,5 @@
 """IGOFormer's label assignment and losses (Section III-E, Eq. 17)."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +12,7 @@ from aerodet.geometry.box_iou import iou
 from aerodet.modeling.losses import SetLoss
 from aerodet.modeling.matching import identity_shift, match
 from aerodet.modeling.structures import Predictions, Targets
-from igoformer.boxes import (
-    hausdorff_distance,
-    periodic_distance,
-    relative_distance,
-    stretch_distance,
-    tile_distance,
-)
+from igoformer.boxes import relative_distance, tile_distance
 from igoformer.momentum import Momentum
 
 # Matching each stage by itself as well, only to log how unsteady that is, costs a second solve.
@@ -30,10 +23,7 @@ class Criterion:
     """Matches predictions to objects and returns their losses."""
 
     @configurable
-    def __init__(
-        self, *, terms: SetLoss, momentum: Momentum, dense_terms: SetLoss | None = None
-    ) -> None:
-        self.dense_terms = dense_terms or terms
+    def __init__(self, *, terms: SetLoss, momentum: Momentum) -> None:
         self.terms, self.momentum = terms, momentum
 
     @classmethod
@@ -42,24 +32,13 @@ class Criterion:
         weights = model.CLASS_WEIGHT, model.BOX_WEIGHT, model.IOU_WEIGHT
         by_tile = partial(tile_distance, tile=cfg.TILES.SIZE)
         terms = SetLoss(
-            cost_distance=hausdorff_distance if model.HAUSDORFF else None,
-            one_to_many=model.ONE_TO_MANY,
-            distance=periodic_distance
-            if model.HAUSDORFF
-            else relative_distance
-            if model.RELATIVE_BOX_LOSS
-            else by_tile,
+            distance=relative_distance if model.RELATIVE_BOX_LOSS else by_tile,
             overlap=iou,
             cost_weights=weights,
             loss_weights=weights,
             iou_aware=model.IOU_AWARE,
         )
-        dense = (
-            replace(terms, distance=stretch_distance, loss_weights=(weights[0], 2 * weights[1], 0))
-            if model.VECTOR_ANGLE
-            else terms
-        )
-        return {"dense_terms": dense, "terms": terms, "momentum": Momentum(cfg)}
+        return {"terms": terms, "momentum": Momentum(cfg)}
 
     def matched_losses(
         self, stages: Predictions, proposals: Predictions | None, targets: Targets

@@ -67,7 +67,6 @@ class Stage(nn.Module):
         roi_size: int,
         interactions: Sequence[str],
         box_position: bool = False,
-        identity_start: bool = False,
         fast_path: bool = True,
     ) -> None:
         super().__init__()
@@ -77,8 +76,6 @@ class Stage(nn.Module):
         self.feed_forward = FeedForward(channels, ffn_dim)
         self.class_tower, self.box_tower = _tower(channels, 1), _tower(channels, 3)
         xavier(self)
-        if identity_start:
-            self.cross_attention.start_as_identity()
         self.classifier = ExactClassifier(channels, classes)
         self.deltas = zeroed(ExactLinear(channels, 5))
 
@@ -94,7 +91,6 @@ class Stage(nn.Module):
             "roi_size": positive("MODEL.IGOFORMER.ROI_SIZE", model.ROI_SIZE),
             "interactions": model.INTERACTIONS,
             "box_position": model.BOX_POSITION,
-            "identity_start": model.IDENTITY_START,
             "fast_path": cfg.MODEL.FAST_PATH,
         }
 
@@ -115,16 +111,8 @@ class Decoder(nn.Module):
     """S stages with their own weights. Queries keep their gradient between stages; boxes do not."""
 
     @configurable
-    def __init__(
-        self,
-        *,
-        stages: Sequence[Stage],
-        roi_size: int,
-        fast_path: bool = True,
-        context: float = 1.0,
-    ) -> None:
+    def __init__(self, *, stages: Sequence[Stage], roi_size: int, fast_path: bool = True) -> None:
         super().__init__()
-        self.context = context
         self.stages = nn.ModuleList(stages)
         self.roi_size = roi_size
         self.pool = roi_align_gather if fast_path else roi_align_plain
@@ -135,32 +123,18 @@ class Decoder(nn.Module):
         return {
             "stages": [Stage(cfg) for _ in range(count)],
             "roi_size": cfg.MODEL.IGOFORMER.ROI_SIZE,
-            "context": cfg.MODEL.IGOFORMER.ROI_CONTEXT,
             "fast_path": cfg.MODEL.FAST_PATH,
         }
 
     def forward(
-        self,
-        pyramid: Pyramid,
-        queries: Tensor,
-        boxes: Tensor,
-        allowed: Tensor | None = None,
-        prior: Tensor | None = None,
+        self, pyramid: Pyramid, queries: Tensor, boxes: Tensor, allowed: Tensor | None = None
     ) -> Predictions:
         """Return all stages' predictions, (S, B, N, ...)."""
         stages, queries = [], queries.float()
         for stage in self.stages:
             boxes = boxes.detach()
-            rois = self.pool(
-                pyramid,
-                boxes * boxes.new_tensor([1, 1, self.context, self.context, 1]),
-                self.roi_size,
-            )
+            rois = self.pool(pyramid, boxes, self.roi_size)
             queries, predictions = stage(queries, boxes, rois, allowed)
-            if prior is not None:
-                predictions = predictions._replace(
-                    logits=predictions.logits + prior.detach() + 4.595
-                )
             stages.append(predictions)
             boxes = predictions.boxes
         return Predictions.stack(stages)

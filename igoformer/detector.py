@@ -15,7 +15,7 @@ from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.layers import pick
 from aerodet.modeling.structures import Predictions, Targets
 from aerodet.ops.pyramid import Pyramid
-from igoformer.boxes import apply_deltas, jitter
+from igoformer.boxes import jitter
 from igoformer.criterion import Criterion
 from igoformer.decoder import Decoder
 from igoformer.proposals import ProposalNetwork, Proposals
@@ -40,14 +40,11 @@ class IGOFormer(QueryDetector):
         criterion: Criterion,
         dense_proposals: int = 0,
         noisy_queries: int = 0,
-        negatives: bool = False,
-        cascade: bool = False,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         self.backbone = backbone.to(memory_format=self.memory_format)
         self.proposal_network, self.decoder, self.criterion = proposal_network, decoder, criterion
-        self.negatives, self.cascade = negatives, cascade
         self.dense_proposals, self.noisy_queries = dense_proposals, noisy_queries
 
     @classmethod
@@ -58,21 +55,13 @@ class IGOFormer(QueryDetector):
             "decoder": Decoder(cfg),
             "criterion": Criterion(cfg),
             "dense_proposals": cfg.MODEL.IGOFORMER.DENSE_PROPOSALS,
-            "negatives": cfg.MODEL.IGOFORMER.NEGATIVE_QUERIES,
-            "cascade": cfg.MODEL.IGOFORMER.CLASS_CASCADE,
             "noisy_queries": cfg.MODEL.IGOFORMER.NOISY_QUERIES,
         }
 
     def all_stages(self, images: Tensor, sizes: Tensor) -> Predictions:
         with self.autocast():
             pyramid, proposals = self._propose(images, sizes)
-            return self.decoder(
-                pyramid,
-                proposals.queries,
-                proposals.predictions.boxes,
-                None,
-                proposals.predictions.logits if self.cascade else None,
-            )
+            return self.decoder(pyramid, proposals.queries, proposals.predictions.boxes)
 
     def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
         with self.autocast():
@@ -91,7 +80,7 @@ class IGOFormer(QueryDetector):
         with self.autocast():
             boxes = self.proposal_network.boxes_at(pyramid, targets.images[:, None], positions)
         losses |= dense_losses(
-            self.criterion.dense_terms, proposals.logits, boxes, positions, distances, targets
+            self.criterion.terms, proposals.logits, boxes, positions, distances, targets
         )
         return losses | self.criterion.matched_losses(stages, None, targets)
 
@@ -105,37 +94,16 @@ class IGOFormer(QueryDetector):
     ) -> tuple[Predictions, dict[str, Tensor]]:
         """Decode jittered labels beside the proposals, unseen by them, and score their repair."""
         copies = copy_objects(targets, self.noisy_queries, repeat=True)
+        noisy = jitter(copies.boxes)
+        features = pick(pyramid.table, nearest_positions(pyramid.layout, noisy, 1)[0][..., 0])
         count = proposals.queries.shape[1]
-        noisy, weights = jitter(copies.boxes), copies.weights
-        allowed = within_groups([count, self.noisy_queries], self.device)
-        if self.negatives:
-            turn = (
-                torch.arange(self.noisy_queries)
-                // torch.tensor(targets.counts).clamp(min=1)[:, None]
-            )
-            negative = turn % 2 == 1
-            away = (0.7 + 0.8 * torch.rand_like(noisy)) * torch.randn_like(noisy).sign()
-            away = apply_deltas(noisy, away * noisy.new_tensor([1, 1, 0, 0, 0]))
-            noisy = torch.where(negative[..., None], away, noisy)
-            weights = weights * ~negative * self.noisy_queries / (~negative).sum(1, keepdim=True)
-            group = torch.nn.functional.pad(turn // 2, (count, 0), value=-1)
-            allowed = (group[:, :, None] == group[:, None])[:, None]
-        places = nearest_positions(pyramid.layout, noisy, 1)[0][..., 0]
-        prior = torch.cat([proposals.predictions.logits, pick(proposals.logits, places)], 1)
         stages = self.decoder(
             pyramid,
-            torch.cat([proposals.queries, pick(pyramid.table, places)], 1),
+            torch.cat([proposals.queries, features], 1),
             torch.cat([proposals.predictions.boxes, noisy], 1),
-            allowed,
-            prior if self.cascade else None,
+            within_groups([count, self.noisy_queries], self.device),
         )
-        logits, repaired = stages.queries(slice(count, None))
+        repaired = stages.queries(slice(count, None)).boxes
         terms = self.criterion.terms
-        losses, overlap = terms.box_losses(repaired, copies.boxes, weights, "loss_noisy")
-        if self.negatives:
-            is_class = copies.classes[..., None] == torch.arange(logits.shape[-1])
-            wanted = is_class * (overlap * ~negative)[..., None]
-            losses["loss_noisy_cls"] = (
-                terms.class_losses(logits, wanted).sum(-1) * 2 * copies.weights
-            ).sum()
+        losses, _ = terms.box_losses(repaired, copies.boxes, copies.weights, "loss_noisy")
         return stages.queries(slice(count)), losses

@@ -1,8 +1,7 @@
 """How a query reads its RoI features (Eq. 5 to 12).
 
 Shapes: P queries, C channels in M groups of d = C / M, T = K * K RoI positions. An interaction maps
-RoI features (P, M, T, d) to new ones, under filters that the query generates. Its `identity` is
-the filters, as one row, that change the features least.
+RoI features (P, M, T, d) to new ones, under `filter_size` numbers that the query generates.
 """
 
 import math
@@ -19,16 +18,12 @@ from aerodet.ops.accelerator import runs_triton
 from igoformer.fused import interactions
 
 
-def _identity(groups: int, rows: int, columns: int) -> Tensor:
-    return torch.eye(rows, columns).flatten().repeat(groups)
-
-
 class MultiGroupInteraction(nn.Module):
     """MDI: each group's features pass through that group's own d x d filter."""
 
     def __init__(self, groups: int, width: int) -> None:
         super().__init__()
-        self.identity = _identity(groups, width, width)
+        self.filter_size = groups * width * width
         self.norm = LayerNorm(width)
 
     def forward(self, rois: Tensor, filters: Tensor) -> Tensor:
@@ -43,7 +38,7 @@ class GeometryAugmentation(nn.Module):
 
     def __init__(self, groups: int, width: int, roi_size: int) -> None:
         super().__init__()
-        self.identity = _identity(groups, width, width)
+        self.filter_size = groups * width * width
         self.project_a = nn.Linear(width, width, bias=False)
         self.project_b = nn.Linear(width, width, bias=False)
         self.embed = nn.Linear(roi_size**2, width)
@@ -70,8 +65,7 @@ class DynamicInteraction(nn.Module):
 
     def __init__(self, groups: int, width: int) -> None:
         super().__init__()
-        down, up = _identity(groups, width, width // 4), _identity(groups, width // 4, width)
-        self.identity = torch.cat([down, up])
+        self.filter_size = 2 * groups * width * (width // 4)
         self.inner_norm = LayerNorm(width // 4)
         self.norm = LayerNorm(width)
 
@@ -111,7 +105,7 @@ class CrossAttention(nn.Module):
             builders[choice("Each interaction", kind, list(builders))]() for kind in kinds
         ]
         self.steps: Any = nn.ModuleList(steps)
-        self.filter_sizes = [len(step.identity) for step in steps]
+        self.filter_sizes = [step.filter_size for step in steps]
         self.generate = nn.Linear(channels, sum(self.filter_sizes))
         self.join = nn.Linear(roi_size**2 * channels, channels)
         self.join_norm = LayerNorm(channels)
@@ -126,16 +120,6 @@ class CrossAttention(nn.Module):
         groups = self.interact_fused(rois, filters) if fused else self.interact(rois, filters)
         joined = self.join_norm(self.join(groups.flatten(1))).relu_()
         return self.norm(queries + joined.view(queries.shape))
-
-    @torch.no_grad()
-    def start_as_identity(self) -> None:
-        """Make every query's filters pass the features on, until it has learnt better ones.
-
-        Random filters scramble the features differently for each query, and the layers after them
-        can learn little until that has settled.
-        """
-        self.generate.weight.zero_()
-        self.generate.bias.copy_(torch.cat([step.identity for step in self.steps]))
 
     def prepare(self, queries: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
         """Return the RoI features in groups, (P, T, M, d), and each query's filters."""

@@ -15,7 +15,7 @@ from aerodet.modeling.dense import STRIDES_PER_OBJECT, best_positions
 from aerodet.modeling.layers import Classifier, offset_head, pick
 from aerodet.modeling.structures import Predictions
 from aerodet.ops.pyramid import Layout, Pyramid
-from igoformer.boxes import apply_deltas, apply_shape
+from igoformer.boxes import apply_deltas
 
 
 class Proposals(NamedTuple):
@@ -43,11 +43,9 @@ class ProposalNetwork(nn.Module):
         queries: int,
         peaks_only: bool = False,
         fast_path: bool = True,
-        vector: bool = False,
     ) -> None:
         super().__init__()
         self.queries, self.peaks_only, self.fast_path = queries, peaks_only, fast_path
-        self.decode = apply_shape if vector else apply_deltas
         self.classifier = Classifier(channels, classes)
         self.deltas = offset_head(channels, 5)
 
@@ -58,7 +56,6 @@ class ProposalNetwork(nn.Module):
             "classes": cfg.MODEL.NUM_CLASSES,
             "queries": positive("MODEL.NUM_QUERIES", cfg.MODEL.NUM_QUERIES),
             "peaks_only": cfg.MODEL.IGOFORMER.DENSE_PROPOSALS > 0,
-            "vector": cfg.MODEL.IGOFORMER.VECTOR_ANGLE,
             "fast_path": cfg.MODEL.FAST_PATH,
         }
 
@@ -67,13 +64,13 @@ class ProposalNetwork(nn.Module):
         best = best_positions(pyramid, logits, pyramid.inside(sizes), self.queries, self.peaks_only)
         queries = pick(pyramid.table, best)
         deltas = self.deltas(queries) if self.fast_path else pick(self.deltas(pyramid.table), best)
-        boxes = self.decode(_priors(pyramid.layout, best), deltas)
+        boxes = apply_deltas(_priors(pyramid.layout, best), deltas)
         return Proposals(queries, Predictions(pick(logits, best), boxes), logits)
 
     def boxes_at(self, pyramid: Pyramid, images: Tensor, positions: Tensor) -> Tensor:
         """Return the boxes that the given positions of the given images predict."""
         deltas = self.deltas(pyramid.table[images, positions])
-        return self.decode(_priors(pyramid.layout, positions), deltas)
+        return apply_deltas(_priors(pyramid.layout, positions), deltas)
 
 
 def _priors(layout: Layout, positions: Tensor) -> Tensor:

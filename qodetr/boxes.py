@@ -24,15 +24,6 @@ def l1_distance(boxes: Tensor, truth: Tensor) -> Tensor:
     return (boxes - truth).abs().sum(-1)
 
 
-def relative_distance(boxes: Tensor, truth: Tensor) -> Tensor:
-    """L1 on the centre in object sizes and on the log sides."""
-    sides, true_sides = boxes[..., 2:].clamp(min=1e-4), truth[..., 2:].clamp(min=1e-4)
-    size = (true_sides[..., 0] * true_sides[..., 1]).sqrt()
-    return l1_distance(boxes[..., :2], truth[..., :2]) / size + (
-        sides / true_sides
-    ).log().abs().sum(-1)
-
-
 def generalised_iou(boxes: Tensor, truth: Tensor) -> Tensor:
     """Return the GIoU of boxes that broadcast against each other."""
     a, b = to_corners(boxes), to_corners(truth)

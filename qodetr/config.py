@@ -44,5 +44,3 @@ def add_qodetr_config(cfg: CfgNode) -> None:
     model.DENSE_PROPOSALS = 0
     # A matched query's class target is its GIoU, under the quality focal loss.
     model.IOU_AWARE = False
-    # The box distance is relative to the object's size, not to the canvas.
-    model.RELATIVE_BOX_LOSS = False

@@ -11,7 +11,7 @@ from aerodet.compiling import region
 from aerodet.modeling.losses import SetLoss
 from aerodet.modeling.matching import match
 from aerodet.modeling.structures import Predictions, Targets
-from qodetr.boxes import generalised_iou, l1_distance, relative_distance
+from qodetr.boxes import generalised_iou, l1_distance
 from qodetr.denoising import NoisyQueries
 
 
@@ -31,7 +31,7 @@ class Criterion:
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         model = cfg.MODEL.QODETR
         terms = SetLoss(
-            distance=relative_distance if model.RELATIVE_BOX_LOSS else l1_distance,
+            distance=l1_distance,
             overlap=generalised_iou,
             cost_weights=(model.CLASS_COST, model.BOX_WEIGHT, model.IOU_WEIGHT),
             loss_weights=(model.CLASS_WEIGHT, model.BOX_WEIGHT, model.IOU_WEIGHT),

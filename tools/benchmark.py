@@ -17,7 +17,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from contenders import PLAIN, Job, contenders
@@ -72,7 +72,8 @@ def measure(job: Job, name: str, steps: int | None) -> Measures:
 
 
 def table(job: Job, only: str, steps: int | None) -> str:
-    rows, plain = [], None
+    rows: list[list[Any]] = []
+    plain = None
     for name in (name for name in contenders(job) if only in name):
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             try:
@@ -94,7 +95,7 @@ def main() -> None:
     )
     parser.add_argument("models", nargs="+", help="model names or config files")
     parser.add_argument("--size", type=int, help="the images' side  [default: the model's tile]")
-    batches = {"type": int, "nargs": "*", "default": [1, 8], "metavar": "BATCH"}
+    batches: dict[str, Any] = {"type": int, "nargs": "*", "default": [1, 8], "metavar": "BATCH"}
     parser.add_argument("--infer", help="the batches for inference  [default: 1 8]", **batches)
     parser.add_argument("--train", help="the batches for training  [default: 1 8]", **batches)
     parser.add_argument("--only", default="", help="time only the rows with this in their name")

@@ -52,7 +52,7 @@ class Entry(NamedTuple):
 
 def ours(job: Job, config: str | None = None, **keys: Any) -> Entry:
     """A step as the predictor or the trainer takes it, from uint8 images on the host."""
-    settings = ["MODEL.TIMM.WEIGHTS", "", "MODEL.DEVICE", str(job.device)]
+    settings: list[Any] = ["MODEL.TIMM.WEIGHTS", "", "MODEL.DEVICE", str(job.device)]
     settings += ["MODEL.NUM_CLASSES", _CLASSES, "SOLVER.IMS_PER_PASS", 0]
     settings += [part for key, value in keys.items() for part in (f"MODEL.{key}", value)]
     cfg = api.get_config(config or job.model, settings)

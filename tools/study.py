@@ -30,7 +30,7 @@ from tabulate import tabulate
 from aerodet import api
 from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
-from aerodet.evaluation.report import cell
+from aerodet.evaluation.report import Report, cell
 from aerodet.files import read_text, write_text
 
 _FIGURES = "AP50", "AP75", "AP50:95"
@@ -65,11 +65,12 @@ class Run:
             if what.startswith("Training"):
                 seconds[0] = time.process_time() - began
 
+        report: Report | None
         if folder.model.exists():
             report = api.evaluate(api.load(folder.model), data / self.data)
         else:
             overrides = list(chain(*self.settings.items()))
-            options = {"resume": True, "overrides": overrides, "progress": clock}
+            options: dict[str, Any] = {"resume": True, "overrides": overrides, "progress": clock}
             report = api.train(data / self.data, folder.path, self.model, **options)
         if report is None:
             raise AerodetError(f"{data / self.data} has nothing to score on.")

@@ -36,7 +36,8 @@ def register(name: str, read: Callable[[], Split], **metadata: Any) -> None:
         split = read()
         MetadataCatalog.get(name).thing_classes = list(split.classes)
         MetadataCatalog.get(name).coco_ids = CocoIds(split.image_ids, split.class_ids)
-        return [_to_record(image, split.classes) for image in split.images]
+        numbers = {name: number for number, name in enumerate(split.classes)}
+        return [_to_record(image, numbers) for image in split.images]
 
     DatasetCatalog.register(name, cache(load))
     MetadataCatalog.get(name).set(**metadata)
@@ -67,7 +68,7 @@ def has_angles(name: str) -> bool:
     return any(len(box) == 5 and 1 < box[4] % 90 < 89 for box in boxes)
 
 
-def _to_record(image: LabelledImage, classes: Sequence[str]) -> Record:
+def _to_record(image: LabelledImage, numbers: dict[str, int]) -> Record:
     objects = image.objects
     with Raster(image.path) as raster:
         size = {"height": raster.height, "width": raster.width, "resolution": raster.resolution}
@@ -77,7 +78,7 @@ def _to_record(image: LabelledImage, classes: Sequence[str]) -> Record:
             "bbox": box,
             "bbox_mode": BoxMode.XYWHA_ABS,
             "corners": corners,
-            "category_id": classes.index(name),
+            "category_id": numbers[name],
             "difficult": difficult,
         }
         for box, corners, name, difficult in zip(*(c.tolist() for c in columns), strict=True)

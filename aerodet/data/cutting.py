@@ -52,7 +52,7 @@ def cut_scene(
     width, height = size
     objects = objects[visible_fractions(objects.corners, (0, 0, width, height)) > 0]
     tiles = []
-    for window in tile_grid(width, height, tile, overlap):
+    for window in tile_grid(width, height, tile, overlap, file_name):
         if rule == "clip":
             # Where a label leaves the scene itself, it stays as its maker drew it.
             outer = np.equal(window, (0, 0, width, height))

@@ -2,8 +2,8 @@
 
 Its metadata has one entry, `aerodet`, a JSON object with `format_version`, `classes` and `config`
 (dotted keys). Weights are the tensors named `model/...`. A checkpoint is a model file that also
-has `training` in that object and the optimiser's state as tensors named `optimizer/...`. The
-best model of a run has its step and score as `training`.
+has `training` in that object, and tensors named `optimizer/...` and perhaps `average/...`. The best
+model of a run has its step and score as `training`.
 """
 
 import json
@@ -77,11 +77,11 @@ def save_model(
     cfg: CfgNode,
     classes: Sequence[str],
     training: Mapping[str, Any] | None = None,
-    optimizer: Mapping[str, Tensor] | None = None,
+    state: Mapping[str, Mapping[str, Tensor]] | None = None,
 ) -> None:
-    """Write a model file or, with `training` and `optimizer`, a checkpoint."""
-    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
-    tensors |= {f"optimizer/{name}": value for name, value in (optimizer or {}).items()}
+    """Write a model file or, with `training` and more groups of tensors, a checkpoint."""
+    groups = {"model": model.state_dict(), **(state or {})}
+    tensors = {f"{group}/{k}": v for group, own in groups.items() for k, v in own.items()}
     for name, value in tensors.items():
         if not value.isfinite().all():
             raise AerodetError(f"{path} was not written, because {name} is not finite.")
@@ -133,7 +133,7 @@ class ModelFile:
             ) from None
 
     def tensors(self, group: str) -> dict[str, Tensor]:
-        """Return the tensors of `model` or of `optimizer`."""
+        """Return the tensors of `model`, `optimizer` or `average`."""
         with safe_open(self.path, "pt") as file:
             names = [name for name in file.keys() if name.startswith(f"{group}/")]  # noqa: SIM118
             return {name.partition("/")[2]: file.get_tensor(name) for name in names}

@@ -16,6 +16,8 @@ from aerodet.modeling.precision import number_type
 _MOMENTUM = 0.95
 # The root mean square of a typical AdamW step, in rates. With it, one rate suits both.
 _STEP_SIZE = 0.2
+# The root mean square of a freshly made layer's weights, roughly.
+_USUAL_SIZE = 0.08
 # Narrower matrices are outputs or embeddings, whose rows have nothing to do with each other.
 _MIN_SIDE = 32
 # The work per weight grows with the rows that are orthogonalised together.
@@ -31,7 +33,7 @@ def suits_muon(parameter: Tensor) -> bool:
 def orthogonalised(matrices: Tensor) -> Tensor:
     """Return wide (B, m, n) matrices with the same singular vectors, and values near 1."""
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x, (a, b, c) = (matrices / (norms + 1e-20)).to(number_type(matrices.device)), _QUINTIC
+    x, (a, b, c) = matrices / (norms + 1e-20), _QUINTIC
     for _ in range(_ROUNDS):
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -49,14 +51,18 @@ def _direction(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.AdamW):
-    """Muon for the matrices and convolutions that suit it, and fused AdamW for the rest."""
+    """Muon for the matrices and convolutions that suit it, and fused AdamW for the rest.
+
+    In a group marked `relative`, a matrix's steps are in proportion to its size at the start.
+    Pretrained backbones differ tenfold in that, so no one rate would suit them all.
+    """
 
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
         super().__init__(groups, lr, weight_decay=weight_decay, fused=True)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        taken = {}
+        taken = {}  # hidden from AdamW for the moment
         for group in self.param_groups:
             alike = defaultdict(list)
             for parameter in group["params"]:
@@ -64,22 +70,30 @@ class Muon(torch.optim.AdamW):
                     alike[parameter.shape].append(parameter)
                     taken[parameter] = parameter.grad
             for parameters in alike.values():
-                self._move(parameters, group["lr"], group["weight_decay"])
+                # A GPU wants few launches, and a CPU what fits its cache.
+                for some in zip(parameters) if parameters[0].is_cpu else [parameters]:
+                    self._move(list(some), group)
         for parameter in taken:
             parameter.grad = None
         super().step()
         for parameter, grad in taken.items():
             parameter.grad = grad
 
-    def _move(self, parameters: list[Tensor], rate: float, decay: float) -> None:
-        wanted = []
+    def _move(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         for parameter in parameters:
-            state = self.state[parameter]
-            if not state:
-                state["momentum"] = torch.zeros_like(parameter)
-            state["momentum"].lerp_(parameter.grad, 1 - _MOMENTUM)
-            wanted.append(parameter.grad.lerp(state["momentum"], _MOMENTUM).movedim(1, -1))
-        stacked = torch.stack(wanted)
-        steps = _direction(stacked.flatten(2)).reshape(stacked.shape)
-        for parameter, step in zip(parameters, steps, strict=True):
-            parameter.mul_(1 - rate * decay).sub_(step.movedim(-1, 1), alpha=rate * _STEP_SIZE)
+            if not self.state[parameter]:
+                size = parameter.square().mean().sqrt() / _USUAL_SIZE
+                scale = size if group.get("relative") else torch.ones_like(size)
+                self.state[parameter] = {"momentum": torch.zeros_like(parameter), "scale": scale}
+        gradients: Any = [parameter.grad for parameter in parameters]
+        momenta = [self.state[parameter]["momentum"] for parameter in parameters]
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        ahead = torch._foreach_lerp(gradients, momenta, _MOMENTUM)  # Nesterov's
+        # Channels last, as the fast path keeps its convolutions.
+        wanted = torch.stack([part.movedim(1, -1) for part in ahead])
+        in_bf16 = number_type(wanted.device) == torch.bfloat16
+        steps = _direction(wanted.flatten(2).bfloat16() if in_bf16 else wanted.flatten(2))
+        scales = torch.stack([self.state[parameter]["scale"] for parameter in parameters])
+        steps = (steps * scales[:, None, None]).reshape(wanted.shape).movedim(-1, 2)
+        torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(parameters, steps.unbind(), alpha=group["lr"] * _STEP_SIZE)

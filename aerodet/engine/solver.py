@@ -1,6 +1,7 @@
 """The optimiser and its schedule."""
 
 import math
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -29,18 +30,18 @@ def size_schedule(cfg: CfgNode, tiles: int) -> None:
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    """Return fused AdamW, with the pretrained network at its own rate."""
+    """Return fused AdamW or Muon, with the pretrained network at its own rate."""
     solver = cfg.SOLVER
     backbones = [part for part in model.modules() if isinstance(part, TimmBackbone)]
     pretrained = {parameter for part in backbones for parameter in part.parameters()}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rate = positive("SOLVER.BASE_LR", solver.BASE_LR)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p not in pretrained]},
         {"params": [p for p in trained if p in pretrained], "lr": rate * solver.BACKBONE_LR_FACTOR},
     ]
     if choice("SOLVER.ALGORITHM", solver.ALGORITHM, ("adamw", "muon")) == "muon":
-        return Muon(groups, rate, solver.WEIGHT_DECAY)
+        return Muon([groups[0], groups[1] | {"relative": True}], rate, solver.WEIGHT_DECAY)
     return torch.optim.AdamW(groups, rate, weight_decay=solver.WEIGHT_DECAY, fused=True)
 
 

@@ -1,4 +1,4 @@
-"""One step of the optimiser, and the record of its losses. Nothing here waits for the device."""
+"""One step of the optimiser, and the record of its losses."""
 
 import logging
 from contextlib import nullcontext
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from aerodet.data.catalog import Record
 from aerodet.engine.devices import enough_memory
+from aerodet.engine.muon import Muon
 from aerodet.errors import AerodetError
 from aerodet.modeling.precision import number_type, read_precision
 
@@ -48,7 +49,7 @@ class Stepper:
             self.scaler.unscale_(self.optimizer)
             limit = self.solver.CLIP_NORM or torch.inf
             norm = nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
-            if self.optimizer.defaults.get("fused"):
+            if self.optimizer.defaults.get("fused") and not isinstance(self.optimizer, Muon):
                 # It skips its step on this flag, and the host need not wait to know.
                 self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
                 self.optimizer.step()

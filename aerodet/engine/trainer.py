@@ -20,6 +20,7 @@ from aerodet.data.cutting import Tile
 from aerodet.data.loader import training_batches, training_resolution, training_tiles
 from aerodet.data.mapper import TileMapper
 from aerodet.engine import solver
+from aerodet.engine.average import WeightAverage
 from aerodet.engine.devices import build_model, compiler_for, model_from_file
 from aerodet.engine.interrupt import SaveOnInterrupt
 from aerodet.engine.model_file import ModelFile, save_model
@@ -81,11 +82,16 @@ class Trainer(TrainerBase):
         torch.manual_seed(cfg.SEED)
         self.model = self._build_model(checkpoint)
         self.optimizer = self.build_optimizer(cfg, self.model)
+        share = cfg.SOLVER.AVERAGE_OVER
+        self.average = WeightAverage(self.model, share) if share > 0 else None
+        self.result = self.average.model if self.average else self.model
         self.stepper = Stepper(cfg, self.model, self.optimizer)
         self.max_iter = cfg.SOLVER.MAX_ITER
         if checkpoint and checkpoint.training:
             solver.load_optimizer_state(self.optimizer, self.model, checkpoint.tensors("optimizer"))
             self.start_iter = checkpoint.training["steps"]
+            if self.average:
+                self.average.model.load_state_dict(checkpoint.tensors("average"))
             if scale := checkpoint.training.get("scaler"):
                 self.stepper.scaler.load_state_dict(scale)
         self.scheduler = solver.build_scheduler(cfg, self.optimizer, self.start_iter)
@@ -95,7 +101,7 @@ class Trainer(TrainerBase):
         self._compiler = compiler_for(cfg, left / comm.get_world_size())
         self._steps_done, self._interrupt = self.start_iter, SaveOnInterrupt(self._save_to_stop)
 
-        self.predictor = Predictor(cfg, self.model, self.classes)
+        self.predictor = Predictor(cfg, self.result, self.classes)
         self.evaluators = {
             name: build_evaluator(self.predictor, name, output_dir=self.folder.results(name))
             for name in cfg.DATASETS.TEST
@@ -160,13 +166,8 @@ class Trainer(TrainerBase):
 
         with compiled(self._compiler):
             self.stepper.step(batch)
-        if share := self.cfg.SOLVER.AVERAGE_OVER:
-            with torch.no_grad():
-                now = [p for p in self.model.parameters() if p.requires_grad]
-                self._average = getattr(self, "_average", None) or [p.clone() for p in now]
-                torch._foreach_lerp_(self._average, now, 1 / (1 + share * self.iter))
-                if self.iter + 1 == self.max_iter:
-                    torch._foreach_copy_(now, self._average)
+        if self.average:
+            self.average.update(self.iter)
         self._steps_done = done = self.iter + 1
         if done % _LOG_PERIOD == 0 or done in (self.start_iter + 1, self.max_iter):
             self.stepper.log()
@@ -196,7 +197,7 @@ class Trainer(TrainerBase):
             score = report.mean("ap") or 0
             if score > self.folder.best_score():
                 training = {"steps": self._steps_done, "score": score}
-                save_model(self.folder.best, self.model, self.cfg, self.classes, training)
+                save_model(self.folder.best, self.result, self.cfg, self.classes, training)
         return results
 
     def _score_if_stopped_while_scoring(self) -> None:
@@ -206,7 +207,7 @@ class Trainer(TrainerBase):
     def _save(self) -> None:
         periods = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.TEST.EVAL_PERIOD
         if self._steps_done == self.max_iter and comm.is_main_process():
-            save_model(self.folder.model, self.model, self.cfg, self.classes)
+            save_model(self.folder.model, self.result, self.cfg, self.classes)
             if self.cfg.TEST.EVAL_PERIOD <= 0:  # or else the best model is still to be settled
                 self.folder.checkpoint.unlink(missing_ok=True)
         elif any(_falls_on(self._steps_done, period) for period in periods):
@@ -222,7 +223,8 @@ class Trainer(TrainerBase):
             training: dict[str, Any] = {"steps": self._steps_done, "tiles": len(self.tiles)}
             training["pass"] = self.cfg.SOLVER.IMS_PER_PASS
             training["scaler"] = self.stepper.scaler.state_dict()
-            state = solver.optimizer_state(self.optimizer, self.model)
+            state = {"optimizer": solver.optimizer_state(self.optimizer, self.model)}
+            state["average"] = self.average.model.state_dict() if self.average else {}
             save_model(self.folder.checkpoint, self.model, self.cfg, self.classes, training, state)
 
 

@@ -35,7 +35,6 @@ _NEAR_ENOUGH = 1.1
 MAX_ENLARGEMENT = 8
 # Nor are they in a scene that shrinks to fewer pixels a side than this.
 _MIN_SIDE = 16
-MAX_TILES = 1_000_000
 
 
 class View(NamedTuple):
@@ -92,12 +91,7 @@ class Viewer:
         for scale in (enlargement * scale for scale in self.scales):
             size = max(2, round(self.size / scale))
             overlap = min(round(self.overlap / scale), size - 1)
-            if max(1, width / (size - overlap)) * max(1, height / (size - overlap)) > MAX_TILES:
-                raise AerodetError(
-                    f"{image_id}: {width} x {height} pixels make more than {MAX_TILES:,} tiles, "
-                    "the limit for one scene. Predict it in parts, or use a smaller overlap."
-                )
-            grid = tile_grid(width, height, size, overlap)
+            grid = tile_grid(width, height, size, overlap, image_id)
             views += [View(image_id, image, window, self.size / size) for window in grid]
         return views
 
@@ -162,7 +156,8 @@ class _Source:
     def _pixels(self, view: View) -> Pixels:
         with self._lock:
             if not self._idle:
-                self._idle.append(self._files.enter_context(self.viewer.open(view.image)))
+                self._idle.append(self.viewer.open(view.image))
+                self._files.push(self._idle[-1])
             if self._idle[-1].striped:  # readers take turns, or each would decode the same strips
                 return self._idle[-1].read(view.window, 1 / view.scale)
             raster = self._idle.pop()

@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from detectron2.config import CfgNode
+from detectron2.modeling import Backbone
 from detectron2.structures import Boxes, Instances
 from detectron2.utils import comm
 from torch import Tensor, nn
@@ -34,7 +35,7 @@ class QueryDetector(nn.Module):
     `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's `box_type`.
     """
 
-    backbone: nn.Module
+    backbone: Backbone
     box_type: type[Boxes]
     pixel_mean: Tensor
     pixel_std: Tensor

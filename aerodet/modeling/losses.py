@@ -52,8 +52,6 @@ class SetLoss:
     cost_weights: tuple[float, float, float]
     loss_weights: tuple[float, float, float]
     iou_aware: bool = False
-    cost_distance: BoxMeasure | None = None
-    one_to_many: bool = False
 
     @torch.no_grad()
     @region
@@ -68,7 +66,7 @@ class SetLoss:
             boxes = predictions.boxes[:, images]
             terms = (
                 by_class[:, images, classes],
-                (self.cost_distance or self.distance)(boxes, truth),
+                self.distance(boxes, truth),
                 1 - self.overlap(boxes, truth),
             )
             parts.append(
@@ -95,14 +93,6 @@ class SetLoss:
         wanted[*place, targets.classes[matches.objects]] = (
             overlap if self.iou_aware else torch.ones_like(overlap)
         )
-        if self.one_to_many:
-            early = predictions.boxes[:-1, targets.images].detach()
-            near = self.overlap(early, targets.boxes[:, None])
-            near = near * (near > 0.3)
-            for number, (image, name) in enumerate(
-                zip(targets.images, targets.classes, strict=True)
-            ):
-                wanted[:-1, image, :, name] = wanted[:-1, image, :, name].maximum(near[:, number])
         return {
             f"{prefix}_cls": weight * self.class_losses(predictions.logits, wanted).sum()
         } | losses

@@ -18,6 +18,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 from rasterio._err import CPLE_BaseError
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.io import DatasetReader
 
 from aerodet.errors import AerodetError
 from aerodet.scenes.georeference import Georeference, read_georeference
@@ -27,6 +28,9 @@ Pixels = NDArray[np.uint8]
 """Rows x columns x (red, green, blue)."""
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".vrt")
+
+# Images often have each other's suffix. But one that held a VRT's text could open any file or URL.
+_PLAIN_DRIVERS = ["GTiff", "PNG", "JPEG", "BMP", "WEBP", "JP2OpenJPEG", "GIF"]
 
 # For each EXIF orientation: whether the stored image is transposed, then mirrored in x and in y.
 _ORIENTATIONS = {
@@ -77,7 +81,8 @@ class Raster:
             raise AerodetError(f"{path}: no such image file.")
         with _OPENING, self._reading(), warnings.catch_warnings():
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
-            self._file = rasterio.open(self.path)
+            plain = self.path.suffix.lower() in set(IMAGE_SUFFIXES) - {".vrt"}
+            self._file = DatasetReader(self.path, driver=_PLAIN_DRIVERS if plain else None)
             orientation = self._exif_orientation()
         self._transposed, self._mirror_x, self._mirror_y = _ORIENTATIONS.get(
             orientation, (False, False, False)

@@ -1,8 +1,10 @@
 """The grid of overlapping windows that covers a scene."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aerodet.errors import AerodetError
+
+MAX_TILES = 1_000_000
 
 
 class Window(NamedTuple):
@@ -37,8 +39,16 @@ def tile_origins(length: int, size: int, overlap: int) -> list[int]:
     return [*range(0, last, size - overlap), last]
 
 
-def tile_grid(width: int, height: int, size: int, overlap: int) -> list[Window]:
+def tile_grid(
+    width: int, height: int, size: int, overlap: int, name: Any = "A scene"
+) -> list[Window]:
     """Return the windows row by row. They are smaller than `size` only if the scene is."""
+    check_tiling(size, overlap)
+    if max(1, width / (size - overlap)) * max(1, height / (size - overlap)) > MAX_TILES:
+        raise AerodetError(
+            f"{name}: {width} x {height} pixels make more than {MAX_TILES:,} tiles, the limit for "
+            "one scene. Take it in parts, or use a smaller overlap."
+        )
     return [
         Window(x, y, min(x + size, width), min(y + size, height))
         for y in tile_origins(height, size, overlap)

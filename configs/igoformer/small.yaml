@@ -1,28 +1,3 @@
-# `igoformer-small`: for a CPU, with our options for short schedules.
-_BASE_: r50.yaml
+# `igoformer-small`: our recipe on a model that a CPU can train.
+_BASE_: [small_paper.yaml, recipe.yaml]
 VERSION: 2
-MODEL:
-  NUM_QUERIES: 100
-  TIMM:
-    NAME: resnet18.a1_in1k
-  FPN:
-    OUT_CHANNELS: 128
-  IGOFORMER:
-    NUM_STAGES: 3
-    NUM_GROUPS: 4
-    FFN_DIM: 512
-    DENSE_PROPOSALS: 7
-    IOU_AWARE: True
-    BOX_POSITION: True
-    RELATIVE_BOX_LOSS: True
-    BOX_WEIGHT: 2.0
-    IOU_WEIGHT: 2.0
-    NOISY_QUERIES: 100
-TILES:
-  SIZE: 640
-  OVERLAP: 128
-SOLVER:
-  IMS_PER_BATCH: 4
-  BASE_LR: 0.0002
-  EPOCHS: 12
-  DECAY_AT: [0.8, 0.95]

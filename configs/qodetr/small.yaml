@@ -1,31 +1,3 @@
-# `qodetr-small`: for a CPU, with our options for short schedules.
-_BASE_: r50.yaml
+# `qodetr-small`: our recipe on a model that a CPU can train.
+_BASE_: [small_paper.yaml, recipe.yaml]
 VERSION: 2
-MODEL:
-  NUM_QUERIES: 100
-  TIMM:
-    NAME: resnet18.a1_in1k
-  QODETR:
-    CHANNELS: 128
-    ENCODER_LAYERS: 2
-    DECODER_LAYERS: 3
-    NUM_HEADS: 4
-    NUM_POINTS: 2
-    FFN_DIM: 256
-    CANVAS: 512
-    DENOISING:
-      BUDGET: 30
-    CLASS_WEIGHT: 2.0
-    DENSE_PROPOSALS: 5
-    IOU_AWARE: True
-TILES:
-  SIZE: 512
-  OVERLAP: 128
-SOLVER:
-  IMS_PER_BATCH: 4
-  IMS_PER_PASS: 0
-  BASE_LR: 0.0004
-  BACKBONE_LR_FACTOR: 0.5
-  WARMUP_ITERS: 500
-  EPOCHS: 12
-  DECAY_AT: [0.8, 0.95]

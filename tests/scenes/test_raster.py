@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 from PIL import Image, ImageOps
 from rasterio.enums import ColorInterp
 
@@ -109,3 +110,14 @@ def test_what_cannot_be_read_gets_a_message(tmp_path, geotiff):
         read(geotiff([[[1j]]], "complex64"))
     with pytest.raises(AerodetError, match="bands 1 to 1"):
         read(geotiff([[[1]]]), bands=(3, 2, 1))
+
+
+def test_an_image_may_have_another_images_suffix_but_may_not_be_a_vrt(tmp_path):
+    Image.new("RGB", (8, 4)).save(tmp_path / "a.png", "JPEG")
+    for name in "b.vrt", "b.png":
+        rasterio.shutil.copy(tmp_path / "a.png", tmp_path / name, driver="VRT")
+    for name in "a.png", "b.vrt":
+        with Raster(tmp_path / name) as raster:
+            assert raster.read().shape == (4, 8, 3)
+    with pytest.raises(AerodetError, match="cannot be read as an image"):
+        Raster(tmp_path / "b.png")

@@ -6,3 +6,4 @@ nwpu: &nwpu {TILES.SIZE: 1024, INPUT.SCALE_RANGE: [0.5, 0.5], TEST.SCALES: [0.5]
 
 rows:
   - {name: Rotated Faster R-CNN, model: baselines/rotated_faster_rcnn_small.yaml, data: hit_uav, set: *hit_uav}
+  - {name: igoformer-small, model: igoformer-small, data: hit_uav, set: *hit_uav}

@@ -42,5 +42,5 @@ rows:
       INPUT.SCALE_RANGE: [0.5, 0.5]
       TEST.SCALES: [0.5]
       SOLVER.MAX_ITER: 300
-  - {<<: *nwpu, name: qomuon, set: &qomuon {<<: *qodetr, SOLVER.ALGORITHM: muon, SOLVER.BASE_LR: 0.001, SOLVER.BACKBONE_LR_FACTOR: 3}}
+  - {<<: *nwpu, name: qomuon, set: &qomuon {<<: *qodetr, SOLVER.ALGORITHM: muon, SOLVER.BASE_LR: 0.001, SOLVER.BACKBONE_LR_FACTOR: 1}}
   - {<<: *nwpu, name: qomosaic, set: {<<: *qomuon, INPUT.MOSAIC: 1.0}}
