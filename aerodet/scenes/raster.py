@@ -140,7 +140,8 @@ class Raster:
             values = np.nan_to_num(scaled).round().astype(np.uint8)
         if valid is not None:
             values = values * valid.any(2, keepdims=True)
-        return np.ascontiguousarray(values.repeat(3, 2) if values.shape[2] == 1 else values)
+        # OpenCV interleaves the bands several times as fast as NumPy does.
+        return cv2.merge([values[..., band % values.shape[2]] for band in range(3)])
 
     @contextmanager
     def _reading(self, **settings: int) -> Iterator[None]:

@@ -35,6 +35,7 @@ PLAN = {
     "MODEL__TIMM__FREEZE_NORMS": False,
     "INPUT__TURNS": "quarter",
     "INPUT__MOSAIC": 0.5,
+    "SOLVER__AVERAGE_OVER": 0.2,
 }
 
 

@@ -6,12 +6,17 @@ import sys
 import pytest
 import torch
 from detectron2.engine import hooks
+from safetensors.torch import load, save_file
 
 from aerodet import api
 from aerodet.config import flatten
 from aerodet.engine.model_file import ModelFile, save_model
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
+from aerodet.evaluation.report import Report
+from aerodet.formats import dota
+from aerodet.geometry import Objects
+from tests import miniatures
 from tests.models import tiny_config, tiny_model, tiny_settings
 
 
@@ -62,6 +67,7 @@ def test_epochs_size_the_schedule_and_the_warm_up(config):
 def test_a_resumed_run_ends_exactly_as_an_unbroken_one(config, tmp_path, name):
     plan = {"SOLVER__MAX_ITER": 10, "SOLVER__STEPS": [7], "SOLVER__CHECKPOINT_PERIOD": 5}
     plan |= {"SOLVER__BASE_LR": 1e-4, "MODEL__TIMM__FREEZE_NORMS": False}
+    plan |= {"SOLVER__AVERAGE_OVER": 0.5}
     Trainer(config(name, "whole", **plan)).train()
     stop_after(Trainer(config(name, **plan)), 6)
 
@@ -214,3 +220,73 @@ def test_the_model_file_holds_nothing_of_this_machine(config, tmp_path):
     assert str(tmp_path.parent) not in json.dumps(file.config)
     assert not {"MODEL.DEVICE", "MODEL.FAST_PATH", "MODEL.PRECISION"} & file.config.keys()
     assert file.config.keys() <= dict(flatten(config())).keys()
+
+
+def test_running_out_of_memory_says_what_to_change(config):
+    trainer = Trainer(config())
+    trainer.model.register_forward_hook(lambda *_: torch.empty(1 << 50))
+    with pytest.raises(AerodetError, match=r"Out of memory. Set SOLVER\.IMS_PER_PASS below 2"):
+        trainer.train()
+    with pytest.raises(AerodetError, match=r"Out of memory. Lower --batch"):
+        trainer.model.eval()
+        trainer.test()
+
+
+def test_an_infinite_loss_with_a_finite_gradient_changes_nothing(config):
+    trainer = Trainer(config())
+    trainer.model.register_forward_hook(lambda *call: call[2] | {"far": torch.tensor(torch.inf)})
+    with pytest.raises(AerodetError, match="diverged"):
+        trainer.train()
+    assert not trainer.optimizer.state
+
+
+def test_fp16_scales_the_loss_and_not_the_gradient(config):
+    half, full = (
+        first_gradients(config(out=kind, MODEL__PRECISION=kind, **WITHOUT_NOISE))
+        for kind in ("fp16", "fp32")
+    )
+    key = "proposal_network.classifier.weight"
+    assert (half[key] - full[key]).norm() < 0.02 * full[key].norm()
+
+
+def test_the_best_model_is_that_of_the_best_score(config, tmp_path, monkeypatch):
+    trainer, scores = Trainer(config(SOLVER__MAX_ITER=4, TEST__EVAL_PERIOD=1)), [0.1, 0.4, 0.2, 0.3]
+    monkeypatch.setattr(Report, "mean", lambda *_: scores[min(trainer.iter, 3)])
+    trainer.train()
+    best = ModelFile.open(tmp_path / "run/model_best.safetensors")
+    assert best.training == {"steps": 2, "score": 0.4}
+    assert not (tmp_path / "run/checkpoint.safetensors").exists()
+
+
+@pytest.mark.parametrize(("degrees", "name"), [(0, "qodetr-small"), (30, "igoformer-small")])
+def test_the_labels_choose_the_default_model(tmp_path, caplog, degrees, name):
+    miniatures.write_image(tmp_path / "data/images/a.png")
+    labels = Objects.from_boxes([[50, 50, 40, 20, degrees]], "ship")
+    dota.write_labels(tmp_path / "data/labelTxt/a.txt", labels)
+    with caplog.at_level("INFO", "aerodet"):
+        api.train(tmp_path / "data", tmp_path / "run", overrides=tiny_settings(SOLVER__MAX_ITER=1))
+    assert f"the model is {name}" in caplog.text
+    assert ModelFile.open(tmp_path / "run").config["RECIPE"] == name
+    assert api.best_model(bool(degrees), "cuda") == name.replace("small", "plus")
+
+
+@pytest.mark.parametrize("name", [None, "igoformer-small"])
+def test_a_run_of_an_earlier_recipe_resumes_under_that(config, scenes, tmp_path, name):
+    """The checkpoint is cut down to what the first release wrote."""
+    plan = {"SOLVER__MAX_ITER": 4, "SOLVER__IMS_PER_BATCH": 2, "SOLVER__CHECKPOINT_PERIOD": 2}
+    then = {"SOLVER__ALGORITHM": "adamw", "INPUT__MOSAIC": 0, "SOLVER__BASE_LR": 2e-4}
+    Trainer(config(out="whole", **plan | then)).train()
+    stop_after(Trainer(config(**plan | then)), 3)
+    file = ModelFile.open(path := tmp_path / "run/checkpoint.safetensors")
+    newer = "RECIPE", "INPUT.MOSAIC", "SOLVER.ALGORITHM", "SOLVER.AVERAGE_OVER"
+    header = {"format_version": 1, "classes": file.classes, "training": {"steps": 2, "tiles": 4}}
+    header["config"] = {key: value for key, value in file.config.items() if key not in newer}
+    save_file(load(path.read_bytes()), path, {"aerodet": json.dumps(header)})
+
+    options = {"resume": True, "overrides": tiny_settings(**plan)}
+    with pytest.raises(AerodetError, match="cannot be resumed"):
+        api.train(scenes, tmp_path / "run", "igoformer-plus", **options)
+    api.train(scenes, tmp_path / "run", name, **options)
+    torch.testing.assert_close(
+        weights(tmp_path / "run"), weights(tmp_path / "whole"), atol=0, rtol=0
+    )
