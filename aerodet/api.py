@@ -100,7 +100,7 @@ def train(
         ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0, "SOLVER.STEPS", ()] if epochs else []
     )
     settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
-    cfg = _asked_config(model, weights, RunFolder(Path(out)) if resume else None)
+    cfg = _asked_config(model, weights, RunFolder(Path(out)) if resume else None, overrides)
     asked, cfg = cfg is not None, cfg or default_config()
     merge_overrides(cfg, [*settings, *overrides])
     if _is_registered(data):
@@ -124,13 +124,16 @@ def _is_registered(data: AnyPath) -> bool:
 
 
 def _asked_config(
-    model: AnyPath | CfgNode | None, weights: AnyPath | None, resumed: RunFolder | None
+    model: AnyPath | CfgNode | None,
+    weights: AnyPath | None,
+    resumed: RunFolder | None,
+    overrides: Sequence[Any],
 ) -> CfgNode | None:
     """Return the config that the arguments settle, or None if the choice is left to us."""
     if isinstance(model, CfgNode):
         return model.clone()
     if resumed and resumed.checkpoint.exists() and (model is None or model in MODELS):
-        return resuming_config(ModelFile.open(resumed.checkpoint), str(model or ""))
+        return resuming_config(ModelFile.open(resumed.checkpoint), str(model or ""), overrides)
     if model is not None:
         return get_config(model)
     return fine_tuning_config(ModelFile.open(Path(weights))) if weights else None

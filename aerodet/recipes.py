@@ -83,13 +83,13 @@ def fine_tuning_config(file: ModelFile) -> CfgNode:
     return cfg
 
 
-def resuming_config(checkpoint: ModelFile, name: str) -> CfgNode:
+def resuming_config(checkpoint: ModelFile, name: str, overrides: Sequence[Any]) -> CfgNode:
     """Return the config that a run began with, though its model's recipe may since have changed.
 
     If `name` is another model than the run's, return its config, for the trainer to refuse.
     """
     cfg, training = saved_config(checkpoint), checkpoint.training or {}
-    named = get_config(name) if name else cfg
+    named = get_config(name, overrides) if name else cfg
     # The first checkpoints do not name their recipe, and none of them had a `-plus` one.
     if cfg.RECIPE:
         same = cfg.RECIPE == named.RECIPE

@@ -18,6 +18,7 @@ from aerodet.data.benchmarks import BENCHMARKS
 from aerodet.data.catalog import register
 from aerodet.data.generated import generate_scene
 from aerodet.engine.trainer import Trainer
+from qodetr import add_qodetr_config
 from tests import miniatures
 from tests.models import tiny_settings
 
@@ -69,6 +70,7 @@ def desk(files, tmp_path, monkeypatch):
     build, get_config = Trainer.__init__, api.get_config
 
     def build_shrunk(self, cfg, **options):
+        add_qodetr_config(cfg)
         merge_overrides(cfg, SHRUNK)
         build(self, cfg, **options)
 
