@@ -153,8 +153,12 @@ def contenders(job: Job) -> dict[str, Callable[[Job], Entry]]:
     if not api.get_config(job.model).MODEL.ORIENTED:
         return found | ({"Deformable DETR": deformable_detr} if find_spec("transformers") else {})
     # On a CPU, Detectron2's own rotated operators take most of a minute for one image.
-    peer = "baselines/rotated_faster_rcnn.yaml"
-    found["Rotated Faster R-CNN"] = partial(ours, config=peer, FAST_PATH=not on_gpu)
+    # With random weights, every proposal would reach the last NMS in every class.
+    peer: dict[str, Any] = {
+        "config": "baselines/rotated_faster_rcnn.yaml",
+        "ROI_HEADS.SCORE_THRESH_TEST": 0.5,
+    }
+    found["Rotated Faster R-CNN"] = partial(ours, FAST_PATH=not on_gpu, **peer)
     if find_spec("ultralytics"):
         found["YOLO26x-obb, network only"] = yolo_network
         if not job.train:

@@ -5,5 +5,11 @@ hit_uav: &hit_uav {TILES.SIZE: 640, SOLVER.EPOCHS: 3}
 nwpu: &nwpu {TILES.SIZE: 1024, INPUT.SCALE_RANGE: [0.5, 0.5], TEST.SCALES: [0.5], SOLVER.EPOCHS: 4}
 
 rows:
-  - {name: Rotated Faster R-CNN, model: baselines/rotated_faster_rcnn_small.yaml, data: hit_uav, set: *hit_uav}
-  - {name: igoformer-small, model: igoformer-small, data: hit_uav, set: *hit_uav}
+  - &peer {name: Rotated Faster R-CNN, model: baselines/rotated_faster_rcnn_small.yaml, data: hit_uav, set: *hit_uav}
+  - &igoformer {name: igoformer-small, model: igoformer-small, data: hit_uav, set: *hit_uav}
+  - {<<: *peer, data: nwpu_vhr10, set: *nwpu}
+  - {<<: *igoformer, data: nwpu_vhr10, set: *nwpu}
+  - &paper {name: "QO-DETR, the paper's recipe", model: qodetr/small_paper.yaml, data: nwpu_vhr10, set: *nwpu}
+  - &qodetr {name: qodetr-small, model: qodetr-small, data: nwpu_vhr10, set: *nwpu}
+  - {<<: *paper, data: hit_uav, set: *hit_uav}
+  - {<<: *qodetr, data: hit_uav, set: *hit_uav}

@@ -1,3 +1,4 @@
+# Our options on a short budget. A folder without val is scored on 15% of its images, held out.
 igoformer: &igoformer
   MODEL.IGOFORMER.DENSE_PROPOSALS: 7
   MODEL.IGOFORMER.IOU_AWARE: True
@@ -11,36 +12,49 @@ igoformer: &igoformer
   TILES.OVERLAP: 64
   DATALOADER.FILTER_EMPTY_ANNOTATIONS: True
   SOLVER.MAX_ITER: 400
+qodetr: &qodetr
+  MODEL.QODETR.DENSE_PROPOSALS: 5
+  MODEL.QODETR.IOU_AWARE: True
+  MODEL.QODETR.CLASS_WEIGHT: 2.0
+  # At half resolution, which makes the median object 25 px.
+  TILES.SIZE: 1024
+  INPUT.SCALE_RANGE: [0.5, 0.5]
+  TEST.SCALES: [0.5]
+  SOLVER.MAX_ITER: 300
+muon: &muon {SOLVER.ALGORITHM: muon, SOLVER.BASE_LR: 0.001, SOLVER.BACKBONE_LR_FACTOR: 1}
 
 rows:
-  - &hit {name: start, model: igoformer/small_paper.yaml, data: hit_uav/train, set: *igoformer}
-  - {<<: *hit, name: rate3, set: &rate {<<: *igoformer, SOLVER.BASE_LR: 0.0008, SOLVER.BACKBONE_LR_FACTOR: 0.5}}
-  - {<<: *hit, name: mosaic, set: &mosaic {<<: *igoformer, INPUT.MOSAIC: 1.0}}
-  - {<<: *hit, name: context, set: {<<: *mosaic, MODEL.IGOFORMER.ROI_CONTEXT: 1.5}}
-  - {<<: *hit, name: norms, set: {<<: *rate, MODEL.TIMM.FREEZE_NORMS: False}}
-  - {<<: *hit, name: cascade, set: {<<: *mosaic, MODEL.IGOFORMER.CLASS_CASCADE: True}}
-  - {<<: *hit, name: identity, set: &identity {<<: *igoformer, MODEL.IGOFORMER.IDENTITY_START: True}}
-  - {<<: *hit, name: vector, set: {<<: *igoformer, MODEL.IGOFORMER.VECTOR_ANGLE: True}}
-  - {<<: *hit, name: backbone10, set: &backbone {<<: *mosaic, SOLVER.BACKBONE_LR_FACTOR: 10}}
-  - {<<: *hit, name: backbone30, set: {<<: *mosaic, SOLVER.BACKBONE_LR_FACTOR: 30}}
-  - {<<: *hit, name: negatives, set: {<<: *mosaic, MODEL.IGOFORMER.NEGATIVE_QUERIES: True}}
-  - {<<: *hit, name: many, set: {<<: *mosaic, MODEL.IGOFORMER.ONE_TO_MANY: True}}
-  - {<<: *hit, name: hausdorff, set: {<<: *mosaic, MODEL.IGOFORMER.HAUSDORFF: True}}
-  - {<<: *hit, name: average, set: {<<: *mosaic, SOLVER.AVERAGE_OVER: 0.1}}
-  - {<<: *hit, name: muon, set: &muon {<<: *mosaic, SOLVER.ALGORITHM: muon, SOLVER.BASE_LR: 0.001, SOLVER.BACKBONE_LR_FACTOR: 3}}
-  - {<<: *hit, name: both, set: &both {<<: *muon, MODEL.IGOFORMER.CLASS_CASCADE: True, MODEL.IGOFORMER.IDENTITY_START: True, SOLVER.LR_SCHEDULER_NAME: WarmupCosineLR, SOLVER.BASE_LR: 0.0015}}
-  - {<<: *hit, name: blocks, set: &blocks {<<: *muon, MODEL.IGOFORMER.ROI_CONTEXT: 1.5}}
+  - &hit_uav
+    name: IGOFormer with its five options, AdamW
+    model: igoformer/small_paper.yaml
+    data: hit_uav/train
+    set: *igoformer
+  - <<: *hit_uav
+    name: at 4 times the rate
+    set: &rate {<<: *igoformer, SOLVER.BASE_LR: 0.0008, SOLVER.BACKBONE_LR_FACTOR: 0.5}
+  - {<<: *hit_uav, name: and with the backbone's norms free, set: {<<: *rate, MODEL.TIMM.FREEZE_NORMS: False}}
+  - {<<: *hit_uav, name: with mosaics, set: &mosaic {<<: *igoformer, INPUT.MOSAIC: 1.0}}
+  - {<<: *hit_uav, name: and 10 times the backbone's rate, set: {<<: *mosaic, SOLVER.BACKBONE_LR_FACTOR: 10}}
+  - {<<: *hit_uav, name: with mosaics and Muon (our recipe), set: &ours {<<: [*mosaic, *muon]}}
+  - {<<: *hit_uav, name: ours without dense proposals, set: {<<: *ours, MODEL.IGOFORMER.DENSE_PROPOSALS: 0}}
+  - {<<: *hit_uav, name: ours without IoU-aware scores, set: {<<: *ours, MODEL.IGOFORMER.IOU_AWARE: False}}
+  - {<<: *hit_uav, name: ours without box positions, set: {<<: *ours, MODEL.IGOFORMER.BOX_POSITION: False}}
+  - <<: *hit_uav
+    name: ours without the relative box loss
+    set:
+      <<: *ours
+      MODEL.IGOFORMER.RELATIVE_BOX_LOSS: False
+      MODEL.IGOFORMER.BOX_WEIGHT: 5.0
+      MODEL.IGOFORMER.IOU_WEIGHT: 5.0
+  - {<<: *hit_uav, name: ours without noisy queries, set: {<<: *ours, MODEL.IGOFORMER.NOISY_QUERIES: 0}}
+  - {<<: *hit_uav, name: ours with quarter turns, set: {<<: *ours, INPUT.TURNS: quarter}}
+  - {<<: *hit_uav, name: ours with scaling, set: {<<: *ours, INPUT.SCALE_RANGE: [0.8, 1.25]}}
+  - {<<: *hit_uav, name: ours with weight averaging, set: {<<: *ours, SOLVER.AVERAGE_OVER: 0.1}}
+
   - &nwpu
-    name: qostart
+    name: QO-DETR with its two options, AdamW
     model: qodetr/small_paper.yaml
     data: nwpu_vhr10/train
-    set: &qodetr
-      MODEL.QODETR.DENSE_PROPOSALS: 5
-      MODEL.QODETR.IOU_AWARE: True
-      MODEL.QODETR.CLASS_WEIGHT: 2.0
-      TILES.SIZE: 1024
-      INPUT.SCALE_RANGE: [0.5, 0.5]
-      TEST.SCALES: [0.5]
-      SOLVER.MAX_ITER: 300
-  - {<<: *nwpu, name: qomuon, set: &qomuon {<<: *qodetr, SOLVER.ALGORITHM: muon, SOLVER.BASE_LR: 0.001, SOLVER.BACKBONE_LR_FACTOR: 1}}
-  - {<<: *nwpu, name: qomosaic, set: {<<: *qomuon, INPUT.MOSAIC: 1.0}}
+    set: *qodetr
+  - {<<: *nwpu, name: with Muon, set: {<<: [*qodetr, *muon]}}
+  - {<<: *nwpu, name: with Muon and mosaics (our recipe), set: {<<: [*qodetr, *muon], INPUT.MOSAIC: 1.0}}
