@@ -7,7 +7,7 @@ dependencies:
   - python=3.12
   - pip
   - detectron2=0.6
-  - pytorch>=2.6
+  - pytorch>=2.7
   - timm>=1.0.15
   - safetensors
   - scipy

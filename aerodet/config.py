@@ -27,7 +27,7 @@ def add_aerodet_config(cfg: CfgNode) -> None:
         return
     gpu = torch.cuda.is_available()
     cfg.SEED = 0
-    # The model name that the config came from, if any. It is only recorded.
+    # The model name that the config came from, if any. A run resumes only under that name.
     cfg.RECIPE = ""
 
     cfg.MODEL.DEVICE = "cuda" if gpu else "cpu"
@@ -79,7 +79,7 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.INPUT.TURNS = "none"
     # Training tiles are resized by a factor from this range.
     cfg.INPUT.SCALE_RANGE = (1.0, 1.0)
-    # The chance that a sample is pieced together from four tiles, until near the run's end.
+    # The chance that a sample is pieced together from several tiles, until near the run's end.
     cfg.INPUT.MOSAIC = 0.0
 
     cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False

@@ -26,7 +26,7 @@ from tabulate import tabulate
 from torch.utils.flop_counter import FlopCounterMode
 
 from aerodet import api
-from aerodet.engine.devices import reuse_freed_memory
+from aerodet.engine.memory import reuse_freed_memory
 from aerodet.errors import AerodetError
 from aerodet.files import write_text
 from aerodet.modeling.precision import number_type
@@ -51,7 +51,8 @@ def measure(job: Job, name: str, steps: int | None) -> Measures:
     torch.manual_seed(0)
     network, step = contenders(job)[name](job)
     times, gmacs = [], None
-    with EventStorage(), torch.set_grad_enabled(job.train):
+    # At step 0, a model would log what it otherwise works out only now and then.
+    with EventStorage(1), torch.set_grad_enabled(job.train):
         for _ in range(first + steps):
             began = time.perf_counter()
             step()

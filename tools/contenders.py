@@ -142,6 +142,10 @@ def deformable_detr(job: Job) -> Entry:
     return Entry(network, autocast(job.device, "auto")(partial(network.eval(), images)))
 
 
+def number_name(device: torch.device) -> str:
+    return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(number_type(device), "fp32")
+
+
 def contenders(job: Job) -> dict[str, Callable[[Job], Entry]]:
     """Return the ways to do a job, by name: the plain path, ours by default, and the peers."""
     found: dict[str, Callable[[Job], Entry]] = {PLAIN: partial(ours, FAST_PATH=False), "fast": ours}
@@ -158,7 +162,9 @@ def contenders(job: Job) -> dict[str, Callable[[Job], Entry]]:
         "config": "baselines/rotated_faster_rcnn.yaml",
         "ROI_HEADS.SCORE_THRESH_TEST": 0.5,
     }
-    found["Rotated Faster R-CNN"] = partial(ours, FAST_PATH=not on_gpu, **peer)
+    found["Rotated Faster R-CNN"] = partial(
+        ours, FAST_PATH=not on_gpu, PRECISION=number_name(job.device), **peer
+    )
     if find_spec("ultralytics"):
         found["YOLO26x-obb, network only"] = yolo_network
         if not job.train:

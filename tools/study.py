@@ -28,10 +28,12 @@ from filelock import FileLock, Timeout
 from tabulate import tabulate
 
 from aerodet import api
+from aerodet.engine.model_file import stored_config
 from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report, cell
 from aerodet.files import read_text, write_text
+from aerodet.recipes import default_config
 
 _FIGURES = "AP50", "AP75", "AP50:95"
 
@@ -45,9 +47,17 @@ class Run:
     data: str
     settings: dict[str, Any]
 
+    @property
+    def overrides(self) -> list[Any]:
+        return list(chain(*self.settings.items()))
+
     def folder(self, out: Path) -> Path:
-        """Rows that ask for the same share a folder, and an edited row gets a new one."""
-        asked = json.dumps([self.model, self.data, self.settings], sort_keys=True)
+        """Rows with the same config share a folder, and an edited config gets a new one."""
+        config, usual = map(
+            stored_config, (api.get_config(self.model, self.overrides), default_config())
+        )
+        changed = {key: value for key, value in config.items() if value != usual.get(key)}
+        asked = json.dumps([self.data, changed], sort_keys=True)
         label = re.sub(r"\W+", "-", f"{self.data} {Path(self.model).stem}")
         return out / f"{label}-{sha256(asked.encode()).hexdigest()[:10]}"
 
@@ -69,8 +79,11 @@ class Run:
         if folder.model.exists():
             report = api.evaluate(api.load(folder.model), data / self.data)
         else:
-            overrides = list(chain(*self.settings.items()))
-            options: dict[str, Any] = {"resume": True, "overrides": overrides, "progress": clock}
+            options: dict[str, Any] = {
+                "resume": True,
+                "overrides": self.overrides,
+                "progress": clock,
+            }
             report = api.train(data / self.data, folder.path, self.model, **options)
         if report is None:
             raise AerodetError(f"{data / self.data} has nothing to score on.")

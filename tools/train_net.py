@@ -16,23 +16,28 @@ from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 
 from aerodet import api
-from aerodet.engine.devices import torchrun_group
+from aerodet.config import merge_overrides
 from aerodet.engine.model_file import ModelFile
+from aerodet.engine.processes import torchrun_group
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.testing import score_datasets
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
+from aerodet.recipes import resuming_config
 
 
 def run(args: argparse.Namespace) -> None:
     cfg = api.get_config(args.config_file, args.opts or [])
+    folder = RunFolder(Path(cfg.OUTPUT_DIR))
+    if args.resume and args.config_file in api.MODELS and folder.checkpoint.exists():
+        cfg = resuming_config(ModelFile.open(folder.checkpoint), args.config_file, args.opts or [])
+        merge_overrides(cfg, args.opts or [])
     if args.data:
         api.use_folder(cfg, Path(args.data))
     for name in "aerodet", "detectron2":
         setup_logger(cfg.OUTPUT_DIR, comm.get_rank(), name=name)
 
     if args.eval_only:
-        folder = RunFolder(Path(cfg.OUTPUT_DIR))
         file = ModelFile.open(Path(cfg.MODEL.WEIGHTS or folder.model))
         # How the model saw its rasters is in its file, and seldom in the config.
         for key in "BANDS", "VALUE_RANGE", "RESOLUTION":

@@ -59,7 +59,7 @@ def predict(
     aerodet predict runs/first/model.safetensors scene.tif --out found.gpkg
     """
     from aerodet import api
-    from aerodet.engine.devices import torchrun_group
+    from aerodet.engine.processes import torchrun_group
 
     given = options.settings(
         TILES__SIZE=tile,

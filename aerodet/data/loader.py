@@ -13,7 +13,9 @@ from torch.utils.data import DataLoader, Dataset
 from aerodet.config import choice
 from aerodet.data.catalog import Record, load_dataset, record_objects
 from aerodet.data.cutting import RULES, Tile, cut_scene
+from aerodet.data.mapper import TileMapper
 from aerodet.data.mosaic import MAX_PIECES, partner_chances
+from aerodet.data.tile_cache import TileCache
 from aerodet.errors import AerodetError
 
 # A run ends on whole tiles, so that its scores suit the scenes that it will meet.
@@ -64,7 +66,9 @@ class _Samples(Dataset):
         self.tiles, self.mapper, self.seed = tiles, mapper, cfg.SEED
         self.mosaic_chance = cfg.INPUT.MOSAIC
         self.mosaics_end = _MOSAIC_SHARE * cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
-        self.partner_chances = partner_chances(tiles) if self.mosaic_chance else None
+        self.partner_chances = chances = partner_chances(tiles)
+        if self.mosaic_chance and isinstance(mapper, TileMapper):
+            mapper.cache = TileCache(tiles[row] for row in np.argsort(-chances) if chances[row])
 
     def __getitem__(self, number: int) -> Record | AerodetError:
         epoch, place = divmod(number, len(self.tiles))
@@ -99,6 +103,7 @@ def training_batches(
         batch_size=size // processes,
         sampler=range(start * size + comm.get_rank(), cfg.SOLVER.MAX_ITER * size, processes),
         num_workers=cfg.DATALOADER.NUM_WORKERS,
+        multiprocessing_context="fork" if cfg.DATALOADER.NUM_WORKERS else None,
         collate_fn=list,
         worker_init_fn=_leave_interrupts_to_the_trainer,
         pin_memory=cfg.MODEL.DEVICE.startswith("cuda"),

@@ -13,6 +13,7 @@ from aerodet.data.augmentation import build_augmentations
 from aerodet.data.catalog import Record, to_instances
 from aerodet.data.cutting import RULES, Tile, keep_visible
 from aerodet.data.mosaic import mosaic
+from aerodet.data.tile_cache import TileCache
 from aerodet.errors import AerodetError
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
@@ -48,6 +49,7 @@ class TileMapper:
     ) -> None:
         self.classes, self.cut_objects, self.reading = classes, cut_objects, reading or {}
         self.oriented = oriented
+        self.cache: TileCache | None = None
         self.augmentations = [T.AugmentationList([step]) for step in augmentations]
 
     @classmethod
@@ -60,16 +62,20 @@ class TileMapper:
         }
 
     def __call__(self, tile: Tile) -> Record:
-        samples = map(self._read, (tile, *tile.partners))
+        parts = tile, *tile.partners
+        samples = (self.augment(self._pixels(p), p.objects) for p in parts)
         pixels, objects = mosaic(samples, self.cut_objects) if tile.partners else next(samples)
         instances = to_instances(
             objects, self.classes, (pixels.shape[0], pixels.shape[1]), self.oriented
         )
         return {"file_name": tile.file_name, "image": to_tensor(pixels), "instances": instances}
 
-    def _read(self, tile: Tile) -> tuple[Pixels, Objects]:
+    def _pixels(self, tile: Tile) -> Pixels:
+        return self.cache.get(tile, self._read) if self.cache else self._read(tile)
+
+    def _read(self, tile: Tile) -> Pixels:
         with Raster(tile.file_name, **self.reading) as raster:
-            return self.augment(raster.read(tile.window), tile.objects)
+            return raster.read(tile.window)
 
     def augment(self, pixels: Pixels, objects: Objects) -> tuple[Pixels, Objects]:
         """Transform an image and its labels. Labels that a step cuts follow the tiles' rule."""

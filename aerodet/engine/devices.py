@@ -1,14 +1,9 @@
-"""Building and running a model on its device, and putting a process in its group."""
+"""Building a model for its device."""
 
-import ctypes
 import logging
-import os
-import platform
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from detectron2 import modeling
 from detectron2.config import CfgNode
 from detectron2.structures import RotatedBoxes
@@ -17,6 +12,7 @@ from torch import nn
 
 import aerodet.modeling.rotated_rcnn  # noqa: F401  (registers the peer)
 from aerodet.config import choice
+from aerodet.engine.memory import reuse_freed_memory
 from aerodet.engine.model_file import ModelFile
 from aerodet.errors import AerodetError
 from aerodet.formats.class_names import name_key
@@ -24,7 +20,6 @@ from aerodet.ops.accelerator import runs_triton
 
 logger = logging.getLogger(__name__)
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 # About 10,000 tiles of 1024 px: compiling takes a minute or two, and saves some 10 ms on each.
 _PIXELS_THAT_REPAY_COMPILING = 1e10
 
@@ -87,44 +82,3 @@ def compiler_for(cfg: CfgNode, tiles: float) -> str | None:
     repays = cfg.MODEL.FAST_PATH and tiles * cfg.TILES.SIZE**2 >= _PIXELS_THAT_REPAY_COMPILING
     automatic = when == "auto" and repays and runs_triton(torch.device(cfg.MODEL.DEVICE))
     return "inductor" if automatic or when == "always" else None
-
-
-@contextmanager
-def enough_memory(advice: str) -> Iterator[None]:
-    """Turn running out of memory, on any device, into a message with `advice`."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
-            raise
-        raise AerodetError(f"Out of memory. {advice}") from None
-
-
-@contextmanager
-def torchrun_group(device: str | None = None) -> Iterator[None]:
-    """Join the other processes if `torchrun` started this one; otherwise do nothing."""
-    if not dist.is_torchelastic_launched():
-        yield
-        return
-    on_gpu = torch.cuda.is_available() and device != "cpu"
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if on_gpu else "gloo")
-    try:
-        yield
-    finally:
-        dist.destroy_process_group()
-
-
-def reuse_freed_memory() -> None:
-    """Make glibc keep freed blocks for the next tensor, as PyTorch's CUDA allocator does.
-
-    By default it returns each large block to the kernel, and faulting the pages in again takes
-    longer than most layers do.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_ARENA_MAX, 1)  # the arenas of other threads ignore the other two
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -18,7 +18,7 @@ _MOMENTUM = 0.95
 _STEP_SIZE = 0.2
 # The root mean square of a freshly made layer's weights, roughly.
 _USUAL_SIZE = 0.08
-# Narrower matrices are outputs or embeddings, whose rows have nothing to do with each other.
+# Narrower matrices are last layers, whose rows have nothing to do with each other.
 _MIN_SIDE = 32
 # The work per weight grows with the rows that are orthogonalised together.
 _BLOCK = 128
@@ -54,7 +54,8 @@ class Muon(torch.optim.AdamW):
     """Muon for the matrices and convolutions that suit it, and fused AdamW for the rest.
 
     In a group marked `relative`, a matrix's steps are in proportion to its size at the start.
-    Pretrained backbones differ tenfold in that, so no one rate would suit them all.
+    Pretrained backbones differ tenfold in that, so no one rate would suit them all. A group marked
+    `adamw` is left to that.
     """
 
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
@@ -66,7 +67,7 @@ class Muon(torch.optim.AdamW):
         for group in self.param_groups:
             alike = defaultdict(list)
             for parameter in group["params"]:
-                if parameter.grad is not None and suits_muon(parameter):
+                if parameter.grad is not None and suits_muon(parameter) and not group.get("adamw"):
                     alike[parameter.shape].append(parameter)
                     taken[parameter] = parameter.grad
             for parameters in alike.values():

@@ -14,7 +14,8 @@ from torch import nn
 from aerodet.compiling import compiled
 from aerodet.config import choice
 from aerodet.data.catalog import Record, predicted_objects
-from aerodet.engine.devices import compiler_for, enough_memory
+from aerodet.engine.devices import compiler_for
+from aerodet.engine.memory import enough_memory
 from aerodet.engine.views import Image, View, Viewer
 from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import Floats, envelopes

@@ -14,6 +14,7 @@ from aerodet.config import choice, positive
 from aerodet.engine.muon import Muon
 from aerodet.errors import AerodetError
 from aerodet.modeling.backbone import TimmBackbone
+from aerodet.modeling.layers import ClassLayer
 
 
 def size_schedule(cfg: CfgNode, tiles: int) -> None:
@@ -41,7 +42,12 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         {"params": [p for p in trained if p in pretrained], "lr": rate * solver.BACKBONE_LR_FACTOR},
     ]
     if choice("SOLVER.ALGORITHM", solver.ALGORITHM, ("adamw", "muon")) == "muon":
-        return Muon([groups[0], groups[1] | {"relative": True}], rate, solver.WEIGHT_DECAY)
+        layers = [part for part in model.modules() if isinstance(part, ClassLayer)]
+        by_class = {parameter for part in layers for parameter in part.parameters()}
+        groups[0]["params"] = [p for p in groups[0]["params"] if p not in by_class]
+        groups[1]["relative"] = True
+        groups.append({"params": [p for p in trained if p in by_class], "adamw": True})
+        return Muon(groups, rate, solver.WEIGHT_DECAY)
     return torch.optim.AdamW(groups, rate, weight_decay=solver.WEIGHT_DECAY, fused=True)
 
 

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from aerodet.data.catalog import Record
-from aerodet.engine.devices import enough_memory
+from aerodet.engine.memory import enough_memory
 from aerodet.engine.muon import Muon
 from aerodet.errors import AerodetError
+from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.precision import number_type, read_precision
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Stepper:
         # Small gradients would vanish in fp16. A low first scale wastes no steps on overflows.
         narrow = number_type(device, read_precision(cfg)) == torch.float16
         self.scaler = torch.amp.GradScaler(device.type, init_scale=128, enabled=narrow)
+        self._sums_up = isinstance(model, QueryDetector)  # other models average over their input
         self._unlogged: list[Tensor] = []
         self._loss_names: list[str] = []
         self._bad_steps = 0
@@ -88,13 +90,15 @@ class Stepper:
         step = {"step_objects": sum(len(item["instances"].gt_classes) for item in batch)}
         passes = []
         for start in range(0, len(batch), size):
+            part = batch[start : start + size]
+            share = 1 if self._sums_up else len(part) / len(batch)
             hold = start + size < len(batch) and comm.get_world_size() > 1
             with self.model.no_sync() if hold else nullcontext():
                 try:
-                    losses = self.model([item | step for item in batch[start : start + size]])
+                    losses = self.model([item | step for item in part])
                 except FloatingPointError as error:  # how Detectron2's own models say so
                     raise self.diverged(str(error).partition(".")[0]) from None
-                passes.append(torch.stack(list(losses.values())))
+                passes.append(share * torch.stack(list(losses.values())))
                 total = self.scaler.scale(passes[-1].sum())
                 # 1, unless the loss is not finite: then neither is any process's gradient.
                 total.backward(1 + 0 * total.detach())

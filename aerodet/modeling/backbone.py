@@ -2,74 +2,20 @@
 
 import inspect
 import textwrap
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import timm
-import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
-from torchvision.ops import FrozenBatchNorm2d
 
 from aerodet.errors import AerodetError
-from aerodet.modeling.layers import versions
+from aerodet.modeling.folding import fold_frozen_norms
 
 _STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
-
-
-class FoldedNorm(FrozenBatchNorm2d):
-    """A frozen norm that only holds its numbers. The `FoldingConv` before it applies them."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x
-
-
-class FoldingConv(nn.Conv2d):
-    """A convolution that scales its few weights by a frozen norm, instead of its many outputs."""
-
-    def __init__(self, conv: nn.Conv2d, norm: FoldedNorm) -> None:
-        names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"
-        super().__init__(
-            **{name: getattr(conv, name) for name in (*names, "groups")}, bias=False, device="meta"
-        )
-        self.weight = conv.weight
-        self._norm = (norm,)  # in a tuple, so that the state dict keeps timm's names
-        self._kept: tuple[Any, ...] = (None,)
-
-    def train(self, mode: bool = True) -> Self:
-        self._kept = (None,)
-        return super().train(mode)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.training or torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return self._conv_forward(x, *self._folded())
-        # In inference the folded weights are kept, in the type that the convolution computes in.
-        lowered = torch.is_autocast_enabled(x.device.type)
-        dtype = torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
-        state = dtype, versions([self.weight, *self._norm[0].buffers()])
-        if self._kept[0] != state:
-            self._kept = state, *(part.to(dtype) for part in self._folded())
-        return self._conv_forward(x, *self._kept[1:])
-
-    def _folded(self) -> tuple[Tensor, Tensor]:
-        (norm,) = self._norm
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        return self.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
-
-
-def _fold_norms(resnet: nn.Module) -> None:
-    """Fold each frozen norm of a ResNet into the convolution that is declared just before it."""
-    for parent in list(resnet.modules()):
-        for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
-            if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is FrozenBatchNorm2d:
-                folded = FoldedNorm(conv.out_channels, norm.eps)
-                folded.load_state_dict(norm.state_dict())
-                setattr(parent, conv_name, FoldingConv(conv, folded))
-                setattr(parent, norm_name, folded)
 
 
 def _check_weights(name: str, path: str) -> None:
@@ -141,7 +87,7 @@ class TimmBackbone(Backbone):
             # Unlike Detectron2's, timm's routine keeps the activation that some norms hold.
             timm.layers.freeze_batch_norm_2d(self.net)
             if fold_norms and timm.models.is_model_in_modules(name, ["resnet"]):
-                _fold_norms(self.net)
+                fold_frozen_norms(self.net)
         stages = {module.replace(".", "_") for module in info.module_name()}
         depth = 1
         for child_name, child in self.net.named_children():

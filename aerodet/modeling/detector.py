@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from aerodet import compiling
 from aerodet.config import positive
-from aerodet.modeling.layers import pick, versions
+from aerodet.modeling.folding import versions
+from aerodet.modeling.layers import pick
 from aerodet.modeling.precision import autocast, number_type, read_precision
 from aerodet.modeling.replay import Replay
 from aerodet.modeling.structures import Predictions, Targets
@@ -56,6 +57,7 @@ class QueryDetector(nn.Module):
         self.fast_path, self.precision = fast_path, precision
         self.replay = Replay() if fast_path and graphs else None
         self._weights: list[Tensor] = []  # listing them for every batch would take a millisecond
+        self._overflowed = False
         for name, values in ("pixel_mean", pixel_mean), ("pixel_std", pixel_std):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
 
@@ -83,9 +85,9 @@ class QueryDetector(nn.Module):
         return self.backbone(images)
 
     def train(self, mode: bool = True) -> Self:
+        self._weights, self._overflowed = [], False
         if self.replay:
             self.replay.forget()
-            self._weights = []
         return super().train(mode)
 
     @property
@@ -97,7 +99,7 @@ class QueryDetector(nn.Module):
         return torch.channels_last if self.fast_path else torch.contiguous_format
 
     def autocast(self) -> torch.autocast:
-        return autocast(self.device, self.precision)
+        return autocast(self.device, "fp32" if self._overflowed else self.precision)
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         """Return named losses in training, and otherwise each image's `instances`."""
@@ -137,14 +139,20 @@ class QueryDetector(nn.Module):
         if self.replay and images.is_cuda and not torch.is_grad_enabled():
             self._weights = self._weights or [*self.parameters(), *self.buffers()]
             weights = versions(self._weights)
-            state = self.precision, compiling.backend(), torch.is_inference_mode_enabled(), weights
+            state = (
+                self.precision,
+                self._overflowed,
+                compiling.backend(),
+                torch.is_inference_mode_enabled(),
+                weights,
+            )
             found = Predictions(*self.replay(run, (images, sizes), state))
         else:
             found = run(images, sizes)
         narrow = number_type(self.device, self.precision) == torch.float16
-        if narrow and not all(part.isfinite().all() for part in found):
+        if narrow and not self._overflowed and not all(part.isfinite().all() for part in found):
             logger.warning("This model's numbers overflow fp16, so it runs in fp32.")
-            self.precision = "fp32"
+            self._overflowed = True
             return run(images, sizes)
         return found
 

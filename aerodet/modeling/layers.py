@@ -1,7 +1,6 @@
 """Small layers that both decoders use."""
 
 import math
-from collections.abc import Iterable
 from itertools import pairwise
 
 import torch
@@ -129,8 +128,3 @@ def xavier(*modules: nn.Module) -> None:
 def pick(values: Tensor, index: Tensor) -> Tensor:
     """Return the rows (B, N) of (B, L, C) values, as (B, N, C)."""
     return values[torch.arange(index.shape[0], device=index.device)[:, None], index]
-
-
-def versions(tensors: Iterable[Tensor]) -> tuple[tuple[int, int], ...]:
-    """Return what changes when any of the tensors is moved or written to, but by an optimiser."""
-    return tuple((t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors)

@@ -54,25 +54,26 @@ class SetLoss:
     iou_aware: bool = False
 
     @torch.no_grad()
-    @region
     def costs(self, predictions: Predictions, targets: Targets) -> Tensor:
         """Return the three weighted costs (3, S, G, N) of each object with its image's queries."""
         stages, _, queries, _ = predictions.boxes.shape
         by_class = focal_cost(predictions.logits).transpose(2, 3)
         size = max(1, _CHUNK // (stages * queries))
-        parts = []
         columns = targets.images, targets.classes, targets.boxes[:, None]
-        for images, classes, truth in zip(*(c.split(size) for c in columns), strict=True):
-            boxes = predictions.boxes[:, images]
-            terms = (
-                by_class[:, images, classes],
-                self.distance(boxes, truth),
-                1 - self.overlap(boxes, truth),
-            )
-            parts.append(
-                torch.stack([w * t for w, t in zip(self.cost_weights, terms, strict=True)])
-            )
-        return torch.cat(parts, 2)
+        chunks = zip(*(column.split(size) for column in columns), strict=True)
+        return torch.cat([self._costs(by_class, predictions.boxes, *part) for part in chunks], 2)
+
+    @region
+    def _costs(
+        self, by_class: Tensor, boxes: Tensor, images: Tensor, classes: Tensor, truth: Tensor
+    ) -> Tensor:
+        boxes = boxes[:, images]
+        terms = (
+            by_class[:, images, classes],
+            self.distance(boxes, truth),
+            1 - self.overlap(boxes, truth),
+        )
+        return torch.stack([w * term for w, term in zip(self.cost_weights, terms, strict=True)])
 
     @region
     def losses(

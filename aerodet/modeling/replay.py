@@ -62,7 +62,8 @@ class Replay:
                 try:
                     self._graphs[shapes] = self._record(function, inputs, outputs)
                 except (RuntimeError, AssertionError) as error:
-                    logger.info("No CUDA graph is used: %s", str(error).partition("\n")[0])
+                    cause = str(error).partition("\n")[0]
+                    logger.warning("No CUDA graph (MODEL.COMPILE never skips the try): %s", cause)
                     self._usable = False
             return outputs
 
@@ -73,7 +74,9 @@ class Replay:
         graph, own = torch.cuda.CUDAGraph(), [torch.zeros_like(tensor) for tensor in inputs]
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
         # Other threads go on reading and pinning tiles meanwhile.
-        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+        recording = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")
+        # A recording that fails does not switch back from its own stream.
+        with torch.cuda.stream(torch.cuda.current_stream()), recording:
             recorded = _Graph(graph, own, function(*own))
         torch.testing.assert_close(recorded.run(inputs), list(expected), rtol=1e-3, atol=1e-3)
         return recorded

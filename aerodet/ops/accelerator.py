@@ -1,11 +1,11 @@
 """What a device can run beyond PyTorch's own operators."""
 
-import os
-import shutil
+import logging
 from functools import cache
-from importlib.util import find_spec
 
 import torch
+
+logger = logging.getLogger(__name__)
 
 
 @torch.compiler.assume_constant_result
@@ -16,7 +16,15 @@ def runs_triton(device: torch.device) -> bool:
 
 @cache
 def _runs_triton(device: torch.device) -> bool:
-    suitable = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-    # Triton builds its launcher with the host's C compiler, which slim containers lack.
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(suitable and compiler and find_spec("triton"))
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (7, 0):
+        return False
+    try:
+        from aerodet.ops import gather_triton
+
+        ones = torch.ones(1, 1, device=device)
+        gather_triton.forward(ones, torch.zeros_like(ones, dtype=torch.int32), ones)
+    except Exception as error:  # Triton may be missing, or lack a C compiler, headers or ptxas
+        cause = str(error).strip().partition("\n")[0]
+        logger.warning("Triton does not work here, so slower operators are used: %s", cause)
+        return False
+    return True

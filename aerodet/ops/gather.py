@@ -23,7 +23,8 @@ def gather(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
 
     Every index must be a row of the table. Gradients flow to the table and to the weights.
     """
-    if torch.compiler.is_exporting():
+    # While it compiles, Dynamo also claims to be exporting.
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
         # Standard ONNX has no such operator. Tap by tap, memory stays that of the result.
         taps = zip(index.unbind(1), weight.unbind(1), strict=True)
         return reduce(torch.add, (table.index_select(0, rows) * w[:, None] for rows, w in taps))

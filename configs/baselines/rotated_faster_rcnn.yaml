@@ -1,4 +1,4 @@
-# Detectron2's rotated Faster R-CNN, with the backbone, FPN and schedule of `igoformer-plus`.
+# Detectron2's rotated Faster R-CNN, with the backbone, FPN and schedule of `igoformer`.
 _BASE_: ../igoformer/r50.yaml
 VERSION: 2
 MODEL:

@@ -1,4 +1,4 @@
-# Detectron2's rotated Faster R-CNN, with the backbone, FPN and schedule of `igoformer-small`.
+# Detectron2's rotated Faster R-CNN, on the backbone, FPN and schedule of the small IGOFormer.
 _BASE_: [rotated_faster_rcnn.yaml, ../igoformer/small_paper.yaml]
 VERSION: 2
 MODEL:

@@ -1,10 +1,14 @@
+from multiprocessing import get_context
+
 import cv2
 import numpy as np
 import pytest
 
 from aerodet.data.cutting import Tile
 from aerodet.data.mosaic import MAX_PIECES, mosaic, partner_chances
+from aerodet.data.tile_cache import TileCache
 from aerodet.geometry import Objects
+from aerodet.scenes.tiles import Window
 
 
 def painted(rng, number, size):
@@ -43,3 +47,18 @@ def test_tiles_with_rare_classes_give_more_pieces_and_empty_ones_none():
     chances = partner_chances([tile("rare"), *[tile("common")] * 4, tile()])
     assert chances == pytest.approx(np.array([2, 1, 1, 1, 1, 0]) / 6)
     assert partner_chances([tile(), tile()]) == pytest.approx([0.5, 0.5])
+
+
+def test_forked_processes_share_the_cache_and_cannot_spoil_it():
+    tiles = [Tile(name, Window(0, 0, 7, 5), None) for name in "abc"]
+    cache, images = TileCache(tiles[:2]), np.random.default_rng(0).integers(256, size=(3, 5, 7, 3))
+
+    def read(tile):
+        return images["abc".index(tile.file_name)].astype(np.uint8)
+
+    child = get_context("fork").Process(target=lambda: [cache.get(t, read) for t in tiles[::-1]])
+    child.start()
+    child.join()
+    cache.get(tiles[0], None)[:] = 0
+    np.testing.assert_array_equal([cache.get(tile, None) for tile in tiles[:2]], images[:2])
+    assert cache.get(tiles[2], lambda _: "read again") == "read again"

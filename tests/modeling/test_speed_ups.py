@@ -50,6 +50,7 @@ def test_regions_compile_whole_and_only_once_for_all_stages(name, caplog):
     assert "uncompiled" not in caplog.text
     assert not counters["graph_break"]
     assert sum("scaled_dot_product_attention" in graph.code for graph in graphs) == 1
+    assert any("aerodet.gather" in graph.code for graph in graphs) == name.startswith("qodetr")
 
 
 def test_a_region_that_fails_to_compile_runs_as_written(caplog):

@@ -1,0 +1,58 @@
+"""`tools/study.py` and `tools/benchmark.py`."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from aerodet.engine.trainer import Trainer
+from tests.models import TINY, tiny_config
+
+TOOLS = Path(__file__).parents[1] / "tools"
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    monkeypatch.syspath_prepend(TOOLS)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("path", sorted(TOOLS.glob("studies/*.yaml")), ids=lambda path: path.stem)
+def test_a_studys_rows_are_valid_and_all_differ(tool, path):
+    folders = [run.folder(Path()) for run in tool("study").read_study(path)]
+    assert len(set(folders)) == len(folders) > 1
+
+
+def test_a_stopped_study_goes_on_where_it_was(tool, scenes, tmp_path, monkeypatch, capsys):
+    settings = TINY | {"SOLVER.MAX_ITER": 2, "SOLVER.CHECKPOINT_PERIOD": 1}
+    row = {"name": "a", "model": "qodetr-small", "data": scenes.name, "seeds": [0, 1]}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump({"rows": [row | {"set": settings}]}))
+    arguments = "-", tmp_path / "a.yaml", "--data", scenes.parent, "--out", tmp_path
+    monkeypatch.setattr("sys.argv", list(map(str, arguments)))
+    steps, run_step = [], Trainer.run_step
+
+    def counted(trainer):
+        steps.append((trainer.cfg.SEED, trainer.iter))
+        if len(steps) == 4:
+            raise KeyboardInterrupt
+        run_step(trainer)
+
+    monkeypatch.setattr(Trainer, "run_step", counted)
+    with pytest.raises(KeyboardInterrupt):
+        tool("study").main()
+    tool("study").main()
+    assert steps == [(0, 0), (0, 1), (1, 0), (1, 1), (1, 1)]
+    # A run that was stopped has a score but no time.
+    assert [line.count(" - ") for line in capsys.readouterr().out.splitlines()[-2:]] == [0, 1]
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_the_benchmark_counts_the_same_model_on_both_paths(tool, tmp_path, train):
+    (tmp_path / "tiny.yaml").write_text(tiny_config("igoformer").dump())
+    benchmark = tool("benchmark")
+    job = benchmark.Job(str(tmp_path / "tiny.yaml"), 256, 1, train, torch.device("cpu"))
+    plain, fast = (benchmark.measure(job, name, 1) for name in (benchmark.PLAIN, "fast"))
+    assert plain.parameters == fast.parameters > 0
+    assert bool(plain.gmacs) != train
