@@ -7,6 +7,7 @@ nwpu: &nwpu {TILES.SIZE: 1024, INPUT.SCALE_RANGE: [0.5, 0.5], TEST.SCALES: [0.5]
 rows:
   - &peer {name: Rotated Faster R-CNN, model: baselines/rotated_faster_rcnn_small.yaml, data: hit_uav, set: *hit_uav}
   - &igoformer {name: igoformer-small, model: igoformer-small, data: hit_uav, set: *hit_uav}
+  - {<<: *igoformer, name: "igoformer-small, 1 epoch", set: {<<: *hit_uav, SOLVER.EPOCHS: 1}}
   - {<<: *peer, data: nwpu_vhr10, set: *nwpu}
   - {<<: *igoformer, data: nwpu_vhr10, set: *nwpu}
   - &paper {name: "QO-DETR, the paper's recipe", model: qodetr/small_paper.yaml, data: nwpu_vhr10, set: *nwpu}
