@@ -185,6 +185,7 @@ def set_key(cfg: CfgNode, key: str, value: Any) -> None:
     if leaf not in node or isinstance(node[leaf], dict):
         close = difflib.get_close_matches(key[:200].upper(), [name for name, _ in flatten(cfg)], 1)
         hint = f" Did you mean {close[0]}?" if close else ""
+        hint = " Nor is it an option: see --help." if key.startswith("-") else hint
         raise AerodetError(f"{key[:200]!r} is not a config key.{hint}")
     try:
         node[leaf] = _like((_ITEMS[key],) if key in _ITEMS else node[leaf], value)
@@ -239,4 +240,11 @@ def positive(key: str, value: Any) -> Any:
     """Return `value` if it is above zero."""
     if not value > 0:
         raise AerodetError(f"{key} must be above 0, not {value}.")
+    return value
+
+
+def fraction(key: str, value: float) -> float:
+    """Return `value` if it is from 0 to 1."""
+    if not 0 <= value <= 1:
+        raise AerodetError(f"{key} must be from 0 to 1, not {value}.")
     return value

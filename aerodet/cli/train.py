@@ -8,7 +8,8 @@ from aerodet.cli import options
 from aerodet.cli.console import progress
 
 
-@click.command()
+# A value such as the -1 of `SEED -1` is no option.
+@click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("data")
 @click.argument("overrides", nargs=-1, metavar="[KEY VALUE ...]")
 @click.option("--out", type=options.FOLDER, required=True, help="The folder for the run.")

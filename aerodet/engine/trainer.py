@@ -15,6 +15,7 @@ from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
 
 from aerodet.compiling import compiled
+from aerodet.config import fraction
 from aerodet.data.catalog import Record
 from aerodet.data.cutting import Tile
 from aerodet.data.loader import training_batches, training_resolution, training_tiles
@@ -77,12 +78,13 @@ class Trainer(TrainerBase):
             cfg.SEED = checkpoint.config["SEED"] if checkpoint else int(comm.shared_random_seed())
         if checkpoint:
             self.folder.check_same_run(checkpoint, cfg, self.classes, len(self.tiles))
+        fraction("INPUT.MOSAIC", cfg.INPUT.MOSAIC)
         cfg.freeze()
 
         torch.manual_seed(cfg.SEED)
         self.model = self._build_model(checkpoint)
         self.optimizer = self.build_optimizer(cfg, self.model)
-        share = cfg.SOLVER.AVERAGE_OVER
+        share = fraction("SOLVER.AVERAGE_OVER", cfg.SOLVER.AVERAGE_OVER)
         self.average = WeightAverage(self.model, share) if share > 0 else None
         self.result = self.average.model if self.average else self.model
         self.stepper = Stepper(cfg, self.model, self.optimizer)
@@ -195,7 +197,9 @@ class Trainer(TrainerBase):
         report = next((part.report for part in self.evaluators.values() if part.report), None)
         if self.cfg.TEST.EVAL_PERIOD > 0 and report and comm.is_main_process():
             score = report.mean("ap") or 0
-            if score > self.folder.best_score():
+            logger.info("After step %d the mAP is %.1f.", self._steps_done, 100 * score)
+            if score >= self.folder.best_score():
+                logger.info("That is the best so far: %s", self.folder.best)
                 training = {"steps": self._steps_done, "score": score}
                 save_model(self.folder.best, self.result, self.cfg, self.classes, training)
         return results

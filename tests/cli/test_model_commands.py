@@ -133,3 +133,16 @@ def test_without_detectron2_help_works_and_the_rest_says_how_to_get_it(tmp_path)
     assert failed.returncode == 1
     assert "conda-forge detectron2" in failed.stderr
     assert "Traceback" not in failed.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["SOLVER.AVERAGE_OVER", "-1"], "SOLVER.AVERAGE_OVER must be from 0 to 1"),
+        (["INPUT.MOSAIC", "5"], "INPUT.MOSAIC must be from 0 to 1"),
+        (["--epoch", "3"], "'--epoch' is not a config key. Nor is it an option"),
+    ],
+)
+def test_a_wrong_setting_is_named(scenes, tmp_path, aerodet_command, settings, message):
+    command = "train", scenes, "--out", tmp_path, *tiny_settings(), *settings
+    assert message in aerodet_command(*command, status=1)
