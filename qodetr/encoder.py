@@ -27,7 +27,7 @@ class MaskedGroupNorm(nn.GroupNorm):
     """GroupNorm of (B, L, C) tokens, whose statistics leave out the padding."""
 
     @region
-    def forward(self, tokens: Tensor, inside: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, inside: Tensor) -> Tensor:  # type: ignore[override]
         share = (inside / inside.sum(1, keepdim=True))[..., None]
 
         def group_means(values: Tensor) -> Tensor:

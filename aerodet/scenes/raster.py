@@ -141,7 +141,7 @@ class Raster:
         if valid is not None:
             values = values * valid.any(2, keepdims=True)
         # OpenCV interleaves the bands several times as fast as NumPy does.
-        return cv2.merge([values[..., band % values.shape[2]] for band in range(3)])
+        return np.asarray(cv2.merge([values[..., n % values.shape[2]] for n in range(3)]), np.uint8)
 
     @contextmanager
     def _reading(self, **settings: int) -> Iterator[None]:
