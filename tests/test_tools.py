@@ -48,11 +48,11 @@ def test_a_stopped_study_goes_on_where_it_was(tool, scenes, tmp_path, monkeypatc
     assert [line.count(" - ") for line in capsys.readouterr().out.splitlines()[-2:]] == [0, 1]
 
 
-@pytest.mark.parametrize("train", [False, True])
-def test_the_benchmark_counts_the_same_model_on_both_paths(tool, tmp_path, train):
-    (tmp_path / "tiny.yaml").write_text(tiny_config("igoformer").dump())
+@pytest.mark.parametrize(("name", "train"), [("igoformer", True), ("qodetr", False)])
+def test_the_benchmark_counts_the_same_model_on_both_paths(tool, tmp_path, name, train):
+    (tmp_path / "tiny.yaml").write_text(tiny_config(name).dump())
     benchmark = tool("benchmark")
     job = benchmark.Job(str(tmp_path / "tiny.yaml"), 256, 1, train, torch.device("cpu"))
-    plain, fast = (benchmark.measure(job, name, 1) for name in (benchmark.PLAIN, "fast"))
+    plain, fast = (benchmark.measure(job, path, 1) for path in (benchmark.PLAIN, "fast"))
     assert plain.parameters == fast.parameters > 0
     assert bool(plain.gmacs) != train

@@ -63,6 +63,7 @@ def measure(job: Job, name: str, steps: int | None) -> Measures:
         memory = torch.cuda.max_memory_reserved() / 2**30 if on_gpu else kib / 2**20
         # Compiled regions, graphs and fused kernels hide their products from the counter.
         if not job.train and not name.startswith("fast") and "graph" not in name:
+            network.requires_grad_(False)  # or the counter fails on views of parameters
             with FlopCounterMode(display=False) as counter:
                 step()
             gmacs = counter.get_total_flops() / 2e9 / job.batch
