@@ -18,7 +18,6 @@ from aerodet.engine.devices import model_from_file
 from aerodet.engine.job import Outcome, predict_files
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.predictor import Predictor, Progress, quietly
-from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
@@ -26,7 +25,7 @@ from aerodet.evaluation.report import Report
 from aerodet.formats.records import collect_images
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from aerodet.recipes import (
-    MODELS,
+    MODELS,  # noqa: F401  (users list the names from here)
     AnyPath,
     best_model,
     default_config,
@@ -100,7 +99,7 @@ def train(
         ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0, "SOLVER.STEPS", ()] if epochs else []
     )
     settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
-    cfg = _asked_config(model, weights, RunFolder(Path(out)) if resume else None, overrides)
+    cfg = _asked_config(model, weights, out if resume else None, overrides)
     asked, cfg = cfg is not None, cfg or default_config()
     merge_overrides(cfg, [*settings, *overrides])
     if _is_registered(data):
@@ -126,14 +125,14 @@ def _is_registered(data: AnyPath) -> bool:
 def _asked_config(
     model: AnyPath | CfgNode | None,
     weights: AnyPath | None,
-    resumed: RunFolder | None,
+    resumed: AnyPath | None,
     overrides: Sequence[Any],
 ) -> CfgNode | None:
     """Return the config that the arguments settle, or None if the choice is left to us."""
     if isinstance(model, CfgNode):
         return model.clone()
-    if resumed and resumed.checkpoint.exists() and (model is None or model in MODELS):
-        return resuming_config(ModelFile.open(resumed.checkpoint), str(model or ""), overrides)
+    if resumed is not None and (cfg := resuming_config(resumed, model, overrides)):
+        return cfg
     if model is not None:
         return get_config(model)
     return fine_tuning_config(ModelFile.open(Path(weights))) if weights else None

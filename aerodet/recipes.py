@@ -10,6 +10,7 @@ from detectron2.config import CfgNode, get_cfg
 
 from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
 from aerodet.engine.model_file import ModelFile
+from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
 from igoformer import add_igoformer_config
 from qodetr import add_qodetr_config
@@ -83,11 +84,16 @@ def fine_tuning_config(file: ModelFile) -> CfgNode:
     return cfg
 
 
-def resuming_config(checkpoint: ModelFile, name: str, overrides: Sequence[Any]) -> CfgNode:
-    """Return the config that a run began with, though its model's recipe may since have changed.
+def resuming_config(out: AnyPath, name: AnyPath | None, overrides: Sequence[Any]) -> CfgNode | None:
+    """Return the config that the run in `out` began with, though its recipe may have changed.
 
+    Return None if no run is stopped there, or if `name` is a config file, which stands as it is.
     If `name` is another model than the run's, return its config, for the trainer to refuse.
     """
+    path = RunFolder(Path(out)).checkpoint
+    if not path.exists() or (name is not None and name not in MODELS):
+        return None
+    checkpoint = ModelFile.open(path)
     cfg, training = saved_config(checkpoint), checkpoint.training or {}
     named = get_config(name, overrides) if name else cfg
     # The first checkpoints do not name their recipe, and none of them had a `-plus` one.

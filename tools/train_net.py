@@ -27,17 +27,17 @@ from aerodet.recipes import resuming_config
 
 
 def run(args: argparse.Namespace) -> None:
-    cfg = api.get_config(args.config_file, args.opts or [])
-    folder = RunFolder(Path(cfg.OUTPUT_DIR))
-    if args.resume and args.config_file in api.MODELS and folder.checkpoint.exists():
-        cfg = resuming_config(ModelFile.open(folder.checkpoint), args.config_file, args.opts or [])
-        merge_overrides(cfg, args.opts or [])
+    overrides = args.opts or []
+    cfg = api.get_config(args.config_file, overrides)
+    if args.resume and (begun := resuming_config(cfg.OUTPUT_DIR, args.config_file, overrides)):
+        merge_overrides(cfg := begun, overrides)
     if args.data:
         api.use_folder(cfg, Path(args.data))
     for name in "aerodet", "detectron2":
         setup_logger(cfg.OUTPUT_DIR, comm.get_rank(), name=name)
 
     if args.eval_only:
+        folder = RunFolder(Path(cfg.OUTPUT_DIR))
         file = ModelFile.open(Path(cfg.MODEL.WEIGHTS or folder.model))
         # How the model saw its rasters is in its file, and seldom in the config.
         for key in "BANDS", "VALUE_RANGE", "RESOLUTION":

@@ -66,9 +66,10 @@ class _Samples(Dataset):
         self.tiles, self.mapper, self.seed = tiles, mapper, cfg.SEED
         self.mosaic_chance = cfg.INPUT.MOSAIC
         self.mosaics_end = _MOSAIC_SHARE * cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
-        self.partner_chances = chances = partner_chances(tiles)
-        if self.mosaic_chance and isinstance(mapper, TileMapper):
-            mapper.cache = TileCache(tiles[row] for row in np.argsort(-chances) if chances[row])
+        if self.mosaic_chance:
+            self.partner_chances = chances = partner_chances(tiles)
+            if isinstance(mapper, TileMapper):
+                mapper.cache = TileCache(tiles[n] for n in np.argsort(-chances) if chances[n])
 
     def __getitem__(self, number: int) -> Record | AerodetError:
         epoch, place = divmod(number, len(self.tiles))
