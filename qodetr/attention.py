@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from aerodet.config import positive
 from aerodet.modeling.layers import LayerNorm, check_heads, xavier, zeroed
-from aerodet.ops.deformable import sample_gather, sample_plain
+from aerodet.ops.deformable import sample_fast, sample_plain
 from aerodet.ops.pyramid import Pyramid
 
 LEVELS = 4
@@ -36,7 +36,7 @@ class DeformableAttention(nn.Module):
         super().__init__()
         check_heads(channels, heads)
         self.heads, self.points = heads, points
-        self.sample = sample_gather if fast_path else sample_plain
+        self.sample = sample_fast if fast_path else sample_plain
         self.value, self.output = nn.Linear(channels, channels), nn.Linear(channels, channels)
         xavier(self)
         self.offsets = zeroed(nn.Linear(channels, 2 * heads * LEVELS * points))

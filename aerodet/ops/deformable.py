@@ -1,8 +1,8 @@
-"""Multi-scale deformable sampling, on the gather or on `grid_sample`.
+"""Multi-scale deformable sampling: as one kernel, on the gather or on `grid_sample`.
 
 Shapes: B images, L positions of the pyramid, Q queries, H heads of d channels, and S samples per
-head, ordered by level and then by point. Both functions take `values` (B, L, H, d), the samples'
-`x` and `y` in pixels and their `weights`, each (B, Q, H, S), and return (B, Q, H * d). Values are
+head, ordered by level and then by point. Each function takes `values` (B, L, H, d), the samples'
+`x` and `y` in pixels and their `weights`, each (B, Q, H, S), and returns (B, Q, H * d). Values are
 interpolated bilinearly and are zero outside the maps.
 """
 
@@ -10,8 +10,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from aerodet.ops.accelerator import runs_triton
 from aerodet.ops.gather import gather
 from aerodet.ops.pyramid import Pyramid
+
+
+def sample_fast(pyramid: Pyramid, values: Tensor, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+    sample = sample_fused if runs_triton(values.device) else sample_gather
+    return sample(pyramid, values, x, y, weights)
+
+
+def sample_fused(pyramid: Pyramid, values: Tensor, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+    """Run the kernel of `deformable_triton`, which loads on first use."""
+    layout = pyramid.layout
+    levels = torch.stack([layout.strides, layout.heights, layout.widths, layout.starts])
+    return _fused(levels, values, x, y, weights)
+
+
+def _result_like(_: Tensor, values: Tensor, x: Tensor, *__: Tensor) -> Tensor:
+    return values.new_empty(*x.shape[:2], values.shape[2] * values.shape[3])
+
+
+@torch.library.custom_op("aerodet::deformable", mutates_args=())
+def _fused(levels: Tensor, values: Tensor, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+    from aerodet.ops.deformable_triton import forward_kernel, launch
+
+    launch(forward_kernel, levels, values, x, y, weights, out := _result_like(levels, values, x))
+    return out
+
+
+@torch.library.custom_op("aerodet::deformable_backward", mutates_args=())
+def _gradients(
+    levels: Tensor, values: Tensor, x: Tensor, y: Tensor, weights: Tensor, grad: Tensor
+) -> list[Tensor]:
+    from aerodet.ops.deformable_triton import backward_kernel, launch
+
+    total = values.new_zeros(values.shape, dtype=torch.float32)
+    others = [part.new_empty(part.shape) for part in (x, y, weights)]
+    launch(backward_kernel, levels, values, x, y, weights, grad, total, *others)
+    return [total.to(values.dtype), *others]
+
+
+_fused.register_fake(_result_like)
+_gradients.register_fake(lambda *inputs: [part.new_empty(part.shape) for part in inputs[1:5]])
+_fused.register_autograd(
+    lambda ctx, grad: (None, *_gradients(*ctx.saved_tensors, grad)),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
 
 
 def _neighbours(pixels: Tensor, stride: Tensor, length: Tensor) -> tuple[Tensor, ...]:

@@ -9,9 +9,13 @@ import pytest
 import torch
 
 from aerodet.modeling.precision import number_type
+from aerodet.ops.deformable import sample_fused, sample_plain
+from aerodet.ops.pyramid import Pyramid
 from igoformer.interaction import CrossAttention
 
 pytest.importorskip("triton")
+
+SHAPES = (5, 7), (3, 4), (1, 1)
 
 
 def gather_agrees(device, dtype):
@@ -29,6 +33,24 @@ def gather_agrees(device, dtype):
             out = kernels.forward(rows, index, weight).float()
             results.append([out, total, kernels.weight_gradient(incoming, rows, index)])
         torch.testing.assert_close(*results, atol=1e-4, rtol=torch.finfo(dtype).eps)
+
+
+def sampling_agrees(device, dtype):
+    """The result and every gradient, against `grid_sample`. Some samples are off the maps."""
+    torch.manual_seed(0)
+    pyramid = Pyramid([torch.empty(2, 1, *shape, device=device) for shape in SHAPES], [8, 16, 32])
+    for queries, heads, width in (37, 2, 32), (5, 3, 12):
+        values = torch.randn(2, sum(h * w for h, w in SHAPES), heads, width, device=device)
+        x, y, weights = torch.rand(3, 2, queries, heads, 6, device=device)
+        inputs = [t.requires_grad_() for t in (values.to(dtype), 100 * x - 25, 80 * y - 25, weights)]
+        grad, results = torch.randn(2, queries, heads * width, device=device).to(dtype), []
+        for sample in sample_fused, sample_plain:
+            out = sample(pyramid, *inputs).to(dtype)
+            results.append([out, *torch.autograd.grad(out, inputs, grad)])
+        torch.testing.assert_close(*results, atol=1e-4, rtol=2 * torch.finfo(dtype).eps)
+    wild = [torch.full_like(x, value) for value in (torch.nan, torch.inf, -1e30)]
+    found = [sample_fused(pyramid, values, place, y, weights) for place in wild]
+    assert found[0].isnan().all() and found[1].isnan().all() and not found[2].any()
 
 
 def interactions_agree(device, dtype, tolerance):
@@ -53,6 +75,7 @@ def interpret():
     # The interpreter has no bf16.
     for dtype, tolerance in (torch.float32, 1e-5), (torch.float16, 0.03):
         gather_agrees("cpu", dtype)
+        sampling_agrees("cpu", dtype)
         interactions_agree("cpu", dtype, tolerance)
 
 
@@ -71,6 +94,7 @@ def build(kernel, types, constants, options=None):
 
 
 def compile_for_hopper():
+    from aerodet.ops import deformable_triton as sampling
     from aerodet.ops import gather_triton as ops
     from igoformer import interaction_triton as fused
 
@@ -82,6 +106,9 @@ def compile_for_hopper():
         }
         for kernel, last_two in pointers.items():
             build(kernel, [data, "*i32", *last_two, "i32"], ops.constants(taps, channels))
+    forward, sizes = ["*i32", "*bf16", *["*fp32"] * 3, "*bf16"], sampling.constants(8, 32, 16, 4)
+    build(sampling.forward_kernel, [*forward, "i32", "i32"], sizes)
+    build(sampling.backward_kernel, [*forward, *["*fp32"] * 4, "i32", "i32"], sizes)
     forward, sizes = ["*bf16", "*bf16", "*fp32", "*bf16"], fused.constants(49, 8, 32)
     build(fused.forward_kernel, forward, sizes, fused.OPTIONS)
     build(fused.backward_kernel, [*forward, "*bf16", "*bf16", "*fp32"], sizes, fused.OPTIONS)
@@ -101,7 +128,8 @@ def test_without_a_gpu(call, interpreted, tmp_path, pytestconfig):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu():
-    gather_agrees("cuda", torch.float32)
-    gather_agrees("cuda", number_type(torch.device("cuda")))
+    for dtype in torch.float32, number_type(torch.device("cuda")):
+        gather_agrees("cuda", dtype)
+        sampling_agrees("cuda", dtype)
     if number_type(torch.device("cuda")) == torch.bfloat16:
         interactions_agree("cuda", torch.bfloat16, 0.12)
