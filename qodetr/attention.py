@@ -11,8 +11,7 @@ from aerodet.config import positive
 from aerodet.modeling.layers import LayerNorm, check_heads, xavier, zeroed
 from aerodet.ops.deformable import sample_fast, sample_plain
 from aerodet.ops.pyramid import Pyramid
-
-LEVELS = 4
+from qodetr.config import level_strides
 
 
 class Memory(NamedTuple):
@@ -32,21 +31,23 @@ class DeformableAttention(nn.Module):
     """Each head reads a few points per level around the query's place. With residual and norm."""
 
     @configurable
-    def __init__(self, *, channels: int, heads: int, points: int, fast_path: bool = True) -> None:
+    def __init__(
+        self, *, channels: int, heads: int, points: int, levels: int = 4, fast_path: bool = True
+    ) -> None:
         super().__init__()
         check_heads(channels, heads)
         self.heads, self.points = heads, points
         self.sample = sample_fast if fast_path else sample_plain
         self.value, self.output = nn.Linear(channels, channels), nn.Linear(channels, channels)
         xavier(self)
-        self.offsets = zeroed(nn.Linear(channels, 2 * heads * LEVELS * points))
-        self.weights = zeroed(nn.Linear(channels, heads * LEVELS * points))
+        self.offsets = zeroed(nn.Linear(channels, 2 * heads * levels * points))
+        self.weights = zeroed(nn.Linear(channels, heads * levels * points))
         self.norm = LayerNorm(channels)
 
         # Each head starts by looking its own way, with its points 1, 2, ... units out.
         angles = torch.arange(heads) * (2 * math.pi / heads)
         ways = torch.stack([angles.cos(), angles.sin()])
-        reach = torch.arange(1, points + 1).repeat(LEVELS)
+        reach = torch.arange(1, points + 1).repeat(levels)
         with torch.no_grad():
             self.offsets.bias.copy_(((ways / ways.abs().amax(0))[..., None] * reach).flatten())
 
@@ -57,6 +58,7 @@ class DeformableAttention(nn.Module):
             "channels": model.CHANNELS,
             "heads": model.NUM_HEADS,
             "points": positive("MODEL.QODETR.NUM_POINTS", model.NUM_POINTS),
+            "levels": len(level_strides(cfg)),
             "fast_path": cfg.MODEL.FAST_PATH,
         }
 

@@ -3,6 +3,9 @@
 from detectron2.config import CfgNode
 
 from aerodet.config import add_aerodet_config
+from aerodet.errors import AerodetError
+
+_STRIDES = [4, 8, 16, 32, 64]
 
 
 def add_qodetr_config(cfg: CfgNode) -> None:
@@ -10,6 +13,8 @@ def add_qodetr_config(cfg: CfgNode) -> None:
     add_aerodet_config(cfg)
     model = cfg.MODEL.QODETR = CfgNode()
     model.CHANNELS = 256
+    # The encoder reads the backbone's maps from this stride on, and one more at stride 64.
+    model.FINEST_STRIDE = 8
     model.ENCODER_LAYERS = 6
     model.DECODER_LAYERS = 6
     model.NUM_HEADS = 8
@@ -44,3 +49,10 @@ def add_qodetr_config(cfg: CfgNode) -> None:
     model.DENSE_PROPOSALS = 0
     # A matched query's class target is its GIoU, under the quality focal loss.
     model.IOU_AWARE = False
+
+
+def level_strides(cfg: CfgNode) -> list[int]:
+    """Return the stride of each level of tokens."""
+    if (finest := cfg.MODEL.QODETR.FINEST_STRIDE) not in _STRIDES[:-1]:
+        raise AerodetError(f"MODEL.QODETR.FINEST_STRIDE must be 4, 8, 16 or 32, not {finest}.")
+    return _STRIDES[_STRIDES.index(finest) :]

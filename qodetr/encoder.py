@@ -1,4 +1,4 @@
-"""From the backbone's conv3 to conv5 to four levels of encoded tokens.
+"""From the backbone's maps to levels of encoded tokens.
 
 Shapes: B images, L positions, C channels. Padding reaches no real token, not even by a norm.
 """
@@ -17,9 +17,10 @@ from aerodet.config import positive
 from aerodet.errors import AerodetError
 from aerodet.modeling.layers import FeedForward, sine_embedding, xavier
 from aerodet.ops.pyramid import Pyramid
-from qodetr.attention import LEVELS, DeformableAttention, Memory
+from qodetr.attention import DeformableAttention, Memory
+from qodetr.config import level_strides
 
-_IN_FEATURES = ("res3", "res4", "res5")
+_NAMES = {4: "res2", 8: "res3", 16: "res4", 32: "res5"}
 _NORM_GROUPS = 32
 
 
@@ -51,13 +52,13 @@ class EncoderLayer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Projects three maps to C channels, adds a fourth from the last, and runs the layers."""
+    """Projects the `inputs` to C channels, adds a level from the last, and runs the layers."""
 
     @configurable
     def __init__(
         self,
         *,
-        inputs: Sequence[ShapeSpec],
+        inputs: dict[str, ShapeSpec],
         channels: int,
         canvas: int,
         layers: Sequence[EncoderLayer],
@@ -65,20 +66,20 @@ class Encoder(nn.Module):
         super().__init__()
         if channels < 1 or channels % _NORM_GROUPS:
             raise AerodetError(f"MODEL.QODETR.CHANNELS must be a multiple of {_NORM_GROUPS}.")
-        self.canvas = canvas
-        self.strides = [*(shape.stride for shape in inputs), 2 * inputs[-1].stride]
-        self.projections = nn.ModuleList(nn.Conv2d(s.channels, channels, 1) for s in inputs)
-        self.extra_level = nn.Conv2d(inputs[-1].channels, channels, 3, stride=2)
-        self.norms = nn.ModuleList(MaskedGroupNorm(_NORM_GROUPS, channels) for _ in range(LEVELS))
+        self.canvas, self.in_features, shapes = canvas, list(inputs), list(inputs.values())
+        self.strides = [*(shape.stride for shape in shapes), 2 * shapes[-1].stride]
+        self.projections = nn.ModuleList(nn.Conv2d(s.channels, channels, 1) for s in shapes)
+        self.extra_level = nn.Conv2d(shapes[-1].channels, channels, 3, stride=2)
+        self.norms = nn.ModuleList(MaskedGroupNorm(_NORM_GROUPS, channels) for _ in self.strides)
         xavier(self)
-        self.level_embedding = nn.Parameter(torch.randn(LEVELS, channels))
+        self.level_embedding = nn.Parameter(torch.randn(len(self.strides), channels))
         self.layers = nn.ModuleList(layers)
 
     @classmethod
     def from_config(cls, cfg: CfgNode, shapes: dict[str, ShapeSpec]) -> dict[str, Any]:
-        model = cfg.MODEL.QODETR
+        model, names = cfg.MODEL.QODETR, [_NAMES[stride] for stride in level_strides(cfg)[:-1]]
         return {
-            "inputs": [shapes[name] for name in _IN_FEATURES],
+            "inputs": {name: shapes[name] for name in names},
             "channels": model.CHANNELS,
             "canvas": positive("MODEL.QODETR.CANVAS", model.CANVAS),
             "layers": [
@@ -89,7 +90,7 @@ class Encoder(nn.Module):
 
     def forward(self, features: dict[str, Tensor], sizes: Tensor) -> Memory:
         """Encode the backbone's maps of images whose own `sizes` are (B, 2) widths and heights."""
-        maps = [features[name] for name in _IN_FEATURES]
+        maps = [features[name] for name in self.in_features]
         top = Pyramid(maps[-1:], self.strides[-2:-1])
         (real,) = top.split(top.inside(sizes)[..., None])
         levels = [project(level) for project, level in zip(self.projections, maps, strict=True)]

@@ -24,7 +24,7 @@ from aerodet.modeling.structures import Predictions
 from qodetr.attention import Memory
 from qodetr.boxes import to_logits
 
-# An anchor on the finest level is this share of the canvas wide, and twice that on the next.
+# An anchor at stride 8 is this share of the canvas wide, and twice that on the next level.
 _ANCHOR_SIZE = 0.05
 
 
@@ -112,5 +112,5 @@ class QueryProposals(nn.Module):
 
 def _anchors(memory: Memory, canvas: Tensor, positions: Tensor) -> Tensor:
     layout = memory.pyramid.layout
-    side = _ANCHOR_SIZE * 2 ** layout.levels[positions][..., None]
+    side = _ANCHOR_SIZE * (layout.strides[layout.levels[positions]][..., None] / 8)
     return to_logits(torch.cat([layout.centres[positions] / canvas, side, side], -1))

@@ -15,7 +15,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from multiprocessing import get_context, set_forkserver_preload
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,7 +77,7 @@ def table(job: Job, only: str, steps: int | None) -> str:
     rows: list[list[Any]] = []
     plain = None
     for name in (name for name in contenders(job) if only in name):
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        with ProcessPoolExecutor(1, get_context("forkserver")) as process:
             try:
                 rate, *others = process.submit(measure, job, name, steps).result()
             except Exception as error:  # a peer's fault must not cost the other rows
@@ -105,6 +105,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="also write the tables to this Markdown file")
     args = parser.parse_args()
 
+    set_forkserver_preload(["aerodet.api", "torch._dynamo"])  # so that a row need not import them
     device = torch.device(api.default_config().MODEL.DEVICE)
     cpu = f"{torch.get_num_threads()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
     machine = torch.cuda.get_device_name() if device.type == "cuda" else cpu

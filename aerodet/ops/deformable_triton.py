@@ -24,7 +24,10 @@ _VALUES_PER_PROGRAM = 1024
 def block(positions, queries, H: tl.constexpr, D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip  # noqa: E501
     """Return this program's results, its channels, which exist, and where its values start."""
     head, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
-    q, d = tl.program_id(0) * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    q, d = (
+        tl.program_id(0) * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None],
+        tl.arange(0, BLOCK_D)[None, :],
+    )
     return (image * queries + q) * H + head, d, q < queries, (image * positions * H + head) * D
 
 

@@ -42,7 +42,9 @@ def sampling_agrees(device, dtype):
     for queries, heads, width in (37, 2, 32), (5, 3, 12):
         values = torch.randn(2, sum(h * w for h, w in SHAPES), heads, width, device=device)
         x, y, weights = torch.rand(3, 2, queries, heads, 6, device=device)
-        inputs = [t.requires_grad_() for t in (values.to(dtype), 100 * x - 25, 80 * y - 25, weights)]
+        inputs = [
+            t.requires_grad_() for t in (values.to(dtype), 100 * x - 25, 80 * y - 25, weights)
+        ]
         grad, results = torch.randn(2, queries, heads * width, device=device).to(dtype), []
         for sample in sample_fused, sample_plain:
             out = sample(pyramid, *inputs).to(dtype)

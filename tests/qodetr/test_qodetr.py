@@ -6,6 +6,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 from torchvision.ops import generalized_box_iou
 
 from aerodet import api
+from aerodet.errors import AerodetError
 from aerodet.modeling.structures import Predictions, Targets
 from qodetr.attention import DeformableAttention
 from qodetr.boxes import generalised_iou, to_corners
@@ -37,6 +38,23 @@ def test_the_r50_model_has_the_expected_size():
     with torch.device("meta"):
         model = META_ARCH_REGISTRY.get("QODETR")(cfg)
     assert sum(p.numel() for p in model.parameters()) == pytest.approx(46.84e6, rel=0.01)
+
+
+def test_a_level_at_stride_4_adds_tokens_with_smaller_anchors(events):
+    usual, finer = (tiny_model(name) for name in ("qodetr-plus", "qodetr/plus_stride4.yaml"))
+    item, sides = sample(usual, 3), []
+    for model in usual, finer:
+        memory, proposals = encode(model, item)
+        starts, first = memory.pyramid.layout.starts[None].long(), torch.tensor([0])
+        boxes = model.query_proposals.boxes_at(memory, proposals.tokens, first, starts)
+        sides.append(boxes[0, :, 2].tolist())
+    assert memory.pyramid.shapes == [(16, 24), (8, 12), (4, 6), (2, 3), (1, 2)]
+    assert sides[0] == pytest.approx([0.05, 0.1, 0.2, 0.4])
+    assert sides[1] == pytest.approx([0.025, *sides[0]])
+    sum(finer([item]).values()).backward()
+    assert finer.encoder.projections[0].weight.grad.any()
+    with pytest.raises(AerodetError, match="FINEST_STRIDE must be 4, 8, 16 or 32, not 64"):
+        tiny_model("qodetr", MODEL__QODETR__FINEST_STRIDE=64)
 
 
 def test_the_mask_is_equation_1():
