@@ -85,7 +85,7 @@ class IGOFormer(QueryDetector):
         return losses | self.criterion.matched_losses(stages, None, targets)
 
     def _propose(self, images: Tensor, sizes: Tensor) -> tuple[Pyramid, Proposals]:
-        maps, shapes = self.features(images), self.backbone.output_shape()
+        maps, shapes = self.backbone(images), self.backbone.output_shape()
         pyramid = Pyramid([maps[name] for name in shapes], [s.stride for s in shapes.values()])
         return pyramid, self.proposal_network(pyramid, sizes)
 

@@ -87,7 +87,7 @@ class QODETR(QueryDetector):
         return losses | self.criterion.matched_losses(layers, None, targets)
 
     def _propose(self, images: Tensor, sizes: Tensor) -> tuple[Memory, Proposals]:
-        memory = self.encoder(self.features(images), sizes)
+        memory = self.encoder(self.backbone(images), sizes)
         return memory, self.query_proposals(memory)
 
     def _decode(

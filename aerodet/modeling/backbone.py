@@ -12,8 +12,11 @@ from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 
+from aerodet.compiling import region
 from aerodet.errors import AerodetError
 from aerodet.modeling.folding import fold_frozen_norms
+from aerodet.modeling.fpn import FusedFPN
+from aerodet.ops.convolution import fuses
 
 _STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
 
@@ -83,11 +86,13 @@ class TimmBackbone(Backbone):
         self._out_feature_channels = dict(zip(_STRIDES, info.channels(), strict=True))
         self._channels_last = getattr(self.net, "output_fmt", None) == "NHWC"
 
+        self._folded = freeze_norms and fold_norms
+        self._folded &= timm.models.is_model_in_modules(name, ["resnet"])
         if freeze_norms:
             # Unlike Detectron2's, timm's routine keeps the activation that some norms hold.
             timm.layers.freeze_batch_norm_2d(self.net)
-            if fold_norms and timm.models.is_model_in_modules(name, ["resnet"]):
-                fold_frozen_norms(self.net)
+        if self._folded:
+            fold_frozen_norms(self.net)
         stages = {module.replace(".", "_") for module in info.module_name()}
         depth = 1
         for child_name, child in self.net.named_children():
@@ -106,10 +111,16 @@ class TimmBackbone(Backbone):
         }
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        # Fused convolutions leave a compiler nothing to do.
+        run = self.net if self._folded and fuses(images.device) else self._compiled
         return {
             name: stage.permute(0, 3, 1, 2) if self._channels_last else stage
-            for name, stage in zip(_STRIDES, self.net(images), strict=True)
+            for name, stage in zip(_STRIDES, run(images), strict=True)
         }
+
+    @region
+    def _compiled(self, images: Tensor) -> list[Tensor]:
+        return self.net(images)
 
     @property
     def size_divisibility(self) -> int:
@@ -127,4 +138,5 @@ def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
     fpn = cfg.MODEL.FPN
     levels = fpn.IN_FEATURES or list(_STRIDES)
     top = LastLevelMaxPool() if "p6" in cfg.MODEL.RPN.IN_FEATURES else None
-    return FPN(TimmBackbone(cfg), levels, fpn.OUT_CHANNELS, fpn.NORM, top, fpn.FUSE_TYPE)
+    kind = FusedFPN if cfg.MODEL.FAST_PATH and not fpn.NORM and fpn.FUSE_TYPE == "sum" else FPN
+    return kind(TimmBackbone(cfg), levels, fpn.OUT_CHANNELS, fpn.NORM, top, fpn.FUSE_TYPE)

@@ -80,10 +80,6 @@ class QueryDetector(nn.Module):
     def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    @compiling.region
-    def features(self, images: Tensor) -> dict[str, Tensor]:
-        return self.backbone(images)
-
     def train(self, mode: bool = True) -> Self:
         self._weights, self._overflowed = [], False
         if self.replay:
@@ -115,13 +111,12 @@ class QueryDetector(nn.Module):
         sizes = torch.tensor([(image.shape[2], image.shape[1]) for image in images])
         width, height = map(padded, sizes.amax(0).tolist())
         shape = len(images), 3, height, width
-        batch = torch.empty(shape, device=self.device, memory_format=self.memory_format).zero_()
+        batch = torch.empty(shape, device=self.device, memory_format=self.memory_format)
         for slot, image in zip(batch, images, strict=True):
-            pixels = image.to(self.device, non_blocking=True)
-            slot[:, : image.shape[1], : image.shape[2]] = (
-                pixels - self.pixel_mean
-            ) / self.pixel_std
-        return batch, sizes.float().to(self.device, non_blocking=True)
+            if image.shape != slot.shape:
+                slot.copy_(self.pixel_mean)
+            slot[:, : image.shape[1], : image.shape[2]] = image.to(self.device, non_blocking=True)
+        return batch.sub_(self.pixel_mean).div_(self.pixel_std), sizes.float().to(self.device, non_blocking=True)
 
     def select(self, predictions: Predictions) -> tuple[Tensor, Tensor, Tensor]:
         """Return the boxes, scores and classes of the best pairs of a query and a class."""

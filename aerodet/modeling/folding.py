@@ -1,13 +1,19 @@
-"""Computing a ResNet's frozen norms inside its convolutions, with the same state dict."""
+"""Computing a ResNet's frozen norms, shortcuts and ReLUs inside its convolutions.
 
-from collections.abc import Iterable
+The result and the state dict stay the same.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise
 from typing import Any, Self
 
 import torch
+from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
-from torch.cuda import is_current_stream_capturing
 from torchvision.ops import FrozenBatchNorm2d
+
+from aerodet.modeling.replay import hold, may_keep
+from aerodet.ops.convolution import convolve
 
 
 def versions(tensors: Iterable[Tensor]) -> tuple[tuple[int, int], ...]:
@@ -23,46 +29,94 @@ class FoldedNorm(FrozenBatchNorm2d):
 
 
 class FoldingConv(nn.Conv2d):
-    """A convolution that scales its few weights by a frozen norm, instead of its many outputs."""
+    """A convolution that scales its few weights by a frozen norm, instead of its many outputs.
+
+    Attributes:
+        relu: whether it also stands for the ReLU after the norm.
+    """
 
     def __init__(self, conv: nn.Conv2d, norm: FoldedNorm) -> None:
         names = "in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation"
         super().__init__(
             **{name: getattr(conv, name) for name in (*names, "groups")}, bias=False, device="meta"
         )
-        self.weight = conv.weight
+        self.weight, self.relu = conv.weight, False
         self._norm = (norm,)  # in a tuple, so that the state dict keeps timm's names
-        self._kept: tuple[Any, ...] = (None,)
+        self._kept: dict[str, tuple[Hashable, Any]] = {}
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether `convolve` can compute it."""
+        square = all(len(set(pair)) == 1 for pair in (self.kernel_size, self.stride, self.padding))
+        return square and self.groups == 1 and self.dilation == (1, 1)
 
     def train(self, mode: bool = True) -> Self:
-        self._kept = (None,)
+        self._kept.clear()
         return super().train(mode)
 
-    def forward(self, x: Tensor) -> Tensor:
-        learning = self.training or torch.is_grad_enabled()
-        # A CUDA graph would go on reading kept weights after they have been dropped.
-        if (
-            learning
-            or torch.compiler.is_compiling()
-            or (x.is_cuda and is_current_stream_capturing())
-        ):
-            return self._conv_forward(x, *self._folded())
-        # In inference the folded weights are kept, in the type that the convolution computes in.
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:  # type: ignore[override]
         lowered = torch.is_autocast_enabled(x.device.type)
-        dtype = torch.get_autocast_dtype(x.device.type) if lowered else x.dtype
-        state = dtype, versions([self.weight, *self._norm[0].buffers()])
-        if self._kept[0] != state:
-            self._kept = state, *(part.to(dtype) for part in self._folded())
-        return self._conv_forward(x, *self._kept[1:])
+        weight, bias = self._folded(torch.get_autocast_dtype(x.device.type) if lowered else x.dtype)
+        if not (self.relu or self.is_simple):
+            return self._conv_forward(x, weight, bias)
+        return convolve(x, weight, bias, shortcut, self.stride[0], self.padding[0], self.relu)
 
-    def _folded(self) -> tuple[Tensor, Tensor]:
+    def _folded(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         (norm,) = self._norm
-        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
-        return self.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+
+        def factors() -> tuple[Tensor, Tensor]:
+            scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+            return scale[:, None, None, None], norm.bias - norm.running_mean * scale
+
+        def scaled() -> Tensor:
+            return (self.weight * scale).to(dtype)
+
+        if not may_keep(self.weight):
+            scale, bias = factors()
+            return scaled(), bias
+        state = versions(norm.buffers()), torch.is_inference_mode_enabled()
+        scale, bias = self._keep("factors", state, factors)
+        if self.weight.requires_grad and (self.training or torch.is_grad_enabled()):
+            return scaled(), bias
+        return self._keep("weight", (state, dtype, versions([self.weight])), scaled), bias
+
+    def _keep(self, name: str, state: Hashable, make: Callable[[], Any]) -> Any:
+        if name not in self._kept or self._kept[name][0] != state:
+            self._kept[name] = state, make()
+        return hold(self._kept[name][1])
 
 
-def fold_frozen_norms(resnet: nn.Module) -> None:
-    """Fold each frozen norm of a ResNet into the convolution that is declared just before it."""
+class FoldedBlock(nn.Module):
+    """Stands in for one of timm's blocks, whose last convolution now adds the shortcut."""
+
+    def __init__(self, block: nn.Module) -> None:
+        super().__init__()
+        self.downsample: nn.Module | None
+        self.register_module("downsample", None)
+        for name, child in block.named_children():
+            self.add_module(name, child)
+        self._convs = [child for child in block.children() if isinstance(child, FoldingConv)]
+        for conv in self._convs:
+            conv.relu = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        shortcut = x if self.downsample is None else self.downsample(x)
+        for conv in self._convs[:-1]:
+            x = conv(x)
+        return self._convs[-1](x, shortcut)
+
+
+def _is_simple(layer: nn.Module) -> bool:
+    if isinstance(layer, FoldingConv):
+        return layer.is_simple
+    return type(layer) in (FoldedNorm, nn.ReLU, nn.Identity)
+
+
+def fold_frozen_norms(resnet: Any) -> None:
+    """Fold each frozen norm of a ResNet into the convolution that is declared just before it.
+
+    The stem and the blocks that have nothing else but ReLUs and a shortcut fold those in as well.
+    """
     for parent in list(resnet.modules()):
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
             if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is FrozenBatchNorm2d:
@@ -70,3 +124,10 @@ def fold_frozen_norms(resnet: nn.Module) -> None:
                 folded.load_state_dict(norm.state_dict())
                 setattr(parent, conv_name, FoldingConv(conv, folded))
                 setattr(parent, norm_name, folded)
+    if all(map(_is_simple, (resnet.conv1, resnet.bn1, resnet.act1))):
+        resnet.conv1.relu, resnet.act1 = True, nn.Identity()
+    for stage in resnet.children():
+        for name, block in list(stage.named_children()):
+            layers = (layer for own, layer in block.named_children() if own != "downsample")
+            if type(block) in (BasicBlock, Bottleneck) and all(map(_is_simple, layers)):
+                setattr(stage, name, FoldedBlock(block))

@@ -3,7 +3,8 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +15,31 @@ logger = logging.getLogger(__name__)
 _RUNS_BEFORE_RECORDING, _MAX_GRAPHS = 4, 8
 
 Function = Callable[..., Sequence[Tensor]]
+Value = TypeVar("Value")
+
+_held: ContextVar[list[Any] | None] = ContextVar("held", default=None)
+
+
+def may_keep(like: Tensor) -> bool:
+    """Whether code may use tensors from an earlier call, if it passes them through `hold`."""
+    if torch.compiler.is_compiling():
+        return False
+    capturing = like.is_cuda and torch.cuda.is_current_stream_capturing()
+    return not capturing or _held.get() is not None
+
+
+def hold(value: Value) -> Value:
+    """Keep tensors alive for as long as the graph that is being recorded, which will read them."""
+    if (held := _held.get()) is not None:
+        held.append(value)
+    return value
 
 
 class _Graph(NamedTuple):
     graph: Any
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
+    held: list[Any]
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         for own, given in zip(self.inputs, inputs, strict=True):
@@ -75,8 +95,13 @@ class Replay:
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
         # Other threads go on reading and pinning tiles meanwhile.
         recording = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")
-        # A recording that fails does not switch back from its own stream.
-        with torch.cuda.stream(torch.cuda.current_stream()), recording:
-            recorded = _Graph(graph, own, function(*own))
+        held: list[Any] = []
+        token = _held.set(held)
+        try:
+            # A recording that fails does not switch back from its own stream.
+            with torch.cuda.stream(torch.cuda.current_stream()), recording:
+                recorded = _Graph(graph, own, function(*own), held)
+        finally:
+            _held.reset(token)
         torch.testing.assert_close(recorded.run(inputs), list(expected), rtol=1e-3, atol=1e-3)
         return recorded

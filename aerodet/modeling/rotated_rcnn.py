@@ -107,6 +107,9 @@ class RotatedRCNN(GeneralizedRCNN):
         # Detectron2 decodes boxes in the type of their deltas, which in bf16 is pixels off.
         for head in self.proposal_generator.rpn_head, self.roi_heads.box_predictor:
             head.register_forward_hook(lambda _, __, outputs: tree_map(Tensor.float, outputs))
+        if not isinstance(pooler := self.roi_heads.box_pooler, GatherPooler):
+            # Its own pooling takes only fp32.
+            pooler.register_forward_pre_hook(lambda _, x: ([m.float() for m in x[0]], x[1]))
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:

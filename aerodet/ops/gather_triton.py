@@ -44,12 +44,19 @@ def table_gradient_kernel(
     grad, index, weight, out, count,
     K: tl.constexpr, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
+    BLOCK_K: tl.constexpr = triton.next_power_of_2(K)
     p, c, live, mask = block(count, C, BLOCK_P, BLOCK_C)
     incoming = tl.load(grad + p[:, None] * C + c, mask, 0).to(tl.float32)
+    # A small box's taps mostly fall on the same rows. The first on each adds for all of them.
+    taps = tl.arange(0, BLOCK_K)[None, :]
+    rows = tl.load(index + p[:, None] * K + taps, live[:, None] & (taps < K), -1)
+    shares = tl.load(weight + p[:, None] * K + taps, live[:, None] & (taps < K), 0).to(tl.float32)
     for k in range(K):
-        row = tl.load(index + p * K + k, live, 0).to(tl.int64)[:, None]
-        share = tl.load(weight + p * K + k, live, 0).to(tl.float32)[:, None]
-        tl.atomic_add(out + row * C + c, share * incoming, mask & (share != 0), sem="relaxed")
+        row = tl.load(index + p * K + k, live, 0)[:, None]
+        share = tl.sum(tl.where(rows == row, shares, 0), 1, keep_dims=True)
+        first = tl.min(tl.where(rows == row, taps, K), 1, keep_dims=True) == k
+        adds = mask & first & (share != 0)
+        tl.atomic_add(out + row.to(tl.int64) * C + c, share * incoming, adds, sem="relaxed")
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from aerodet.modeling.precision import number_type
+from aerodet.ops.convolution import FusedConvolution, convolve_plain
 from aerodet.ops.deformable import sample_fused, sample_plain
 from aerodet.ops.pyramid import Pyramid
 from igoformer.interaction import CrossAttention
@@ -55,6 +56,25 @@ def sampling_agrees(device, dtype):
     assert found[0].isnan().all() and found[1].isnan().all() and not found[2].any()
 
 
+def convolutions_agree(device, dtype, tolerance):
+    """The result and every gradient, against PyTorch's in float64: a stem, blocks and an FPN."""
+    torch.manual_seed(0)
+    cases = (3, 16, 7, 2, 0, True), (48, 80, 3, 1, 1, True), (32, 144, 1, 2, 0, False)
+    for channels, outputs, side, stride, shrunk, relu in *cases, (80, 32, 1, 1, 2, False):
+        shapes = [(2, channels, 10, 14), (outputs, channels, side, side), (outputs,)]
+        shapes += [(2, outputs, 10 // shrunk, 14 // shrunk)] if shrunk else []
+        given, results = [torch.randn(shape, device=device).to(dtype) for shape in shapes], []
+        grad = torch.randn(2, outputs, 10 // stride, 14 // stride, device=device)
+        for run, kind in (FusedConvolution.apply, dtype), (convolve_plain, float):
+            inputs = [part.detach().to(kind).requires_grad_() for part in given]
+            out = run(*[*inputs, None][:4], stride, side // 2, relu)
+            results.append([out, *torch.autograd.grad(out, inputs, grad.to(kind))])
+        for found, expected in zip(*results, strict=True):
+            assert (found - expected).norm() < tolerance * expected.norm()
+    given[0][0, 0, 0, 0] = torch.nan
+    assert FusedConvolution.apply(*given, 1, 0, True).isnan().sum() == outputs
+
+
 def interactions_agree(device, dtype, tolerance):
     """The result and every gradient, against the modules in float64."""
     torch.manual_seed(0)
@@ -74,11 +94,20 @@ def interactions_agree(device, dtype, tolerance):
 
 
 def interpret():
+    from triton.runtime import interpreter
+
+    def patch_tensor(tensor, scope, usual=interpreter._patch_lang_tensor):
+        """It calls int() on a loop's bound, an array of one number, which NumPy 2.4 refuses."""
+        usual(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_tensor
     # The interpreter has no bf16.
     for dtype, tolerance in (torch.float32, 1e-5), (torch.float16, 0.03):
         gather_agrees("cpu", dtype)
         sampling_agrees("cpu", dtype)
         interactions_agree("cpu", dtype, tolerance)
+        convolutions_agree("cpu", dtype, min(tolerance, 0.005))
 
 
 def build(kernel, types, constants, options=None):
@@ -96,6 +125,7 @@ def build(kernel, types, constants, options=None):
 
 
 def compile_for_hopper():
+    from aerodet.ops import convolution_triton as convolution
     from aerodet.ops import deformable_triton as sampling
     from aerodet.ops import gather_triton as ops
     from igoformer import interaction_triton as fused
@@ -111,6 +141,11 @@ def compile_for_hopper():
     forward, sizes = ["*i32", "*bf16", *["*fp32"] * 3, "*bf16"], sampling.constants(8, 32, 16, 4)
     build(sampling.forward_kernel, [*forward, "i32", "i32"], sizes)
     build(sampling.backward_kernel, [*forward, *["*fp32"] * 4, "i32", "i32"], sizes)
+    types = ["*bf16", "*bf16", "*fp32", "*bf16", "*bf16", *["i32"] * 12, "fp32"]
+    for shape in (1 << 19, 64, 21, 7), (1 << 19, 256, 64, 1), (1 << 19, 256, 768, 3):
+        sizes = convolution.options(*shape)
+        options = {name: sizes.pop(name) for name in ("num_warps", "num_stages")}
+        build(convolution.kernel, types, {"PADDED": True} | sizes, options)
     forward, sizes = ["*bf16", "*bf16", "*fp32", "*bf16"], fused.constants(49, 8, 32)
     build(fused.forward_kernel, forward, sizes, fused.OPTIONS)
     build(fused.backward_kernel, [*forward, "*bf16", "*bf16", "*fp32"], sizes, fused.OPTIONS)
@@ -135,3 +170,4 @@ def test_on_a_gpu():
         sampling_agrees("cuda", dtype)
     if number_type(torch.device("cuda")) == torch.bfloat16:
         interactions_agree("cuda", torch.bfloat16, 0.12)
+        convolutions_agree("cuda", torch.bfloat16, 0.01)
