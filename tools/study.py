@@ -67,13 +67,15 @@ class Run:
 
     def complete(self, data: Path, out: Path) -> None:
         """Do what is left of training and scoring. Only an unbroken run gets its time recorded."""
-        folder, began = RunFolder(self.folder(out)), time.process_time()
+        on_cpu = api.get_config(self.model, self.overrides).MODEL.DEVICE == "cpu"
+        now = time.process_time if on_cpu else time.perf_counter  # other runs may share a CPU
+        folder, began = RunFolder(self.folder(out)), now()
         unbroken = not (folder.checkpoint.exists() or folder.model.exists())
         seconds = [0.0]
 
         def clock(what: str, done: int, total: int) -> None:
             if what.startswith("Training"):
-                seconds[0] = time.process_time() - began
+                seconds[0] = now() - began
 
         report: Report | None
         if folder.model.exists():
@@ -87,7 +89,7 @@ class Run:
             report = api.train(data / self.data, folder.path, self.model, **options)
         if report is None:
             raise AerodetError(f"{data / self.data} has nothing to score on.")
-        result = report.to_json() | {"cpu_minutes": seconds[0] / 60 if unbroken else None}
+        result = report.to_json() | {"minutes": seconds[0] / 60 if unbroken else None}
         write_text(folder.path / "result.json", json.dumps(result, indent=2))
 
 
@@ -101,9 +103,9 @@ def table(runs: list[Run], out: Path) -> str:
     rows = []
     for run in runs:
         result = run.result(out) or {}
-        figures = [*(cell(result.get(f)) for f in _FIGURES), cell(result.get("cpu_minutes"), 1)]
+        figures = [*(cell(result.get(f)) for f in _FIGURES), cell(result.get("minutes"), 2)]
         rows.append([run.name, run.data, run.settings["SEED"], *figures])
-    titles = ["", "Data", "Seed", *_FIGURES, "CPU minutes"]
+    titles = ["", "Data", "Seed", *_FIGURES, "Minutes"]
     return tabulate(rows, titles, "github", disable_numparse=True)
 
 
@@ -124,6 +126,7 @@ def main() -> None:
             if run.result(args.out) is None:
                 print(f"{run.name}: {run.folder(args.out)}", file=sys.stderr)
                 run.complete(args.data, args.out)
+                print(table([run], args.out).splitlines()[-1], file=sys.stderr)
     print(table(runs, args.out))
 
 

@@ -133,11 +133,13 @@ def to_instances(
     )
 
 
-def predicted_objects(instances: Instances, classes: Sequence[str]) -> Objects:
-    """Return a model's rotated or upright detections, less any that are not finite."""
+def predicted_objects(
+    instances: Instances, classes: Sequence[str], min_score: float = -np.inf
+) -> Objects:
+    """Return a model's rotated or upright detections, less any that are faint or not finite."""
     instances = instances.to("cpu")
     boxes, scores = instances.pred_boxes.tensor.numpy(), instances.scores.float().numpy()
-    finite = np.isfinite(boxes).all(1) & np.isfinite(scores)
+    kept = np.isfinite(boxes).all(1) & np.isfinite(scores) & (scores >= np.float64(min_score))
     to_corners = boxes_to_corners if boxes.shape[1] == 5 else envelopes_to_corners
-    names = np.array(classes, str)[instances.pred_classes.numpy()[finite]]
-    return Objects.from_corners(to_corners(boxes[finite]), names, scores[finite])
+    names = np.array(classes, str)[instances.pred_classes.numpy()[kept]]
+    return Objects.from_corners(to_corners(boxes[kept]), names, scores[kept])

@@ -41,6 +41,7 @@ class Journal:
 
     def __init__(self, path: Path, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
         self.path, self.classes = path, list(classes)
+        self._numbers = {name: number for number, name in enumerate(classes)}
         self._states: dict[Any, str] = {}
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._explained():
@@ -117,7 +118,7 @@ class Journal:
                     np.tile(window, (len(found), 1)),
                     found.corners.reshape(-1, 8),
                     found.scores,
-                    [self.classes.index(name) for name in found.classes],
+                    [self._numbers[name] for name in found.classes.tolist()],
                 ]
             )
             for window, found in result.parts

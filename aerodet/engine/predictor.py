@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
@@ -47,6 +48,13 @@ class Result(NamedTuple):
     image_id: Any
     parts: list[tuple[Window, Objects]]
     error: str = ""
+
+
+class _Started(NamedTuple):
+    """The model's outputs by tile number, none for a tile without data, and when a GPU has them."""
+
+    outputs: dict[int, Record]
+    done: Any
 
 
 class Predictor:
@@ -101,12 +109,12 @@ class Predictor:
         self._tiles_asked += sum(map(len, batches))
         reading = self.viewer.read(batches)
         tiles = next(reading, [])
-        outputs = self._start(tiles)
+        started = self._start(tiles)
         while tiles:
-            # A GPU works on the next batch while the host sorts out this one.
-            found, following = self._fetch(outputs), next(reading, [])
-            outputs = self._start(following)
-            parts = self._sort_out(tiles, found, floor)
+            # A GPU has the next batch before it ends this one, which the host then sorts out.
+            following = next(reading, [])
+            current, started = started, self._start(following)
+            parts = self._sort_out(tiles, current, floor)
             yield [
                 Result(tile["image_id"], own, tile.get("error", ""))
                 for tile, own in zip(tiles, parts, strict=True)
@@ -119,24 +127,33 @@ class Predictor:
         found = merge_tiles(parts, tiles.MERGE, tiles.NMS_IOU, upright=not self.cfg.MODEL.ORIENTED)
         return found[found.scores >= min_score]
 
-    def _start(self, tiles: list[Record]) -> dict[int, Record]:
-        """Return the model's outputs by the tiles' numbers. A tile without data has none."""
-        shown = [n for n, t in enumerate(tiles) if "image" in t and t["image"].numpy().max()]
+    def _start(self, tiles: list[Record]) -> _Started:
+        shown = [n for n, tile in enumerate(tiles) if "image" in tile and _has_data(tile)]
         advice = f"Lower --batch or TEST.BATCH (now {self.viewer.batch}), or the tile size."
         backend = compiler_for(self.cfg, self._tiles_asked)
         with torch.no_grad(), compiled(backend), enough_memory(advice):
             outputs = self.model([tiles[n] for n in shown]) if shown else []
-        return dict(zip(shown, outputs, strict=True))
+        gpu = self.viewer.gpu
+        done = None if gpu is None else torch.cuda.current_stream(gpu).record_event()
+        return _Started(dict(zip(shown, outputs, strict=True)), done)
 
-    def _fetch(self, outputs: dict[int, Record]) -> dict[int, Objects]:
-        return {n: predicted_objects(own["instances"], self.classes) for n, own in outputs.items()}
+    def _fetch(self, started: _Started, floor: float) -> dict[int, Objects]:
+        """Wait for one batch, but not for those behind it."""
+        aside = None
+        if started.done is not None:
+            (aside := torch.cuda.Stream(self.viewer.gpu)).wait_event(started.done)
+        with torch.cuda.stream(aside) if aside else nullcontext():
+            return {
+                n: predicted_objects(own["instances"], self.classes, floor)
+                for n, own in started.outputs.items()
+            }
 
     def _sort_out(
-        self, tiles: list[Record], detections: dict[int, Objects], floor: float, rounds: int = 0
+        self, tiles: list[Record], started: _Started, floor: float, rounds: int = 0
     ) -> list[list[tuple[Window, Objects]]]:
         """Return each tile's parts: its own window's and, if it is full, its quarters'."""
         results = [[(tile["window"], Objects.empty())] for tile in tiles]
-        for n, found in detections.items():
+        for n, found in self._fetch(started, min(floor, CONFIDENT)).items():
             tile = tiles[n]
             window, confident = tile["window"], found[found.scores > CONFIDENT]
             found = self._worth_keeping(found[found.scores >= floor], tile)
@@ -147,8 +164,7 @@ class Predictor:
             # Quarters help only if most objects fit well inside their overlap, and so are not cut.
             helps = rounds < _MAX_ROUNDS and np.median(_extents(confident)) <= 0.75 * overlap
             if self.cfg.TILES.SUBDIVIDE and helps:
-                inside = self._fetch(self._start(quarters))
-                closer = self._sort_out(quarters, inside, floor, rounds + 1)
+                closer = self._sort_out(quarters, self._start(quarters), floor, rounds + 1)
                 results[n] = [(window, found[_extents(found) > overlap]), *chain(*closer)]
             elif len(confident) >= 0.9 * self._room:
                 self._warn_full(tile)
@@ -174,6 +190,11 @@ class Predictor:
                 if self.cfg.TILES.SUBDIVIDE
                 else " TILES.SUBDIVIDE looks at such tiles in parts.",
             )
+
+
+def _has_data(tile: Record) -> bool:
+    pixels = tile["image"].numpy()
+    return bool(pixels[:, ::64, ::64].any() or pixels.max())
 
 
 def _on_data(found: Objects, tile: Record) -> NDArray[np.bool_]:

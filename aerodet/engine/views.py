@@ -68,7 +68,7 @@ class Viewer:
         self.batch = cfg.TEST.BATCH or (max(1, 640**2 // self.size**2) if on_cpu else 8)
         positive("TEST.BATCH", self.batch)
         self.threads = max(1, cfg.DATALOADER.NUM_WORKERS)
-        self._gpu = None if on_cpu else torch.cuda.current_device()
+        self.gpu = None if on_cpu else torch.cuda.current_device()
         self._announced: set[int] = set()
 
     def open(self, image: Image) -> Raster | ArrayRaster:
@@ -78,9 +78,9 @@ class Viewer:
 
     def stage(self, pixels: Pixels) -> torch.Tensor:
         """Return a model's image, in memory that a GPU can copy from without the host's help."""
-        if self._gpu is None:
+        if self.gpu is None:
             return to_tensor(pixels)
-        with torch.cuda.device(self._gpu):
+        with torch.cuda.device(self.gpu):
             return to_tensor(pixels).pin_memory()
 
     def plan(self, image_id: Any, image: Image) -> list[View]:

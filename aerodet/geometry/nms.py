@@ -3,13 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from aerodet.geometry.boxes import Floats, Indices
-from aerodet.geometry.polygons import polygon_iou, touching_pairs
+from aerodet.geometry.boxes import Floats, Indices, envelopes
+from aerodet.geometry.polygons import areas, polygon_iou, touching_pairs
 
 # Up to this many polygons are settled together. It bounds the pairs that a dense pile makes.
 _BLOCK = 1024
 # Below this many pairs, taking all their IoUs costs less than another round of choosing among them.
 _FEW_PAIRS = 256
+_ROUNDING = 1e-6
 
 
 def polygon_nms(
@@ -34,11 +35,24 @@ def polygon_nms(
     return survivors(finite[np.argsort(-scores[finite], kind="stable")])
 
 
+def _iou_bounds(corners: Floats, i: Indices, j: Indices) -> Floats:
+    """Two polygons share no more than the smaller one, nor than their envelopes do."""
+    (x0, y0, x1, y1), size = envelopes(corners).T, areas(corners)
+    width = np.minimum(x1[i], x1[j]) - np.maximum(x0[i], x0[j])
+    height = np.minimum(y1[i], y1[j]) - np.maximum(y0[i], y0[j])
+    shared = np.minimum(width * height, np.minimum(size[i], size[j]))
+    return shared / np.maximum(size[i] + size[j] - shared, 1e-300)
+
+
 def _settle(ranked: Floats, groups: NDArray, threshold: float) -> NDArray[np.bool_]:
     """Say which of the polygons, given best first, are kept."""
     better, worse = touching_pairs(ranked, ranked, (groups, groups))
     better, worse = better[better < worse], worse[better < worse]
+    possible = _iou_bounds(ranked, better, worse) > threshold - _ROUNDING
+    better, worse = better[possible], worse[possible]
     kept = np.ones(len(ranked), bool)
+    if not len(better):
+        return kept
     # A polygon without a better rival is safe. What it suppresses needs no other comparison.
     while len(better) > _FEW_PAIRS:
         safe = ~np.isin(better, worse)

@@ -18,6 +18,8 @@ _NEXT = [1, 2, 3, 0]
 _CHUNK = 2048
 # Beyond any coordinate in pixels or in metres.
 _REACH = 1e8
+# Up to this many pairs, comparing them all costs less than building a tree.
+_ALL_PAIRS = 1 << 18
 
 
 def _cross(a: Floats, b: Floats) -> Floats:
@@ -89,13 +91,19 @@ def polygon_iou(a: Floats, b: Floats) -> Floats:
 def touching_pairs(
     a: Floats, b: Floats, groups: tuple[NDArray, NDArray] | None = None
 ) -> tuple[Indices, Indices]:
-    """Find, with an R-tree, the pairs (i, j) for which the envelopes of a[i] and b[j] meet.
+    """Find the pairs (i, j) for which the envelopes of a[i] and b[j] meet; many, with an R-tree.
 
     `groups` gives each polygon of `a` and of `b` a value, such as its class; only polygons with
     equal values are paired. The pairs come sorted by i.
     """
     if not len(a) or not len(b):
         return np.zeros(0, np.intp), np.zeros(0, np.intp)
+    if len(a) * len(b) <= _ALL_PAIRS:
+        (ax0, ay0, ax1, ay1), (bx0, by0, bx1, by1) = envelopes(a).T[..., None], envelopes(b).T
+        meet = (ax0 <= bx1) & (bx0 <= ax1) & (ay0 <= by1) & (by0 <= ay1)
+        i, j = np.divmod(np.flatnonzero(meet), len(b))
+        same = slice(None) if groups is None else groups[0][i] == groups[1][j]
+        return i[same], j[same]
     # An envelope's diagonal has the same bounds and is the cheapest geometry to build.
     diagonals = envelopes(np.concatenate([a, b])).reshape(-1, 2, 2)
     if groups is not None:
@@ -127,8 +135,9 @@ def visible_fractions(corners: Floats, bounds: ArrayLike) -> Floats:
     whole = (inner == extent).all(1)
     cut = ~whole & (inner[:, 2:] > inner[:, :2]).all(1)
     fractions = whole.astype(np.float64)
-    shared = intersection_areas(corners[cut], envelopes_to_corners(inner[cut]))
-    fractions[cut] = shared / np.maximum(areas(corners[cut]), 1e-300)
+    if cut.any():
+        shared = intersection_areas(corners[cut], envelopes_to_corners(inner[cut]))
+        fractions[cut] = shared / np.maximum(areas(corners[cut]), 1e-300)
     return fractions
 
 

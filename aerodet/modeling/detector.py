@@ -116,7 +116,10 @@ class QueryDetector(nn.Module):
             if image.shape != slot.shape:
                 slot.copy_(self.pixel_mean)
             slot[:, : image.shape[1], : image.shape[2]] = image.to(self.device, non_blocking=True)
-        return batch.sub_(self.pixel_mean).div_(self.pixel_std), sizes.float().to(self.device, non_blocking=True)
+        batch.sub_(self.pixel_mean).div_(self.pixel_std)
+        return batch, sizes.float().to(
+            self.device, non_blocking=True
+        )
 
     def select(self, predictions: Predictions) -> tuple[Tensor, Tensor, Tensor]:
         """Return the boxes, scores and classes of the best pairs of a query and a class."""

@@ -54,7 +54,7 @@ class FoldingConv(nn.Conv2d):
         self._kept.clear()
         return super().train(mode)
 
-    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
         lowered = torch.is_autocast_enabled(x.device.type)
         weight, bias = self._folded(torch.get_autocast_dtype(x.device.type) if lowered else x.dtype)
         if not (self.relu or self.is_simple):

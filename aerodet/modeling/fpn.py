@@ -12,7 +12,7 @@ class FusedFPN(FPN):
     """Each lateral convolution adds the coarser level itself. For sums, and without norms."""
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        stages, merged, levels = self.bottom_up(images), None, []
+        stages, merged, levels = self.bottom_up(images), None, list[Tensor]()
         parts = zip(self.in_features[::-1], self.lateral_convs, self.output_convs, strict=True)
         for name, lateral, output in parts:
             merged = _run(lateral, stages[name], merged)

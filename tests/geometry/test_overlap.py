@@ -13,6 +13,7 @@ from aerodet.geometry import (
     pairwise_iou,
     polygon_iou,
     polygon_nms,
+    polygons,
     untangle,
 )
 from tests.oracles import random_boxes, shapely_iou
@@ -167,3 +168,15 @@ def test_a_cut_box_keeps_its_angle_and_covers_its_piece():
     length = 40 + (4 + 10 * np.sin(np.pi / 6)) / np.cos(np.pi / 6)
     np.testing.assert_allclose(corners_to_boxes(pieces)[0, 2:], [length, 20, 30], atol=1e-6)
     np.testing.assert_array_equal(pieces[1:], corners[1:])
+
+
+def test_the_tree_finds_the_pairs_that_comparing_all_does(monkeypatch):
+    rng = np.random.default_rng(0)
+    a, b = (boxes_to_corners(rng.uniform(0, [99, 99, 20, 9, 180], (n, 5))) for n in (80, 50))
+    groups, found = (rng.choice(["x", "y"], 80), rng.choice(["x", "y"], 50)), []
+    for limit in 0, 10**6:
+        monkeypatch.setattr(polygons, "_ALL_PAIRS", limit)
+        i, j = polygons.touching_pairs(a, b, groups)
+        assert (np.diff(i) >= 0).all()
+        found.append(set(zip(i, j, strict=True)))
+    assert found[0] == found[1] != set()

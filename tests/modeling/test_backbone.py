@@ -8,7 +8,7 @@ from aerodet.modeling.backbone import TimmBackbone
 
 
 @pytest.mark.parametrize("fold", [False, True])
-@pytest.mark.parametrize("name", ["resnet18", "test_resnet"])
+@pytest.mark.parametrize("name", ["resnet18", "test_resnet", "seresnet18", "resnetblur18"])
 def test_weights_from_a_file_give_timms_own_features(tmp_path, name, fold):
     torch.manual_seed(0)
     reference, images = timm.create_model(name, zero_init_last=False), torch.randn(2, 3, 64, 96)
@@ -17,6 +17,7 @@ def test_weights_from_a_file_give_timms_own_features(tmp_path, name, fold):
     backbone = TimmBackbone(name=name, weights=str(path), freeze_norms=True, fold_norms=fold)
     expected = reference.forward_features(images)
     torch.testing.assert_close(backbone.train()(images)["res5"], expected, atol=1e-4, rtol=1e-4)
+    assert backbone.net.state_dict().keys() <= reference.state_dict().keys()
 
 
 @pytest.mark.parametrize(

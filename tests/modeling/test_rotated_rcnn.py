@@ -84,3 +84,8 @@ def test_it_trains_saves_and_scores_like_our_models(scenes, tmp_path, settings):
     assert api.evaluate(loaded, scenes).classes == report.classes
     with pytest.raises(AerodetError, match="cannot be fine-tuned"):
         api.ModelFile.open(tmp_path).load_into(loaded.model, {0: 1})
+
+
+def test_detectron2s_own_operators_train_in_bf16(events):
+    model = tiny_model(PEER, MODEL__FAST_PATH=False, MODEL__PRECISION="bf16", **FEW)
+    assert sum(model([sample(model, 3)]).values()).isfinite()
