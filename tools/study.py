@@ -116,12 +116,15 @@ def main() -> None:
     parser.add_argument("study", type=Path)
     parser.add_argument("--data", type=Path, required=True, help="the folder of the data sets")
     parser.add_argument("--out", type=Path, required=True, help="the folder for the runs")
-    parser.add_argument("--only", default="", help="train only the rows with this in their name")
+    parser.add_argument(
+        "--only", default="", help="train only the rows with this in 'NAME on DATA'"
+    )
     parser.add_argument("--table", action="store_true", help="only print what is finished")
     args = parser.parse_args()
 
     runs = list(read_study(args.study))
-    for run in [] if args.table else [run for run in runs if args.only in run.name]:
+    chosen = [run for run in runs if args.only in f"{run.name} on {run.data}"]
+    for run in [] if args.table else chosen:
         with suppress(Timeout), FileLock(run.folder(args.out).with_suffix(".lock"), timeout=0):
             if run.result(args.out) is None:
                 print(f"{run.name}: {run.folder(args.out)}", file=sys.stderr)

@@ -117,9 +117,7 @@ class QueryDetector(nn.Module):
                 slot.copy_(self.pixel_mean)
             slot[:, : image.shape[1], : image.shape[2]] = image.to(self.device, non_blocking=True)
         batch.sub_(self.pixel_mean).div_(self.pixel_std)
-        return batch, sizes.float().to(
-            self.device, non_blocking=True
-        )
+        return batch, sizes.float().to(self.device, non_blocking=True)
 
     def select(self, predictions: Predictions) -> tuple[Tensor, Tensor, Tensor]:
         """Return the boxes, scores and classes of the best pairs of a query and a class."""
