@@ -41,7 +41,10 @@ def _settings() -> Iterator[None]:
 
 
 def region(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Mark a function without side effects as worth compiling. If that fails, it runs as it is."""
+    """Mark a function without side effects as worth compiling. If that fails, it runs as it is.
+
+    It must not scatter into a tensor: Inductor may move a later read ahead of the write.
+    """
 
     @cache
     def compiled_by(backend: Any) -> Callable[Arguments, Result]:

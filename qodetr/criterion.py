@@ -7,7 +7,6 @@ import torch
 from detectron2.config import CfgNode, configurable
 from torch import Tensor
 
-from aerodet.compiling import region
 from aerodet.modeling.losses import SetLoss
 from aerodet.modeling.matching import match
 from aerodet.modeling.structures import Predictions, Targets
@@ -55,7 +54,6 @@ class Criterion:
             losses |= self.terms.losses(found, wanted, matches.stages(own), prefix)
         return losses
 
-    @region
     def denoising_losses(self, layers: Predictions, noisy: NoisyQueries) -> dict[str, Tensor]:
         """Positives are to give back their object's box and class, negatives no class at all."""
         truth, logits = noisy.truth, layers.logits

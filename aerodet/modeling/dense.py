@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aerodet.compiling import region
 from aerodet.modeling.losses import SetLoss
 from aerodet.modeling.structures import Targets
 from aerodet.ops.pyramid import Layout, Pyramid
@@ -60,7 +59,6 @@ def nearest_positions(layout: Layout, boxes: Tensor, count: int) -> tuple[Tensor
     return positions.gather(-1, nearest), distance
 
 
-@region
 def dense_losses(
     terms: SetLoss,
     logits: Tensor,
@@ -84,5 +82,5 @@ def dense_losses(
     cells = slots * logits.shape[2] + targets.classes[:, None]
     wanted = torch.zeros_like(logits).flatten()
     wanted.scatter_reduce_(0, cells.flatten(), quality.flatten(), "amax")
-    class_loss = terms.class_losses(logits, wanted.view_as(logits)).sum() / count
+    class_loss = terms.class_loss(logits, wanted.view_as(logits)) / count
     return {"loss_proposal_cls": class_loss} | losses

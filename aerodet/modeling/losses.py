@@ -75,7 +75,6 @@ class SetLoss:
         )
         return torch.stack([w * term for w, term in zip(self.cost_weights, terms, strict=True)])
 
-    @region
     def losses(
         self,
         predictions: Predictions,
@@ -94,23 +93,31 @@ class SetLoss:
         wanted[*place, targets.classes[matches.objects]] = (
             overlap if self.iou_aware else torch.ones_like(overlap)
         )
-        return {
-            f"{prefix}_cls": weight * self.class_losses(predictions.logits, wanted).sum()
-        } | losses
+        return {f"{prefix}_cls": weight * self.class_loss(predictions.logits, wanted)} | losses
+
+    @region
+    def class_loss(self, logits: Tensor, wanted: Tensor) -> Tensor:
+        return self.class_losses(logits, wanted).sum()
 
     def class_losses(self, logits: Tensor, wanted: Tensor) -> Tensor:
         """Return each logit's weighted loss."""
         loss = quality_focal_loss if self.iou_aware else focal_loss
         return self.loss_weights[0] * loss(logits, wanted)
 
-    @region
     def box_losses(
         self, boxes: Tensor, truth: Tensor, weight: Tensor, prefix: str
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Return the two box losses, summed under a `weight` per pair, and each pair's quality."""
+        shape = boxes.shape[:-1]
+        # As one flat list, the pairs of every kind of loss are served by one compiled region.
+        boxes, truth = (t.expand_as(boxes).flatten(0, -2).contiguous() for t in (boxes, truth))
+        weight = weight.expand(shape).flatten().contiguous()
+        box, iou, quality = self._box_losses(boxes, truth, weight)
+        return {f"{prefix}_box": box, f"{prefix}_iou": iou}, quality.view(shape)
+
+    @region
+    def _box_losses(self, boxes: Tensor, truth: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
         overlap = self.overlap(boxes, truth)
-        losses = {
-            f"{prefix}_box": self.loss_weights[1] * (weight * self.distance(boxes, truth)).sum(),
-            f"{prefix}_iou": self.loss_weights[2] * (weight * (1 - overlap)).sum(),
-        }
-        return losses, overlap.detach().clamp(min=0)
+        box = self.loss_weights[1] * (weight * self.distance(boxes, truth)).sum()
+        iou = self.loss_weights[2] * (weight * (1 - overlap)).sum()
+        return box, iou, overlap.detach().clamp(min=0)

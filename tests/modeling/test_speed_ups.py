@@ -1,6 +1,7 @@
 """What makes the models fast must leave their results as they are."""
 
 import copy
+import shutil
 
 import pytest
 import torch
@@ -49,8 +50,22 @@ def test_regions_compile_whole_and_only_once_for_all_stages(name, caplog):
     )
     assert "uncompiled" not in caplog.text
     assert not counters["graph_break"]
+    assert not any("scatter" in graph.code or "] = " in graph.code for graph in graphs)
     assert sum("scaled_dot_product_attention" in graph.code for graph in graphs) == 1
     assert any("aerodet.gather" in graph.code for graph in graphs) == name.startswith("qodetr")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")
+@pytest.mark.parametrize("name", ["igoformer-small", "qodetr-small"])
+def test_inductor_gives_the_same_losses_and_gradients(name, caplog):
+    torch.compiler.reset()
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = tiny_model(name, shaken=True, MODEL__DEVICE=device)
+    batch = [sample(model, 3), sample(model, 2, seed=1)]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        results = [losses_and_gradients(model, batch, kind) for kind in ("inductor", None)]
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-2)
+    assert "uncompiled" not in caplog.text
 
 
 def test_a_region_that_fails_to_compile_runs_as_written(caplog):
