@@ -7,6 +7,7 @@ import torch
 from detectron2.config import CfgNode, configurable
 from torch import Tensor
 
+from aerodet.compiling import region
 from aerodet.modeling.losses import SetLoss
 from aerodet.modeling.matching import match
 from aerodet.modeling.structures import Predictions, Targets
@@ -56,12 +57,16 @@ class Criterion:
 
     def denoising_losses(self, layers: Predictions, noisy: NoisyQueries) -> dict[str, Tensor]:
         """Positives are to give back their object's box and class, negatives no class at all."""
-        truth, logits = noisy.truth, layers.logits
+        truth = noisy.truth
         losses, overlap = self.terms.box_losses(
             layers.boxes, truth.boxes, truth.weights * noisy.positive, "loss_denoising"
         )
+        return {"loss_denoising_cls": self._class_loss(layers.logits, overlap, noisy)} | losses
+
+    @region
+    def _class_loss(self, logits: Tensor, overlap: Tensor, noisy: NoisyQueries) -> Tensor:
+        truth = noisy.truth
         quality = (overlap if self.terms.iou_aware else 1.0) * noisy.positive
         is_class = truth.classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)
         wanted = (is_class * quality[..., None]).expand_as(logits)
-        class_loss = (self.terms.class_losses(logits, wanted).sum(-1) * truth.weights).sum()
-        return {"loss_denoising_cls": class_loss} | losses
+        return (self.terms.class_losses(logits, wanted).sum(-1) * truth.weights).sum()

@@ -111,7 +111,7 @@ class TimmBackbone(Backbone):
         }
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        # Fused convolutions leave a compiler nothing to do.
+        # Fused convolutions leave a compiler little to do.
         run = self.net if self._folded and fuses(images.device) else self._compiled
         return {
             name: stage.permute(0, 3, 1, 2) if self._channels_last else stage

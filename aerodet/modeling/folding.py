@@ -12,6 +12,7 @@ from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
+from aerodet.compiling import region
 from aerodet.modeling.replay import hold, may_keep
 from aerodet.ops.convolution import convolve
 
@@ -106,6 +107,14 @@ class FoldedBlock(nn.Module):
         return self._convs[-1](x, shortcut)
 
 
+class StemPool(nn.MaxPool2d):
+    """Compiled, it does not write the 64-bit indices that PyTorch's kernel always does."""
+
+    @region
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x)
+
+
 def _is_simple(layer: nn.Module) -> bool:
     if isinstance(layer, FoldingConv):
         return layer.is_simple
@@ -126,6 +135,8 @@ def fold_frozen_norms(resnet: Any) -> None:
                 setattr(parent, norm_name, folded)
     if all(map(_is_simple, (resnet.conv1, resnet.bn1, resnet.act1))):
         resnet.conv1.relu, resnet.act1 = True, nn.Identity()
+    if type(pool := resnet.maxpool) is nn.MaxPool2d:
+        resnet.maxpool = StemPool(pool.kernel_size, pool.stride, pool.padding)
     for stage in resnet.children():
         for name, block in list(stage.named_children()):
             layers = (layer for own, layer in block.named_children() if own != "downsample")

@@ -69,7 +69,8 @@ def forward(
     """The tensors are channels-last."""
     (images, channels, height, width), (outputs, _, side, _) = x.shape, weight.shape
     shape = [(length + 2 * padding - side) // stride + 1 for length in (height, width)]
-    out = x.new_empty(images, *shape, outputs).permute(0, 3, 1, 2)
+    size, layout = (images, outputs, *shape), torch.channels_last
+    out = torch.empty(size, dtype=x.dtype, device=x.device, memory_format=layout)
     pixels, span = images * shape[0] * shape[1], side * channels
     halved = int(shortcut is not None and shortcut.shape != out.shape)
     sizes = options(pixels, outputs, span, side)

@@ -68,6 +68,7 @@ def convolutions_agree(device, dtype, tolerance):
         for run, kind in (FusedConvolution.apply, dtype), (convolve_plain, float):
             inputs = [part.detach().to(kind).requires_grad_() for part in given]
             out = run(*[*inputs, None][:4], stride, side // 2, relu)
+            out = out if relu else out.mul_(2)  # timm's own layers work in place
             results.append([out, *torch.autograd.grad(out, inputs, grad.to(kind))])
         for found, expected in zip(*results, strict=True):
             assert (found - expected).norm() < tolerance * expected.norm()
