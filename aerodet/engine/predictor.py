@@ -153,6 +153,7 @@ class Predictor:
     ) -> list[list[tuple[Window, Objects]]]:
         """Return each tile's parts: its own window's and, if it is full, its quarters'."""
         results = [[(tile["window"], Objects.empty())] for tile in tiles]
+        closer = {}  # all are started before any is waited for
         for n, found in self._fetch(started, min(floor, CONFIDENT)).items():
             tile = tiles[n]
             window, confident = tile["window"], found[found.scores > CONFIDENT]
@@ -160,14 +161,16 @@ class Predictor:
             results[n] = [(window, found)]
             if len(confident) < _FULL_SHARE * self._room:
                 continue
-            quarters, overlap = _quarters(tile)
+            quarters, overlap = _quarters(tile, self.viewer)
             # Quarters help only if most objects fit well inside their overlap, and so are not cut.
             helps = rounds < _MAX_ROUNDS and np.median(_extents(confident)) <= 0.75 * overlap
             if self.cfg.TILES.SUBDIVIDE and helps:
-                closer = self._sort_out(quarters, self._start(quarters), floor, rounds + 1)
-                results[n] = [(window, found[_extents(found) > overlap]), *chain(*closer)]
+                results[n] = [(window, found[_extents(found) > overlap])]
+                closer[n] = quarters, self._start(quarters)
             elif len(confident) >= 0.9 * self._room:
                 self._warn_full(tile)
+        for n, (quarters, own) in closer.items():
+            results[n] += chain(*self._sort_out(quarters, own, floor, rounds + 1))
         return results
 
     def _worth_keeping(self, found: Objects, tile: Record) -> Objects:
@@ -216,15 +219,15 @@ def _extents(found: Objects) -> Floats:
     return (bounds[:, 2:] - bounds[:, :2]).max(1)
 
 
-def _quarters(tile: Record) -> tuple[list[Record], int]:
+def _quarters(tile: Record, viewer: Viewer) -> tuple[list[Record], int]:
     """Return parts of a tile at the same scale, each 5/8 of its longer side, and their overlap."""
-    window, pixels = tile["window"], tile["image"]
-    side, zoom = max(window.width, window.height), pixels.shape[2] / window.width
+    window, pixels = tile["window"], tile["image"].permute(1, 2, 0).numpy()
+    side, zoom = max(window.width, window.height), pixels.shape[1] / window.width
     size = -(-side * 5 // 8)
     overlap, parts = min(2 * size - side, size - 1), []
     for part in tile_grid(window.width, window.height, size, overlap):
         x0, y0, x1, y1 = (round(edge * zoom) for edge in part)
         moved = Window(*(edge + start for edge, start in zip(part, window[:2] * 2, strict=True)))
         own = {"window": moved, "height": part.height, "width": part.width}
-        parts.append(tile | own | {"image": pixels[:, y0:y1, x0:x1]})
+        parts.append(tile | own | {"image": viewer.stage(pixels[y0:y1, x0:x1])})
     return parts, overlap
