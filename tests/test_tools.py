@@ -48,6 +48,14 @@ def test_a_stopped_study_goes_on_where_it_was(tool, scenes, tmp_path, monkeypatc
     assert [line.count(" - ") for line in capsys.readouterr().out.splitlines()[-2:]] == [0, 1]
 
 
+def test_a_studys_table_gives_percent_and_minutes(tool, tmp_path):
+    run = tool("study").Run("a", "qodetr-small", "b", {"SEED": 3})
+    run.folder(tmp_path).mkdir()
+    (run.folder(tmp_path) / "result.json").write_text('{"AP50": 0.5, "minutes": 6.84}')
+    row = tool("study").table([run], tmp_path).splitlines()[-1]
+    assert row.replace("|", " ").split() == ["a", "b", "3", "50.0", "-", "-", "6.8"]
+
+
 @pytest.mark.parametrize(("name", "train"), [("igoformer", True), ("qodetr", False)])
 def test_the_benchmark_counts_the_same_model_on_both_paths(tool, tmp_path, name, train):
     (tmp_path / "tiny.yaml").write_text(tiny_config(name).dump())

@@ -103,7 +103,7 @@ def table(runs: list[Run], out: Path) -> str:
     rows = []
     for run in runs:
         result = run.result(out) or {}
-        figures = [*(cell(result.get(f)) for f in _FIGURES), cell(result.get("minutes"), 2)]
+        figures = [*(cell(result.get(f)) for f in _FIGURES), cell(result.get("minutes"), 1)]
         rows.append([run.name, run.data, run.settings["SEED"], *figures])
     titles = ["", "Data", "Seed", *_FIGURES, "Minutes"]
     return tabulate(rows, titles, "github", disable_numparse=True)

@@ -10,7 +10,8 @@ rows:
   - {<<: *igoformer, name: "igoformer-small, 1 epoch", set: {<<: *hit_uav, SOLVER.EPOCHS: 1}}
   - {<<: *peer, data: nwpu_vhr10, set: *nwpu}
   - {<<: *igoformer, data: nwpu_vhr10, set: *nwpu}
+  - {<<: *igoformer, name: "igoformer-small, 1.5 epochs", data: nwpu_vhr10, set: {<<: *nwpu, SOLVER.EPOCHS: 1.5}}
   - &paper {name: "QO-DETR, the paper's recipe", model: qodetr/small_paper.yaml, data: nwpu_vhr10, set: *nwpu}
   - &qodetr {name: qodetr-small, model: qodetr-small, data: nwpu_vhr10, set: *nwpu}
-  - {<<: *paper, data: hit_uav, set: *hit_uav}
-  - {<<: *qodetr, data: hit_uav, set: *hit_uav}
+  - {<<: *paper, data: hit_uav, set: &brief {<<: *hit_uav, SOLVER.EPOCHS: 2}}
+  - {<<: *qodetr, data: hit_uav, set: *brief}

@@ -57,4 +57,6 @@ rows:
     data: nwpu_vhr10/train
     set: *qodetr
   - {<<: *nwpu, name: with Muon, set: {<<: [*qodetr, *muon]}}
-  - {<<: *nwpu, name: with Muon and mosaics (our recipe), set: {<<: [*qodetr, *muon], INPUT.MOSAIC: 1.0}}
+  - {<<: *nwpu, name: with Muon and mosaics (our recipe), set: &both {<<: [*qodetr, *muon], INPUT.MOSAIC: 1.0}}
+  - {<<: *nwpu, name: ours without dense proposals, set: {<<: *both, MODEL.QODETR.DENSE_PROPOSALS: 0}}
+  - {<<: *nwpu, name: ours without IoU-aware scores, set: {<<: *both, MODEL.QODETR.IOU_AWARE: False}}
