@@ -129,7 +129,7 @@ class Predictor:
 
     def _start(self, tiles: list[Record]) -> _Started:
         shown = [n for n, tile in enumerate(tiles) if "image" in tile and _has_data(tile)]
-        advice = f"Lower --batch or TEST.BATCH (now {self.viewer.batch}), or the tile size."
+        advice = f"Lower --batch or TEST.BATCH (now {len(tiles)}), or the tile size."
         backend = compiler_for(self.cfg, self._tiles_asked)
         with torch.no_grad(), compiled(backend), enough_memory(advice):
             outputs = self.model([tiles[n] for n in shown]) if shown else []

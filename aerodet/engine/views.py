@@ -35,6 +35,8 @@ _NEAR_ENOUGH = 1.1
 MAX_ENLARGEMENT = 8
 # Nor are they in a scene that shrinks to fewer pixels a side than this.
 _MIN_SIDE = 16
+# A decoder's memory follows its queries, however small the images are.
+_CPU_QUERIES, _GPU_QUERIES = 1600, 16_000
 
 
 class View(NamedTuple):
@@ -67,6 +69,8 @@ class Viewer:
         # A CPU gains from batches only while they fit its cache.
         self.batch = cfg.TEST.BATCH or (max(1, 640**2 // self.size**2) if on_cpu else 8)
         positive("TEST.BATCH", self.batch)
+        queries = _CPU_QUERIES if on_cpu else _GPU_QUERIES
+        self._largest_batch = cfg.TEST.BATCH or queries // max(1, cfg.MODEL.NUM_QUERIES)
         self.threads = max(1, cfg.DATALOADER.NUM_WORKERS)
         self.gpu = None if on_cpu else torch.cuda.current_device()
         self._announced: set[int] = set()
@@ -96,15 +100,24 @@ class Viewer:
         return views
 
     def batches(self, views: Iterable[View]) -> list[list[View]]:
-        """Batch only views that pad to one shape, so that none depends on its neighbours."""
-        runs = (list(run) for _, run in groupby(views, lambda view: tuple(map(padded, view.shape))))
-        return [run[n : n + self.batch] for run in runs for n in range(0, len(run), self.batch)]
+        """Batch only views that pad to one shape, so that none depends on its neighbours.
+
+        Views that are smaller than a tile share the room of a batch of tiles.
+        """
+        batches: list[list[View]] = []
+        for (height, width), run in groupby(views, lambda view: tuple(map(padded, view.shape))):
+            fitting = self.batch * self.size**2 // (height * width)
+            count = max(self.batch, min(fitting, self._largest_batch))
+            while batch := list(islice(run, count)):
+                batches.append(batch)
+        return batches
 
     def read(self, batches: Sequence[Sequence[View]]) -> Iterator[list[Record]]:
         """Yield the batches as a model's inputs. A failed read has `error`, not `image`."""
         runs = groupby((view for batch in batches for view in batch), lambda view: view.image_id)
         jobs = (job for _, views in runs for job in _Source(self, list(views)).jobs())
-        with closing(in_order(jobs, self.threads, 2 * max(self.batch, self.threads))) as tiles:
+        lead = 2 * max([self.threads, *map(len, batches)])
+        with closing(in_order(jobs, self.threads, lead)) as tiles:
             for batch in batches:
                 yield list(islice(tiles, len(batch)))
 

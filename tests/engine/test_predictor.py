@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 
 from aerodet.engine.predictor import Predictor
+from aerodet.engine.views import Viewer
 from aerodet.errors import AerodetError
 from aerodet.geometry import boxes_to_corners, corners_to_boxes, overlapping_pairs
+from aerodet.recipes import get_config
 from tests.models import Blobs, stand_in, tiny_config, tiny_model
 from tests.oracles import assert_same_boxes
 
@@ -81,3 +83,13 @@ def test_a_duplicate_goes_and_an_overlapping_neighbour_stays(limit, kept):
     boxes = np.array([(50, 50, 40, 10, 0), (51, 50, 40, 10, 0), (50, 53, 40, 10, 0)])
     model = stand_in(Blobs(extra=boxes.tolist()), TEST__DUPLICATE_IOU=limit)
     assert_same_boxes(model.predict(np.full((99, 99), 9, np.uint8)).corners, boxes[kept])
+
+
+@pytest.mark.parametrize(
+    ("side", "asked", "sizes"),
+    [(640, 0, [1] * 20), (320, 0, [4] * 5), (32, 0, [16, 4]), (32, 9, [9, 9, 2])],
+)
+def test_small_images_share_the_room_of_a_tile(side, asked, sizes):
+    viewer = Viewer(get_config("igoformer-small", ["MODEL.DEVICE", "cpu", "TEST.BATCH", asked]))
+    views = [view for n in range(20) for view in viewer.plan(n, np.ones((side, side), np.uint8))]
+    assert [len(batch) for batch in viewer.read(viewer.batches(views))] == sizes
