@@ -46,9 +46,9 @@ class EncoderLayer(nn.Module):
         xavier(feed_forward)
 
     @region
-    def forward(self, memory: Memory, position: Tensor) -> Memory:
+    def forward(self, memory: Memory, position: Tensor) -> Tensor:
         tokens = self.attention(memory.tokens, position, memory.pyramid.layout.centres, memory)
-        return memory._replace(tokens=self.feed_forward(tokens))
+        return self.feed_forward(tokens)
 
 
 class Encoder(nn.Module):
@@ -112,5 +112,6 @@ class Encoder(nn.Module):
         by_level = self.level_embedding.index_select(0, pyramid.layout.levels)
         position = (position + by_level).to(tokens.dtype)
         for layer in self.layers:
-            memory = layer(memory, position)
+            # Within a region, PyTorch 2.11 gets `_replace` wrong.
+            memory = memory._replace(tokens=layer(memory, position))
         return memory
