@@ -114,7 +114,8 @@ class FeedForward(nn.Module):
         self.norm = LayerNorm(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.norm(x + self.layers(x))
+        # On a batch the hidden values would be a view, which a ReLU in place makes autograd copy.
+        return self.norm(x + self.layers(x.flatten(0, -2)).view(x.shape))
 
 
 def xavier(*modules: nn.Module) -> None:
