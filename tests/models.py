@@ -49,7 +49,7 @@ def tiny_model(name, shaken=False, **more):
     if shaken:
         with torch.no_grad():
             for parameter in model.parameters():
-                parameter += 0.03 * torch.randn(parameter.shape)
+                parameter += 0.03 * torch.randn(parameter.shape).to(parameter.device)
     return model
 
 

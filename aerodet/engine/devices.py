@@ -20,8 +20,9 @@ from aerodet.ops.accelerator import runs_triton
 
 logger = logging.getLogger(__name__)
 
-# About 10,000 tiles of 1024 px: compiling takes a minute or two, and saves some 10 ms on each.
-_PIXELS_THAT_REPAY_COMPILING = 1e10
+# On an H100, IGOFormer repays it after about 21,000 tiles of 1024 px in training, or 37,000 in
+# prediction.
+_PIXELS_THAT_REPAY_COMPILING = 3e10
 
 
 def build_model(cfg: CfgNode) -> nn.Module:

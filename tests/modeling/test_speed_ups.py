@@ -81,11 +81,11 @@ def test_a_region_that_fails_to_compile_runs_as_written(caplog):
 @pytest.mark.parametrize(
     ("settings", "tiles", "triton", "compiles"),
     [
-        ({}, 20_000, True, True),
+        ({}, 50_000, True, True),
         ({}, 2_000, True, False),
-        ({}, 20_000, False, False),
-        ({"MODEL__FAST_PATH": False}, 20_000, True, False),
-        ({"MODEL__COMPILE": "never"}, 20_000, True, False),
+        ({}, 50_000, False, False),
+        ({"MODEL__FAST_PATH": False}, 50_000, True, False),
+        ({"MODEL__COMPILE": "never"}, 50_000, True, False),
         ({"MODEL__COMPILE": "always"}, 1, False, True),
     ],
 )
