@@ -7,11 +7,11 @@ nwpu: &nwpu {TILES.SIZE: 1024, INPUT.SCALE_RANGE: [0.5, 0.5], TEST.SCALES: [0.5]
 rows:
   - &peer {name: Rotated Faster R-CNN, model: baselines/rotated_faster_rcnn_small.yaml, data: hit_uav, set: *hit_uav}
   - &igoformer {name: igoformer-small, model: igoformer-small, data: hit_uav, set: *hit_uav}
-  - {<<: *igoformer, name: "igoformer-small, 1 epoch", set: {<<: *hit_uav, SOLVER.EPOCHS: 1}}
+  - {<<: *igoformer, name: "igoformer-small, 1 epoch", set: &brief {<<: *hit_uav, SOLVER.EPOCHS: 1}}
   - {<<: *peer, data: nwpu_vhr10, set: *nwpu}
   - {<<: *igoformer, data: nwpu_vhr10, set: *nwpu}
   - {<<: *igoformer, name: "igoformer-small, 1.5 epochs", data: nwpu_vhr10, set: {<<: *nwpu, SOLVER.EPOCHS: 1.5}}
   - &paper {name: "QO-DETR, the paper's recipe", model: qodetr/small_paper.yaml, data: nwpu_vhr10, set: *nwpu}
   - &qodetr {name: qodetr-small, model: qodetr-small, data: nwpu_vhr10, set: *nwpu}
-  - {<<: *paper, data: hit_uav, set: &brief {<<: *hit_uav, SOLVER.EPOCHS: 2}}
+  - {<<: *paper, data: hit_uav, set: *brief}
   - {<<: *qodetr, data: hit_uav, set: *brief}
