@@ -81,6 +81,8 @@ def test_the_tile_with_the_most_objects_is_drawn(tmp_path, caplog):
 def test_the_trajectories_are_those_that_training_matches(events):
     settings = {"MODEL__IGOFORMER__NUM_STAGES": 4, "MODEL__IGOFORMER__MATCHING__SMOOTHING": "fixed"}
     model, tile = tiny_model("igoformer", True, **settings).eval(), sample()
+    for stage in model.decoder.stages:
+        stage.deltas.weight *= 5  # so that objects do change their queries
     stages = tile.run(model)
     model.criterion.matched_losses(stages, None, model._targets([{"instances": tile.instances}]))
     queries = torch.from_numpy(matched_queries(model, tile, stages))
