@@ -11,6 +11,7 @@ rows:
   - {<<: *peer, data: nwpu_vhr10, set: *nwpu}
   - {<<: *igoformer, data: nwpu_vhr10, set: *nwpu}
   - {<<: *igoformer, name: "igoformer-small, 1.5 epochs", data: nwpu_vhr10, set: {<<: *nwpu, SOLVER.EPOCHS: 1.5}}
+  - {<<: *igoformer, name: "igoformer-small, 1.25 epochs", data: nwpu_vhr10, set: {<<: *nwpu, SOLVER.EPOCHS: 1.25}}
   - &paper {name: "QO-DETR, the paper's recipe", model: qodetr/small_paper.yaml, data: nwpu_vhr10, set: *nwpu}
   - &qodetr {name: qodetr-small, model: qodetr-small, data: nwpu_vhr10, set: *nwpu}
   - {<<: *paper, data: hit_uav, set: *brief}
