@@ -161,11 +161,12 @@ class Predictor:
             results[n] = [(window, found)]
             if len(confident) < _FULL_SHARE * self._room:
                 continue
-            quarters, overlap = _quarters(tile, self.viewer)
+            quarters, overlap = _quarters(tile)
             # Quarters help only if most objects fit well inside their overlap, and so are not cut.
             helps = rounds < _MAX_ROUNDS and np.median(_extents(confident)) <= 0.75 * overlap
             if self.cfg.TILES.SUBDIVIDE and helps:
                 results[n] = [(window, found[_extents(found) > overlap])]
+                quarters = [q | {"image": self.viewer.stage(q["image"])} for q in quarters]
                 closer[n] = quarters, self._start(quarters)
             elif len(confident) >= 0.9 * self._room:
                 self._warn_full(tile)
@@ -219,8 +220,11 @@ def _extents(found: Objects) -> Floats:
     return (bounds[:, 2:] - bounds[:, :2]).max(1)
 
 
-def _quarters(tile: Record, viewer: Viewer) -> tuple[list[Record], int]:
-    """Return parts of a tile at the same scale, each 5/8 of its longer side, and their overlap."""
+def _quarters(tile: Record) -> tuple[list[Record], int]:
+    """Return parts of a tile at the same scale, each 5/8 of its longer side, and their overlap.
+
+    Their images are views of the tile's pixels, for `Viewer.stage`.
+    """
     window, pixels = tile["window"], tile["image"].permute(1, 2, 0).numpy()
     side, zoom = max(window.width, window.height), pixels.shape[1] / window.width
     size = -(-side * 5 // 8)
@@ -229,5 +233,5 @@ def _quarters(tile: Record, viewer: Viewer) -> tuple[list[Record], int]:
         x0, y0, x1, y1 = (round(edge * zoom) for edge in part)
         moved = Window(*(edge + start for edge, start in zip(part, window[:2] * 2, strict=True)))
         own = {"window": moved, "height": part.height, "width": part.width}
-        parts.append(tile | own | {"image": viewer.stage(pixels[y0:y1, x0:x1])})
+        parts.append(tile | own | {"image": pixels[y0:y1, x0:x1]})
     return parts, overlap
