@@ -18,7 +18,7 @@ from detectron2.utils.logger import setup_logger
 from aerodet import api
 from aerodet.config import merge_overrides
 from aerodet.engine.model_file import ModelFile
-from aerodet.engine.processes import torchrun_group
+from aerodet.engine.processes import leave_group, torchrun_group
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.testing import score_datasets
 from aerodet.engine.trainer import Trainer
@@ -56,6 +56,7 @@ def main(args: argparse.Namespace) -> None:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit("Stopped.")
+    leave_group()  # that of `--num-gpus`
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Putting a process in its group."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from detectron2.utils import comm
 
 
 @contextmanager
@@ -21,4 +23,16 @@ def torchrun_group(device: str | None = None) -> Iterator[None]:
     try:
         yield
     finally:
+        leave_group()
+
+
+def leave_group() -> None:
+    """End this process's groups, if it has any, and their threads.
+
+    A group's threads run until nothing refers to it. One that frees a tensor while Python exits
+    aborts the process, and the launcher then kills the others, whatever they are writing.
+    """
+    if dist.is_initialized():
+        comm._get_global_gloo_group.cache_clear()
         dist.destroy_process_group()
+        gc.collect()  # a finished trainer's `DistributedDataParallel` is in a cycle
