@@ -1,6 +1,5 @@
 """The training batches. Batch i depends on the seed and on i alone, so a run resumes exactly."""
 
-import signal
 from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 
@@ -16,11 +15,11 @@ from aerodet.data.cutting import RULES, Tile, cut_scene
 from aerodet.data.mapper import TileMapper
 from aerodet.data.mosaic import MAX_PIECES, partner_chances
 from aerodet.data.tile_cache import TileCache
+from aerodet.data.workers import leave_interrupts_to_the_trainer, prepare_workers
 from aerodet.errors import AerodetError
 
 # A run ends on whole tiles, so that its scores suit the scenes that it will meet.
 _MOSAIC_SHARE = 0.85
-_GRACE_SECONDS = 60
 
 
 def training_tiles(cfg: CfgNode) -> tuple[list[Tile], list[str]]:
@@ -88,25 +87,20 @@ class _Samples(Dataset):
             return error  # raised in a worker, it would arrive wrapped in a traceback
 
 
-def _leave_interrupts_to_the_trainer(_: int) -> None:
-    """Signals reach the workers too, but the step that is under way still needs its batch."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))
-
-
 def training_batches(
     cfg: CfgNode, tiles: Sequence[Tile], mapper: Callable[[Tile], Record], start: int
 ) -> Generator[list[Record], None, None]:
     """Yield this process's share of the batches from iteration `start` to SOLVER.MAX_ITER."""
     size, processes = cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size()
+    workers = prepare_workers(cfg)
     loader = DataLoader(
         _Samples(cfg, tiles, mapper),
         batch_size=size // processes,
         sampler=range(start * size + comm.get_rank(), cfg.SOLVER.MAX_ITER * size, processes),
-        num_workers=cfg.DATALOADER.NUM_WORKERS,
-        multiprocessing_context="fork" if cfg.DATALOADER.NUM_WORKERS else None,
+        num_workers=workers,
+        multiprocessing_context="fork" if workers else None,
         collate_fn=list,
-        worker_init_fn=_leave_interrupts_to_the_trainer,
+        worker_init_fn=leave_interrupts_to_the_trainer,
         pin_memory=cfg.MODEL.DEVICE.startswith("cuda"),
     )
     for batch in loader:
