@@ -29,4 +29,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     """The context for a network. Box maths has no matrix product, so it stays in fp32."""
     dtype = number_type(device, precision)
     enabled = dtype != torch.float32
-    return torch.autocast(device.type, dtype if enabled else None, enabled)
+    # Inside a caller's own autocast, cached casts of the weights would outlive this call, and a
+    # CUDA graph would go on reading them once they are freed.
+    cache = torch.is_grad_enabled()
+    return torch.autocast(device.type, dtype if enabled else None, enabled, cache)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -33,6 +34,12 @@ def hold(value: Value) -> Value:
     if (held := _held.get()) is not None:
         held.append(value)
     return value
+
+
+@cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch's own belongs to the device that recorded first."""
+    return torch.cuda.Stream(device)
 
 
 class _Graph(NamedTuple):
@@ -93,8 +100,9 @@ class Replay:
         """Return a graph that has given the `expected` outputs."""
         graph, own = torch.cuda.CUDAGraph(), [torch.zeros_like(tensor) for tensor in inputs]
         pool = next((other.graph.pool() for other in self._graphs.values()), None)
+        stream = _recording_stream(own[0].device)
         # Other threads go on reading and pinning tiles meanwhile.
-        recording = torch.cuda.graph(graph, pool, capture_error_mode="thread_local")
+        recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
         held: list[Any] = []
         token = _held.set(held)
         try:

@@ -146,6 +146,16 @@ def test_graphs_follow_new_images_and_new_weights(name, backend):
     assert model.replay._graphs
 
 
+def test_no_cast_of_a_weight_outlives_a_prediction_inside_the_callers_autocast():
+    model = tiny_model("igoformer", shaken=True, MODEL__PRECISION="bf16").eval()
+    other, batch = tiny_model("igoformer", MODEL__PRECISION="bf16").eval(), [sample(model, 0)]
+    with torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        model(batch)
+        model.load_state_dict(other.state_dict())
+        found, expected = (m(batch)[0]["instances"] for m in (model, other))
+    torch.testing.assert_close(found.scores, expected.scores)
+
+
 def test_folded_weights_follow_every_change():
     model, other = (tiny_model("igoformer", shaken=kind).eval().backbone for kind in (False, True))
     images = torch.randn(1, 3, 32, 32)
