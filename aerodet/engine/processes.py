@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from detectron2.engine.launch import DEFAULT_TIMEOUT
 from detectron2.utils import comm
 
 
@@ -19,11 +20,14 @@ def torchrun_group(device: str | None = None) -> Iterator[None]:
     on_gpu = torch.cuda.is_available() and device != "cpu"
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if on_gpu else "gloo")
+    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=DEFAULT_TIMEOUT)
     try:
         yield
-    finally:
-        leave_group()
+    except BaseException:
+        if not on_gpu:  # NCCL would wait for the others, which are waiting for this process
+            leave_group()
+        raise
+    leave_group()
 
 
 def leave_group() -> None:
