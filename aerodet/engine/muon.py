@@ -31,23 +31,25 @@ def suits_muon(parameter: Tensor) -> bool:
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Return wide (B, m, n) matrices with the same singular vectors, and values near 1."""
+    """Return (B, m, n) matrices with the same singular vectors, and values near 1."""
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x, (a, b, c) = matrices / (norms + 1e-20), _QUINTIC
+    tall = x.shape[1] > x.shape[2]
     for _ in range(_ROUNDS):
-        gram = x @ x.mT
+        gram = x.mT @ x if tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.baddbmm(x, polynomial, x, beta=a)
+        x = torch.baddbmm(x, *((x, polynomial) if tall else (polynomial, x)), beta=a)
     return x
 
 
 def _direction(matrices: Tensor) -> Tensor:
     """Orthogonalise (B, m, n) matrices block by block, to a root mean square of about 1."""
     _, rows, columns = matrices.shape
-    if rows > columns:
+    if rows > columns > _BLOCK:  # blocks are cut from the shorter side
         return _direction(matrices.mT).mT
-    blocks = matrices.reshape(-1, rows if rows % _BLOCK else _BLOCK, columns)
-    return orthogonalised(blocks).view(matrices.shape).mul_(columns**0.5)
+    whole = rows > columns or rows % _BLOCK
+    blocks = matrices.reshape(-1, rows if whole else _BLOCK, columns)
+    return orthogonalised(blocks).view(matrices.shape).mul_(max(rows, columns) ** 0.5)
 
 
 class Muon(torch.optim.AdamW):

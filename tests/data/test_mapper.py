@@ -6,7 +6,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data import transforms as T
 from detectron2.structures import BoxMode
 
-from aerodet.data.augmentation import OneFlip
+from aerodet.data.augmentation import OneFlip, Rescale
 from aerodet.data.catalog import record_objects, register_dota, to_instances
 from aerodet.data.cutting import cut_scene
 from aerodet.data.loader import training_batches, training_tiles
@@ -117,6 +117,14 @@ def test_dota_labels_become_a_detectron2_data_set(scenes):
     assert MetadataCatalog.get("generated").thing_classes == ["boat", "truck", "wagon"]
     annotation = first["annotations"][0]
     assert_same_boxes(np.array([annotation["corners"]]), [annotation["bbox"]], 1e-3)
+
+
+@pytest.mark.parametrize("factor", [0.01, 0.37, 0.5, 1.6])
+def test_resizing_gives_detectron2s_pixels(factor):
+    pixels = np.random.default_rng(0).integers(256, size=(50, 71, 3), dtype=np.uint8)[::-1]
+    ours = Rescale(factor, factor).get_transform(pixels)
+    theirs = T.ResizeTransform(50, 71, ours.new_h, ours.new_w)
+    np.testing.assert_allclose(ours.apply_image(pixels), theirs.apply_image(pixels), atol=1)
 
 
 def test_an_epoch_shows_every_tile_once_and_batches_do_not_depend_on_the_start(scenes):
