@@ -48,6 +48,8 @@ _GDAL_SETTINGS = {
     # This shortcut returns stale memory, and no error, for a file that was cut short.
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",
 }
+# Or GDAL would shrink a JPEG by decoding less of it, which filters and shifts it in another way.
+_JPEG_OPTIONS = {"OVERVIEW_LEVEL": "NONE"}
 # GDAL finds the EXIF of a JPEG, but not of these.
 _EXIF_READERS = {"PNG": PngImageFile, "WEBP": WebPImageFile}
 _MIN_CACHE, _MAX_CACHE = 32 << 20, 2 << 30
@@ -59,6 +61,10 @@ _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 def is_image(path: Path) -> bool:
     """Whether `path` is named like an image. Hidden files, such as macOS's `._x.png`, are not."""
     return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
+
+
+def _shrunk(window: Window, shrink: float) -> tuple[int, int]:
+    return max(1, round(window.height / shrink)), max(1, round(window.width / shrink))
 
 
 class Raster:
@@ -82,7 +88,8 @@ class Raster:
         with _OPENING, self._reading(), warnings.catch_warnings():
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
             plain = self.path.suffix.lower() in set(IMAGE_SUFFIXES) - {".vrt"}
-            self._file = DatasetReader(self.path, driver=_PLAIN_DRIVERS if plain else None)
+            options = _JPEG_OPTIONS if self.path.suffix.lower() in (".jpg", ".jpeg") else {}
+            self._file = DatasetReader(self.path, _PLAIN_DRIVERS if plain else None, **options)
             orientation = self._exif_orientation()
         self._transposed, self._mirror_x, self._mirror_y = _ORIENTATIONS.get(
             orientation, (False, False, False)
@@ -125,7 +132,7 @@ class Raster:
         Pixels without data are black.
         """
         window = window or Window(0, 0, self.width, self.height)
-        shape = max(1, round(window.height / shrink)), max(1, round(window.width / shrink))
+        shape = _shrunk(window, shrink)
         paletted = self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette
         values, valid = self._read_values(window, shape, smooth=not paletted)
         if shrink != 1 and values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -271,6 +278,8 @@ class ArrayRaster:
 
     def read(self, window: Window, shrink: float = 1) -> Pixels:
         pixels = self._pixels[window.y0 : window.y1, window.x0 : window.x1].copy()
-        size = [max(1, round(side / shrink)) for side in (window.width, window.height)]
-        method = cv2.INTER_AREA if shrink > 1 else cv2.INTER_LINEAR
-        return np.asarray(cv2.resize(pixels, size, interpolation=method), np.uint8)
+        if shrink == 1:
+            return pixels
+        # Pillow's bilinear filter is GDAL's, so an array looks as its file would.
+        size = _shrunk(window, shrink)[::-1]
+        return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))

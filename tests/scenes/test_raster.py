@@ -5,8 +5,9 @@ import rasterio.shutil
 from PIL import Image, ImageOps
 from rasterio.enums import ColorInterp
 
+from aerodet.data.augmentation import Rescale
 from aerodet.errors import AerodetError
-from aerodet.scenes.raster import Raster
+from aerodet.scenes.raster import ArrayRaster, Raster
 from aerodet.scenes.tiles import Window
 
 
@@ -121,3 +122,17 @@ def test_an_image_may_have_another_images_suffix_but_may_not_be_a_vrt(tmp_path):
             assert raster.read().shape == (4, 8, 3)
     with pytest.raises(AerodetError, match="cannot be read as an image"):
         Raster(tmp_path / "b.png")
+
+
+@pytest.mark.parametrize("shrink", [0.6, 1.5, 2, 4])
+def test_a_jpeg_a_png_and_an_array_are_resized_as_training_tiles_are(shrink, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(301, 531, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(tmp_path / "a.jpg")
+    pixels = read(tmp_path / "a.jpg")
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    expected = Rescale(1 / shrink, 1 / shrink).get_transform(pixels).apply_image(pixels)
+    for raster in Raster(tmp_path / "a.jpg"), Raster(tmp_path / "a.png"), ArrayRaster(pixels):
+        with raster:
+            np.testing.assert_allclose(
+                raster.read(Window(0, 0, 531, 301), shrink), expected, atol=2
+            )
