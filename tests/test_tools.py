@@ -8,6 +8,7 @@ import torch
 import yaml
 
 from aerodet.engine.trainer import Trainer
+from aerodet.errors import AerodetError
 from tests.models import TINY, tiny_config
 
 TOOLS = Path(__file__).parents[1] / "tools"
@@ -64,3 +65,13 @@ def test_the_benchmark_counts_the_same_model_on_both_paths(tool, tmp_path, name,
     plain, fast = (benchmark.measure(job, path, 1) for path in (benchmark.PLAIN, "fast"))
     assert plain.parameters == fast.parameters > 0
     assert bool(plain.gmacs) != train
+
+
+def test_a_benchmark_of_no_rows_names_the_rows_and_keeps_the_last_table(
+    tool, tmp_path, monkeypatch
+):
+    (out := tmp_path / "speed.md").write_text("measured")
+    monkeypatch.setattr("sys.argv", ["-", "qodetr-small", "--only", "yolo", "--out", str(out)])
+    with pytest.raises(AerodetError, match="The rows here are: plain, fp32; fast"):
+        tool("benchmark").main()
+    assert out.read_text() == "measured"

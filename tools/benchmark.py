@@ -5,7 +5,8 @@ python tools/benchmark.py igoformer qodetr --out docs/speed/gpu.md
 python tools/benchmark.py igoformer --size 512 --infer 1 --train --only fast
 
 Each row runs in a process of its own, one after the other. Its rate is from the median step, and
-its warm-up is what the first steps took beyond that.
+its warm-up is what the first steps took beyond that. YOLO26x-obb has rows if `ultralytics` is
+installed, and Deformable DETR if `transformers` is.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import chain
 from multiprocessing import get_context, set_forkserver_preload
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,10 +75,20 @@ def measure(job: Job, name: str, steps: int | None) -> Measures:
     return Measures(job.batch / usual, memory, warm_up, parameters, gmacs)
 
 
-def table(job: Job, only: str, steps: int | None) -> str:
+def rows_to_time(jobs: list[Job], only: str) -> dict[Job, list[str]]:
+    """Return the jobs that have a row with `only` in its name, and those rows."""
+    names = {job: list(contenders(job)) for job in jobs}
+    chosen = {job: [n for n in names[job] if only in n] for job in jobs}
+    if not any(chosen.values()):
+        known = "; ".join(dict.fromkeys(chain(*names.values()))) or "none"
+        raise AerodetError(f"No row has '{only}' in its name. The rows here are: {known}.")
+    return {job: rows for job, rows in chosen.items() if rows}
+
+
+def table(job: Job, names: list[str], steps: int | None) -> str:
     rows: list[list[Any]] = []
     plain = None
-    for name in (name for name in contenders(job) if only in name):
+    for name in names:
         with ProcessPoolExecutor(1, get_context("forkserver")) as process:
             try:
                 rate, *others = process.submit(measure, job, name, steps).result()
@@ -91,19 +103,27 @@ def table(job: Job, only: str, steps: int | None) -> str:
     return f"{heading}\n\n{tabulate(rows, _TITLES, 'github', floatfmt=_FORMATS)}"
 
 
+def count(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, not {number}")
+    return number
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("models", nargs="+", help="model names or config files")
-    parser.add_argument("--size", type=int, help="the images' side  [default: the model's tile]")
-    batches: dict[str, Any] = {"type": int, "nargs": "*", "default": [1, 8], "metavar": "BATCH"}
+    parser.add_argument("--size", type=count, help="the images' side  [default: the model's tile]")
+    batches: dict[str, Any] = {"type": count, "nargs": "*", "default": [1, 8], "metavar": "BATCH"}
     parser.add_argument("--infer", help="the batches for inference  [default: 1 8]", **batches)
     parser.add_argument("--train", help="the batches for training  [default: 1 8]", **batches)
     parser.add_argument("--only", default="", help="time only the rows with this in their name")
-    parser.add_argument("--steps", type=int, help="timed steps  [default: 20; 3 on a CPU]")
+    parser.add_argument("--steps", type=count, help="timed steps  [default: 20; 3 on a CPU]")
     parser.add_argument("--out", type=Path, help="also write the tables to this Markdown file")
     args = parser.parse_args()
+    if args.out and args.out.is_dir():
+        parser.error(f"--out takes a file, and {args.out} is a folder")
 
     set_forkserver_preload(["aerodet.api", "torch._dynamo"])  # so that a row need not import them
     device = torch.device(api.default_config().MODEL.DEVICE)
@@ -114,19 +134,23 @@ def main() -> None:
         f"PyTorch {torch.__version__}. The fast path computes in {number_type(device)}."
         f"\n\n```\npython tools/benchmark.py {shlex.join(sys.argv[1:])}\n```"
     ]
+    jobs = [
+        Job(model, args.size or api.get_config(model).TILES.SIZE, batch, train, device)
+        for model in args.models
+        for train, sizes in ((False, args.infer), (True, args.train))
+        for batch in sizes
+    ]
+    chosen = rows_to_time(jobs, args.only)
     print(parts[0], end="\n\n")
-    for model in args.models:
-        size = args.size or api.get_config(model).TILES.SIZE
-        for train, sizes in (False, args.infer), (True, args.train):
-            for batch in sizes:
-                parts.append(table(Job(model, size, batch, train, device), args.only, args.steps))
-                print(parts[-1], end="\n\n", flush=True)
-                if args.out:
-                    write_text(args.out, "\n\n".join(parts) + "\n")
+    for job, names in chosen.items():
+        parts.append(table(job, names, args.steps))
+        print(parts[-1], end="\n\n", flush=True)
+        if args.out:
+            write_text(args.out, "\n\n".join(parts) + "\n")
 
 
 if __name__ == "__main__":
     try:
         main()
-    except AerodetError as error:
+    except (AerodetError, OSError) as error:
         sys.exit(f"Error: {error}")
