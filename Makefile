@@ -2,6 +2,8 @@
 PREFIX := $(CURDIR)/.conda
 CONDA := $(firstword $(shell command -v micromamba; command -v mamba; command -v conda; true) $(MAMBA_EXE) $(CONDA_EXE))
 RUN := PATH="$(PREFIX)/bin:$$PATH"
+# In the default mode, a script beside a clone named aerodet/ would import that folder as the package.
+INSTALL := pip install -q --config-settings editable_mode=compat -e
 
 .PHONY: demo test lint wheel env
 
@@ -33,9 +35,9 @@ env: .conda/.aerodet
 	@touch $@
 
 .conda/.aerodet: .conda/.packages pyproject.toml
-	$(RUN) python -m pip install -q -e .
+	$(RUN) python -m $(INSTALL) .
 	@touch $@
 
 .conda/.dev: .conda/.aerodet
-	$(RUN) python -m pip install -q -e ".[dev]"
+	$(RUN) python -m $(INSTALL) ".[dev]"
 	@touch $@
