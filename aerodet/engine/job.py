@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from detectron2.utils import comm
 
+from aerodet.config import fraction
 from aerodet.engine.journal import Journal, file_state
 from aerodet.engine.model_file import stored_config, with_defaults
 from aerodet.engine.predictor import CONFIDENT, Predictor, Progress, Result, quietly
@@ -58,7 +59,7 @@ def predict_files(
     check_destination(out, images, on_map=True)
     if min_score is None:
         min_score = CONFIDENT if is_map(out) else 0.0
-    job = _Job(predictor, images, out, min_score, progress)
+    job = _Job(predictor, images, out, fraction("min_score", min_score), progress)
     if comm.is_main_process():
         return job.lead()
     job.help()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 
 from aerodet.compiling import compiled
-from aerodet.config import choice
+from aerodet.config import choice, fraction
 from aerodet.data.catalog import Record, predicted_objects
 from aerodet.engine.devices import compiler_for
 from aerodet.engine.memory import enough_memory
@@ -78,7 +78,7 @@ class Predictor:
     ) -> Iterator[Objects]:
         """Yield each image's objects in turn. Tiles of different images share batches."""
         images = [images] if isinstance(images, str) else images
-        results = self.look(enumerate(images), min_score, progress)
+        results = self.look(enumerate(images), fraction("min_score", min_score), progress)
         for _, group in groupby(results, lambda result: result.image_id):
             yield self.merge(group, min_score)
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,6 +18,7 @@ def torchrun_group(device: str | None = None) -> Iterator[None]:
     if not dist.is_torchelastic_launched():
         yield
         return
+    warnings.filterwarnings("ignore", "TypedStorage")  # from Detectron2's `gather`
     on_gpu = torch.cuda.is_available() and device != "cpu"
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

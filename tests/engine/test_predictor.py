@@ -93,3 +93,8 @@ def test_small_images_share_the_room_of_a_tile(side, asked, sizes):
     viewer = Viewer(get_config("igoformer-small", ["MODEL.DEVICE", "cpu", "TEST.BATCH", asked]))
     views = [view for n in range(20) for view in viewer.plan(n, np.ones((side, side), np.uint8))]
     assert [len(batch) for batch in viewer.read(viewer.batches(views))] == sizes
+
+
+def test_a_least_score_in_percent_is_refused():
+    with pytest.raises(AerodetError, match="min_score must be from 0 to 1, not 30"):
+        stand_in(Blobs()).predict(np.zeros((8, 8, 3), np.uint8), min_score=30)
