@@ -10,8 +10,8 @@ rows:
   - {<<: *igoformer, name: "igoformer-small, 1 epoch", set: &brief {<<: *hit_uav, SOLVER.EPOCHS: 1}}
   - {<<: *peer, data: nwpu_vhr10, set: *nwpu}
   - {<<: *igoformer, data: nwpu_vhr10, set: *nwpu}
-  - {<<: *igoformer, name: "igoformer-small, 1.5 epochs", data: nwpu_vhr10, set: {<<: *nwpu, SOLVER.EPOCHS: 1.5}}
-  - {<<: *igoformer, name: "igoformer-small, 1.25 epochs", data: nwpu_vhr10, set: {<<: *nwpu, SOLVER.EPOCHS: 1.25}}
+  # As many steps as fit in half of the peer's time, going by the two models' times for a step.
+  - {<<: *igoformer, name: "igoformer-small, 1.35 epochs", data: nwpu_vhr10, set: {<<: *nwpu, SOLVER.EPOCHS: 1.35}}
   - &paper {name: "QO-DETR, the paper's recipe", model: qodetr/small_paper.yaml, data: nwpu_vhr10, set: *nwpu}
   - &qodetr {name: qodetr-small, model: qodetr-small, data: nwpu_vhr10, set: *nwpu}
   - {<<: *paper, data: hit_uav, set: *brief}
