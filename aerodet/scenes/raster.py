@@ -49,7 +49,7 @@ _GDAL_SETTINGS = {
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",
 }
 # Or GDAL would shrink a JPEG by decoding less of it, which filters and shifts it in another way.
-_JPEG_OPTIONS = {"OVERVIEW_LEVEL": "NONE"}
+_NO_OVERVIEWS = {"GDAL_OVERVIEW_OVERSAMPLING_THRESHOLD": 0}
 # GDAL finds the EXIF of a JPEG, but not of these.
 _EXIF_READERS = {"PNG": PngImageFile, "WEBP": WebPImageFile}
 _MIN_CACHE, _MAX_CACHE = 32 << 20, 2 << 30
@@ -88,8 +88,7 @@ class Raster:
         with _OPENING, self._reading(), warnings.catch_warnings():
             warnings.simplefilter("ignore", NotGeoreferencedWarning)
             plain = self.path.suffix.lower() in set(IMAGE_SUFFIXES) - {".vrt"}
-            options = _JPEG_OPTIONS if self.path.suffix.lower() in (".jpg", ".jpeg") else {}
-            self._file = DatasetReader(self.path, _PLAIN_DRIVERS if plain else None, **options)
+            self._file = DatasetReader(self.path, driver=_PLAIN_DRIVERS if plain else None)
             orientation = self._exif_orientation()
         self._transposed, self._mirror_x, self._mirror_y = _ORIENTATIONS.get(
             orientation, (False, False, False)
@@ -202,7 +201,8 @@ class Raster:
 
         valid, method = None, Resampling.bilinear if smooth else Resampling.nearest
         rows_needed = stored[0][1] - stored[0][0] if smooth else shape[1]
-        with self._reading(GDAL_CACHEMAX=self._cache_size(rows_needed)):
+        settings = _NO_OVERVIEWS if self._file.driver == "JPEG" else {}
+        with self._reading(GDAL_CACHEMAX=self._cache_size(rows_needed), **settings):
             planes = self._file.read(self._bands, window=stored, out_shape=shape, resampling=method)
             values = upright(planes)
             if MaskFlags.all_valid not in self._file.mask_flag_enums[self._bands[0] - 1]:

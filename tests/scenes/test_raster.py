@@ -136,3 +136,10 @@ def test_a_jpeg_a_png_and_an_array_are_resized_as_training_tiles_are(shrink, tmp
             np.testing.assert_allclose(
                 raster.read(Window(0, 0, 531, 301), shrink), expected, atol=2
             )
+
+
+def test_a_jpegs_world_file_counts_among_its_files(tmp_path):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.jpg")
+    (tmp_path / "a.jgw").write_text("0.5\n0\n0\n-0.5\n500000\n4000000\n")
+    with Raster(tmp_path / "a.jpg") as raster:
+        assert [path.name for path in raster.files] == ["a.jpg", "a.jgw"]
