@@ -79,8 +79,8 @@ def rows_to_time(jobs: list[Job], only: str) -> dict[Job, list[str]]:
     """Return the jobs that have a row with `only` in its name, and those rows."""
     names = {job: list(contenders(job)) for job in jobs}
     chosen = {job: [n for n in names[job] if only in n] for job in jobs}
-    if not any(chosen.values()):
-        known = "; ".join(dict.fromkeys(chain(*names.values()))) or "none"
+    if jobs and not any(chosen.values()):
+        known = "; ".join(dict.fromkeys(chain(*names.values())))
         raise AerodetError(f"No row has '{only}' in its name. The rows here are: {known}.")
     return {job: rows for job, rows in chosen.items() if rows}
 
