@@ -40,6 +40,7 @@ def weights(folder):
 
 
 def test_ctrl_c_finishes_the_step_and_saves(config, tmp_path):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     trainer = Trainer(config(SOLVER__MAX_ITER=9))
     trainer.progress = lambda _, done, __: done == 3 and signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
