@@ -50,10 +50,7 @@ class View(NamedTuple):
     @property
     def shape(self) -> tuple[int, int]:
         """The height and width that the model sees."""
-        height, width = (
-            max(1, round(n * self.scale)) for n in (self.window.height, self.window.width)
-        )
-        return height, width
+        return self.window.shape(1 / self.scale)
 
 
 class Viewer:

@@ -63,10 +63,6 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
 
 
-def _shrunk(window: Window, shrink: float) -> tuple[int, int]:
-    return max(1, round(window.height / shrink)), max(1, round(window.width / shrink))
-
-
 class Raster:
     """An image file, read window by window as upright 8-bit RGB. Use it in a `with` block.
 
@@ -131,7 +127,7 @@ class Raster:
         Pixels without data are black.
         """
         window = window or Window(0, 0, self.width, self.height)
-        shape = _shrunk(window, shrink)
+        shape = window.shape(shrink)
         paletted = self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette
         values, valid = self._read_values(window, shape, smooth=not paletted)
         if shrink != 1 and values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -281,5 +277,5 @@ class ArrayRaster:
         if shrink == 1:
             return pixels
         # Pillow's bilinear filter is GDAL's, so an array looks as its file would.
-        size = _shrunk(window, shrink)[::-1]
+        size = window.shape(shrink)[::-1]
         return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))

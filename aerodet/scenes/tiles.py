@@ -23,6 +23,10 @@ class Window(NamedTuple):
     def height(self) -> int:
         return self.y1 - self.y0
 
+    def shape(self, shrink: float) -> tuple[int, int]:
+        """Return the height and width at which it is read `shrink` times smaller."""
+        return max(1, round(self.height / shrink)), max(1, round(self.width / shrink))
+
 
 def check_tiling(size: int, overlap: int) -> None:
     if not 0 <= overlap < size:
