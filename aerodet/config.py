@@ -73,6 +73,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # The least and the most metres per pixel that the model has learnt from. Training fills it in
     # for georeferenced rasters; prediction resamples other such scenes into it.
     cfg.INPUT.RESOLUTION = ()
+    # The model sees every image this many times as large, in training and in prediction.
+    cfg.INPUT.SCALE = 1.0
     # Training draws one of these, or none, with equal chances.
     cfg.INPUT.FLIPS = ("horizontal", "vertical", "diagonal")
     # "none", "quarter" for multiples of 90°, or "any".
@@ -114,6 +116,10 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # Per tile.
     cfg.TEST.DETECTIONS_PER_IMAGE = 500
     cfg.TEST.MIN_SCORE = 0.01
+    # Fitted to held-out data by training: the minimum confidence of each class, in the classes'
+    # order, and the 95% interval of the total count's relative error at those thresholds.
+    cfg.TEST.THRESHOLDS = ()
+    cfg.TEST.COUNT_ERROR = ()
     # Each scene is looked at once per scale, and the results are merged.
     cfg.TEST.SCALES = (1.0,)
     # Tiles per step; 0 suits it to the device.
@@ -121,6 +127,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # Training on a folder fills this in: a digest of its train and val images together. If those
     # are what `evaluate` is given, as for a folder without splits, it scores the held-out ones.
     cfg.TEST.HELD_OUT_FROM = ""
+    # Training fills this in: `aerodet.data.provenance` describes what was trained on and held out.
+    cfg.TEST.PROVENANCE = ""
     # Empty takes the data set's own protocol, or else "default".
     cfg.TEST.PROTOCOL = ""
 
@@ -196,7 +204,14 @@ def set_key(cfg: CfgNode, key: str, value: Any) -> None:
 
 
 # What the items of the lists that start empty are like.
-_ITEMS = {"INPUT.BANDS": 0, "INPUT.VALUE_RANGE": 0.0, "INPUT.RESOLUTION": 0.0, "SOLVER.STEPS": 0}
+_ITEMS = {
+    "INPUT.BANDS": 0,
+    "INPUT.VALUE_RANGE": 0.0,
+    "INPUT.RESOLUTION": 0.0,
+    "SOLVER.STEPS": 0,
+    "TEST.THRESHOLDS": 0.0,
+    "TEST.COUNT_ERROR": 0.0,
+}
 
 
 def _like(default: Any, value: Any) -> Any:

@@ -9,8 +9,8 @@ from detectron2.utils.events import get_event_storage
 from torch import Tensor
 
 from aerodet.geometry.box_iou import iou
+from aerodet.modeling.assignment import identity_shift, match
 from aerodet.modeling.losses import SetLoss
-from aerodet.modeling.matching import identity_shift, match
 from aerodet.modeling.structures import Predictions, Targets
 from igoformer.boxes import relative_distance, tile_distance
 from igoformer.momentum import Momentum

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from aerodet.geometry.boxes import Floats, Indices, boxes_to_corners
-from aerodet.modeling.matching import match
+from aerodet.modeling.assignment import match
 from aerodet.modeling.structures import Predictions, Targets
 from aerodet.scenes.raster import Pixels
 from aerodet.visualization.insides import Drawer, Sample, inputs_of

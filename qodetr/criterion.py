@@ -8,8 +8,8 @@ from detectron2.config import CfgNode, configurable
 from torch import Tensor
 
 from aerodet.compiling import region
+from aerodet.modeling.assignment import match
 from aerodet.modeling.losses import SetLoss
-from aerodet.modeling.matching import match
 from aerodet.modeling.structures import Predictions, Targets
 from qodetr.boxes import generalised_iou, l1_distance
 from qodetr.denoising import NoisyQueries

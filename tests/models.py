@@ -9,8 +9,8 @@ from aerodet import api
 from aerodet.data.catalog import to_instances
 from aerodet.data.mapper import to_tensor
 from aerodet.engine.devices import build_model
-from aerodet.engine.predictor import Predictor
 from aerodet.geometry import Objects
+from aerodet.inference.predictor import Predictor
 
 TINY = {
     "MODEL.DEVICE": "cpu",

@@ -33,7 +33,7 @@ from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report, cell
 from aerodet.files import read_text, write_text
-from aerodet.recipes import default_config
+from aerodet.model_zoo import default_config
 
 _FIGURES = "AP50", "AP75", "AP50:95"
 

@@ -23,7 +23,7 @@ from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.testing import score_datasets
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
-from aerodet.recipes import resuming_config
+from aerodet.model_zoo import resuming_config
 
 
 def run(args: argparse.Namespace) -> None:

@@ -23,7 +23,7 @@ def check(data: str, json_file: Path | None, model: str | None, label_format: st
     aerodet check my_data --json found.json
     """
     from aerodet.data import checking
-    from aerodet.data.findings import Tiling
+    from aerodet.data.check_report import Tiling
     from aerodet.formats.sources import ORIENTED
 
     tiling, kind = Tiling(), ORIENTED

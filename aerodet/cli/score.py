@@ -34,7 +34,7 @@ def score(
     \b
     aerodet score DOTA/val/labelTxt found --protocol dota-v1.0
     """
-    from aerodet.evaluation.files import score_files
+    from aerodet.evaluation.file_scoring import score_files
 
     report = score_files(labels, detections, protocol, iou, format=label_format)
     click.echo(report)

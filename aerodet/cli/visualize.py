@@ -58,9 +58,9 @@ def visualize(
     aerodet visualize my_data/val/images --labels my_data/val --detections found --out pictures
     aerodet visualize scene.tif --model runs/first/model.safetensors --out pictures
     """
-    from aerodet.evaluation.files import LabelFiles
+    from aerodet.evaluation.file_scoring import LabelFiles
     from aerodet.formats.records import collect_images
-    from aerodet.visualization.files import draw_files
+    from aerodet.visualization.pictures import draw_files
 
     if figures and not model:
         raise click.UsageError("--figure needs --model.")

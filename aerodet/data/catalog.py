@@ -72,6 +72,7 @@ def _to_record(image: LabelledImage, numbers: dict[str, int]) -> Record:
     objects = image.objects
     with Raster(image.path) as raster:
         size = {"height": raster.height, "width": raster.width, "resolution": raster.resolution}
+    size |= {} if image.area is None else {"labelled_area": image.area}
     columns = objects.boxes, objects.corners, objects.classes, objects.difficult
     annotations = [
         {

@@ -9,7 +9,7 @@ import numpy as np
 
 from aerodet.data import layouts
 from aerodet.data.benchmarks import get_benchmark
-from aerodet.data.findings import Findings, Tiling
+from aerodet.data.check_report import Findings, Tiling
 from aerodet.data.holdout import scene_of
 from aerodet.formats import problems
 from aerodet.formats.records import LabelledImage, Split

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from aerodet.data.generated import generate_scene
 from aerodet.data.mapper import to_tensor
-from aerodet.engine.predictor import Predictor
 from aerodet.errors import AerodetError
 from aerodet.files import replacing
 from aerodet.geometry.boxes import boxes_to_corners
+from aerodet.inference.predictor import Predictor
 from aerodet.modeling.detector import QueryDetector, padded
 
 OPSET = 20

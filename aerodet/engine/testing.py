@@ -5,11 +5,12 @@ from pathlib import Path
 from detectron2.data.samplers import InferenceSampler
 from detectron2.evaluation import inference_context
 
-from aerodet.engine.predictor import Predictor, Progress, quietly
 from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
 from aerodet.evaluation.evaluator import SceneEvaluator
 from aerodet.evaluation.report import Report
+from aerodet.inference.predictor import Predictor
+from aerodet.progress import Progress, quietly
 
 
 def build_evaluator(

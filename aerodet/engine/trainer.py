@@ -25,12 +25,13 @@ from aerodet.engine.average import WeightAverage
 from aerodet.engine.devices import build_model, compiler_for, model_from_file
 from aerodet.engine.interrupt import SaveOnInterrupt
 from aerodet.engine.model_file import ModelFile, save_model
-from aerodet.engine.predictor import Predictor, Progress, quietly
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.stepping import Stepper
 from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
+from aerodet.inference.predictor import Predictor
+from aerodet.progress import Progress, quietly
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from detectron2.utils import comm
 from aerodet.data.catalog import Record, load_dataset, predicted_objects, record_objects
 from aerodet.data.layouts import read_labels
 from aerodet.errors import AerodetError
-from aerodet.evaluation.files import spelling_of
+from aerodet.evaluation.file_scoring import spelling_of
 from aerodet.evaluation.merging import merge_scenes
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.report import Report

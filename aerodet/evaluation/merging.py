@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from aerodet.errors import AerodetError
-from aerodet.formats.found import Detections
+from aerodet.formats.detection_set import Detections
 from aerodet.formats.patches import Patch
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.merge import merge_tiles

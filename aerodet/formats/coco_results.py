@@ -18,7 +18,7 @@ from aerodet.errors import AerodetError
 from aerodet.files import read_json, replacing
 from aerodet.formats import limits, values
 from aerodet.formats.class_names import checked_name, listing
-from aerodet.formats.found import Detections, by_image
+from aerodet.formats.detection_set import Detections, by_image
 from aerodet.geometry.boxes import boxes_to_corners, envelopes
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import untangle

@@ -6,7 +6,7 @@ from pathlib import Path
 from aerodet.errors import AerodetError
 from aerodet.formats import coco_results, features, maps, submission, task1
 from aerodet.formats.coco_results import CocoIds, ReadIds
-from aerodet.formats.found import Detections
+from aerodet.formats.detection_set import Detections
 from aerodet.geometry.objects import Objects
 
 _CHOICES = (

@@ -18,8 +18,8 @@ from aerodet.errors import AerodetError
 from aerodet.files import replacing
 from aerodet.formats import limits, values
 from aerodet.formats.class_names import checked_name
+from aerodet.formats.detection_set import Detections
 from aerodet.formats.features import Features, projected, read_layers
-from aerodet.formats.found import Detections
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.georeference import Georeference

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, problems
@@ -32,6 +33,7 @@ class LabelledImage:
         origin: the file that labels the image, if any does.
         places: where each object was written, such as `labels/a.txt:3`.
         stated_size: the image's width and height according to its labels.
+        area: where its labels are complete, in pixels; None for the whole image.
     """
 
     id: str
@@ -40,6 +42,7 @@ class LabelledImage:
     origin: Path | None = None
     places: Sequence[str] = ()
     stated_size: tuple[float, float] | None = None
+    area: shapely.Geometry | None = None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from aerodet.errors import AerodetError
 from aerodet.files import replacing
 from aerodet.formats import task1
 from aerodet.formats.class_names import DOTA_V1_CLASSES, DOTA_V2_CLASSES, DOTA_V15_CLASSES, name_key
-from aerodet.formats.found import Detections
+from aerodet.formats.detection_set import Detections
 from aerodet.formats.patches import PATCH_NAME
 from aerodet.geometry.objects import Objects
 

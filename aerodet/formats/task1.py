@@ -21,7 +21,7 @@ from aerodet.errors import AerodetError
 from aerodet.files import MAX_BYTES, check_size, file_size, replacing
 from aerodet.formats import limits, problems
 from aerodet.formats.class_names import checked_name
-from aerodet.formats.found import Detections, by_image
+from aerodet.formats.detection_set import Detections, by_image
 from aerodet.geometry.boxes import Floats, envelopes, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import untangle

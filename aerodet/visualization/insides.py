@@ -16,7 +16,7 @@ from aerodet.data.catalog import to_instances
 from aerodet.data.cutting import cut_scene
 from aerodet.data.mapper import raster_options, to_tensor
 from aerodet.errors import AerodetError
-from aerodet.evaluation.files import respelled
+from aerodet.evaluation.file_scoring import respelled
 from aerodet.files import replacing
 from aerodet.geometry.objects import Objects
 from aerodet.modeling.detector import QueryDetector

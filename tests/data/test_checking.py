@@ -1,7 +1,7 @@
 import shutil
 
+from aerodet.data.check_report import Tiling
 from aerodet.data.checking import check
-from aerodet.data.findings import Tiling
 from tests import miniatures
 from tests.miniatures import write, write_image, write_split
 

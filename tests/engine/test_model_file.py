@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 import aerodet
 from aerodet.engine import model_file
 from aerodet.engine.model_file import ModelFile, save_model
-from aerodet.engine.predictor import Predictor
 from aerodet.errors import AerodetError
+from aerodet.inference.predictor import Predictor
 from tests.models import MODELS, tiny_config, tiny_model
 
 CLASSES = ["storage tank", "3", "自転車"]

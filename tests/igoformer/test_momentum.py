@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from aerodet.modeling.matching import identity_shift, match
+from aerodet.modeling.assignment import identity_shift, match
 from aerodet.modeling.structures import Predictions
 from igoformer.momentum import Momentum
 from tests.models import sample, tiny_model

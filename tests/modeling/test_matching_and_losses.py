@@ -5,10 +5,10 @@ import torch
 from fvcore.nn import sigmoid_focal_loss
 
 from aerodet.geometry import iou
+from aerodet.modeling.assignment import identity_shift, match
 from aerodet.modeling.denoising import copy_objects
 from aerodet.modeling.dense import best_positions, nearest_positions
 from aerodet.modeling.losses import SetLoss, focal_cost, focal_loss, quality_focal_loss
-from aerodet.modeling.matching import identity_shift, match
 from aerodet.modeling.structures import Matches, Predictions, Targets
 from aerodet.ops.pyramid import Pyramid
 

@@ -7,10 +7,10 @@ from PIL import Image
 from aerodet import api
 from aerodet.data.catalog import to_instances
 from aerodet.data.generated import generate_scene
-from aerodet.engine.predictor import Predictor
 from aerodet.errors import AerodetError
 from aerodet.geometry import Objects
-from aerodet.modeling.matching import identity_shift
+from aerodet.inference.predictor import Predictor
+from aerodet.modeling.assignment import identity_shift
 from aerodet.modeling.structures import Matches
 from aerodet.ops.pyramid import Pyramid
 from aerodet.ops.roi_align import roi_align_plain

@@ -2,11 +2,11 @@ import cv2
 import numpy as np
 import pytest
 
-from aerodet.engine.predictor import Predictor
-from aerodet.engine.views import Viewer
 from aerodet.errors import AerodetError
 from aerodet.geometry import boxes_to_corners, corners_to_boxes, overlapping_pairs
-from aerodet.recipes import get_config
+from aerodet.inference.predictor import Predictor
+from aerodet.inference.views import Viewer
+from aerodet.model_zoo import get_config
 from tests.models import Blobs, stand_in, tiny_config, tiny_model
 from tests.oracles import assert_same_boxes
 

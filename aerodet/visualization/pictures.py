@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aerodet.errors import AerodetError
-from aerodet.evaluation.files import LabelFiles, respelled, spelling_of
+from aerodet.evaluation.file_scoring import LabelFiles, respelled, spelling_of
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.formats.detections import read_detections
 from aerodet.geometry.objects import Objects

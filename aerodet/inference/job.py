@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 from detectron2.utils import comm
 
 from aerodet.config import fraction
-from aerodet.engine.journal import Journal, file_state
 from aerodet.engine.model_file import stored_config, with_defaults
-from aerodet.engine.predictor import CONFIDENT, Predictor, Progress, Result, quietly
-from aerodet.engine.prefetch import ahead
-from aerodet.engine.views import View
 from aerodet.errors import AerodetError
 from aerodet.formats import maps
 from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
 from aerodet.geometry.objects import Objects
+from aerodet.inference.journal import Journal, file_state
+from aerodet.inference.predictor import CONFIDENT, Predictor, Result
+from aerodet.inference.prefetch import ahead
+from aerodet.inference.views import View
+from aerodet.progress import Progress, quietly
 from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.raster import Raster
 

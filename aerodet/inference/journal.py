@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from aerodet.engine.predictor import Result
-from aerodet.engine.views import View
 from aerodet.errors import AerodetError
 from aerodet.geometry.objects import Objects
+from aerodet.inference.predictor import Result
+from aerodet.inference.views import View
 from aerodet.scenes.raster import Raster
 from aerodet.scenes.tiles import Window
 

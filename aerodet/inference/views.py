@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from aerodet.config import positive
 from aerodet.data.catalog import Record
 from aerodet.data.mapper import raster_options, to_tensor
-from aerodet.engine.prefetch import in_order
 from aerodet.errors import AerodetError
+from aerodet.inference.prefetch import in_order
 from aerodet.modeling.detector import padded
 from aerodet.scenes.raster import ArrayRaster, Pixels, Raster
 from aerodet.scenes.tiles import Window, check_tiling, tile_grid

@@ -18,12 +18,12 @@ from PIL import Image
 from rasterio import Affine
 
 from aerodet import api
-from aerodet.engine.journal import Journal
 from aerodet.engine.model_file import ModelFile, save_model
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from aerodet.formats.detections import read_detections, write_detections
 from aerodet.geometry import Objects
+from aerodet.inference.journal import Journal
 from aerodet.scenes.raster import Raster
 from tests.models import Blobs, stand_in, tiny_config, tiny_model
 from tests.oracles import assert_same_boxes
@@ -282,7 +282,7 @@ def job(tmp_path, scenes):
 KILLED = """
 import os, signal
 from aerodet.cli import main
-from aerodet.engine.journal import Journal
+from aerodet.inference.journal import Journal
 put, calls = Journal.put, []
 def put_then_die(*arguments):
     calls.append(put(*arguments))

@@ -1,7 +1,7 @@
 """Running a model over whole scenes, tile by tile."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import chain, groupby
 from typing import Any, NamedTuple
@@ -17,29 +17,23 @@ from aerodet.config import choice, fraction
 from aerodet.data.catalog import Record, predicted_objects
 from aerodet.engine.devices import compiler_for
 from aerodet.engine.memory import enough_memory
-from aerodet.engine.views import Image, View, Viewer
 from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import Floats, envelopes
 from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
+from aerodet.inference.views import Image, View, Viewer
+from aerodet.progress import Progress, quietly
 from aerodet.scenes.merge import CREDIBLE, STRATEGIES, merge_tiles
 from aerodet.scenes.tiles import Window, tile_grid
 
 logger = logging.getLogger(__name__)
-
-Progress = Callable[[str, int, int], None]
-"""Is told what is going on, how many steps are done and how many there are."""
 
 CONFIDENT = 0.3
 # Some queries always go to duplicates and clutter, so a tile is full well before all are confident.
 _FULL_SHARE = 0.5
 # Four rounds of subdividing make room for 40 times the objects.
 _MAX_ROUNDS = 4
-
-
-def quietly(what: str, done: int, total: int) -> None:
-    """The `Progress` that shows nothing."""
 
 
 class Result(NamedTuple):

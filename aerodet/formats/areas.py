@@ -1,0 +1,33 @@
+"""The file behind `--area`: polygons on the ground, in any coordinate system."""
+
+from pathlib import Path
+
+import shapely
+
+from aerodet.errors import AerodetError
+from aerodet.formats.features import SUFFIXES, projected, read_layers
+from aerodet.scenes.raster import Raster
+
+
+class Area:
+    """The union of all the polygons in a GeoJSON file, GeoPackage or Shapefile."""
+
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() not in SUFFIXES:
+            raise AerodetError(f"{path}: an area must be a {', '.join(SUFFIXES)} file.")
+        self.path, self._layers = path, list(read_layers(path, ()).values())
+        if not any((shapely.area(layer.shapes) > 0).any() for layer in self._layers):
+            raise AerodetError(f"{path}: holds no polygon, so it marks no area.")
+
+    def on(self, raster: Raster) -> shapely.Geometry:
+        """Return the part that lies on a raster, in its pixels. It may be empty."""
+        if (place := raster.georeference) is None:
+            raise AerodetError(f"{raster.path}: has no georeference to place {self.path} by.")
+        parts = [
+            shapely.make_valid(shapely.transform(shape, place.to_pixels))
+            for layer in self._layers
+            for shape in projected(layer.shapes, layer.crs, place.crs)
+            if shape is not None
+        ]
+        frame = shapely.box(0, 0, raster.width, raster.height)
+        return shapely.union_all(parts).intersection(frame).buffer(0)
