@@ -1,12 +1,14 @@
 """The one image reader, for training, prediction and drawing alike."""
 
+import re
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
+from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import cv2
 import numpy as np
@@ -16,11 +18,13 @@ from PIL import ExifTags, Image
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 from rasterio._err import CPLE_BaseError
+from rasterio._io import DatasetReaderBase
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from aerodet.errors import AerodetError
+from aerodet.scenes import remote
 from aerodet.scenes.georeference import Georeference, read_georeference
 from aerodet.scenes.tiles import Window
 
@@ -64,9 +68,10 @@ def is_image(path: Path) -> bool:
 
 
 class Raster:
-    """An image file, read window by window as upright 8-bit RGB. Use it in a `with` block.
+    """An image, read window by window as upright 8-bit RGB. Use it in a `with` block.
 
     Args:
+        source: a file, an http(s) URL, or an open rasterio data set, which is left open.
         bands: the one or three bands to show as red, green and blue, counted from 1.
         value_range: the values that become 0 and 255. By default 8-bit data stays as it is, and
             deeper data is stretched between the 0.5th and 99.5th percentiles of the whole scene.
@@ -74,18 +79,31 @@ class Raster:
 
     def __init__(
         self,
-        path: Path | str,
+        source: "PathLike[str] | str | DatasetReader",
         bands: Sequence[int] = (),
         value_range: tuple[float, float] | None = None,
     ) -> None:
-        self.path = Path(path)
-        if not self.path.is_file():
-            raise AerodetError(f"{path}: no such image file.")
-        with _OPENING, self._reading(), warnings.catch_warnings():
-            warnings.simplefilter("ignore", NotGeoreferencedWarning)
-            plain = self.path.suffix.lower() in set(IMAGE_SUFFIXES) - {".vrt"}
-            self._file = DatasetReader(self.path, driver=_PLAIN_DRIVERS if plain else None)
-            orientation = self._exif_orientation()
+        self._borrowed = isinstance(source, DatasetReaderBase)
+        self._url = str(source) if remote.is_url(source) else ""
+        self.path: Path | str
+        """What messages call the raster."""
+        if self._borrowed:
+            self._file: DatasetReader = source
+            name = self._file.name
+            self.path, orientation = remote.public_url(name) if remote.is_url(name) else name, "1"
+            if self._file.closed:
+                raise AerodetError(f"{self.path}: this rasterio data set has been closed.")
+        else:
+            self.path = remote.public_url(self._url) if self._url else Path(source)
+            if not (self._url or Path(source).is_file()):
+                raise AerodetError(f"{self.path}: no such image file.")
+            with _OPENING, self._reading(), warnings.catch_warnings():
+                warnings.simplefilter("ignore", NotGeoreferencedWarning)
+                suffix = Path(self.path).suffix.lower()
+                plain = suffix != ".vrt" and (self._url or suffix in IMAGE_SUFFIXES)
+                location = f"/vsicurl/{self._url}" if self._url else self.path
+                self._file = DatasetReader(location, driver=_PLAIN_DRIVERS if plain else None)
+                orientation = self._exif_orientation()
         self._transposed, self._mirror_x, self._mirror_y = _ORIENTATIONS.get(
             orientation, (False, False, False)
         )
@@ -97,13 +115,22 @@ class Raster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        if not self._borrowed:
+            self._file.close()
 
     @property
     def files(self) -> list[Path]:
         """The file with its sidecars and, for a VRT, its sources."""
         with self._reading():
             return [path for name in self._file.files if (path := Path(name)).is_file()]
+
+    @property
+    def version(self) -> list[Any]:
+        """What changes when the raster does: each file's name, size and time, or a URL's ETag."""
+        if self._url:
+            return [self.path, *remote.url_version(self._url)]
+        statuses = ((path.name, path.stat()) for path in self.files)
+        return sorted([name, status.st_size, status.st_mtime_ns] for name, status in statuses)
 
     @cached_property
     def georeference(self) -> Georeference | None:
@@ -118,8 +145,12 @@ class Raster:
 
     @property
     def striped(self) -> bool:
-        """Whether reading a window decodes whole rows. A VRT hides how its sources are stored."""
-        return self._file.block_shapes[0][1] == self._file.width or self._file.driver == "VRT"
+        """Whether threads must take turns with one reader, rather than open one each.
+
+        That holds where a window decodes whole rows, and for a data set that the caller opened.
+        """
+        file = self._file
+        return self._borrowed or file.block_shapes[0][1] == file.width or file.driver == "VRT"
 
     def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
         """Return a window, by default the whole image, `shrink` times smaller.
@@ -147,17 +178,25 @@ class Raster:
 
     @contextmanager
     def _reading(self, **settings: int) -> Iterator[None]:
-        with rasterio.Env(**_GDAL_SETTINGS, **settings):
+        with rasterio.Env(
+            **_GDAL_SETTINGS | (remote.GDAL_SETTINGS if self._url else {}) | settings
+        ):
             try:
                 yield
             except (RasterioError, CPLE_BaseError, ValueError) as error:
-                cause = error.__cause__ or error
+                cause = str(error.__cause__ or error)
+                if self._url:
+                    cause = re.sub(r"\?\S+|(?<=//)\S+@", "", cause)  # tokens and passwords
+                    raise AerodetError(
+                        f"{self.path}: could not be fetched as an image. Check the URL and the "
+                        f"connection, and try again. ({cause})"
+                    ) from None
                 raise AerodetError(f"{self.path}: cannot be read as an image: {cause}") from None
 
     def _exif_orientation(self) -> str:
         """As in a GIS, a TIFF or a georeferenced image stays as it is stored."""
         orientation = self._file.tags().get("EXIF_Orientation", "1").strip()
-        if reader := _EXIF_READERS.get(self._file.driver):
+        if not self._url and (reader := _EXIF_READERS.get(self._file.driver)):
             exif = Image.Exif()
             with suppress(ValueError, SyntaxError, OSError), reader(self.path) as header:
                 exif.load(header.info.get("exif", b""))
@@ -230,7 +269,10 @@ class Raster:
     def _value_range(self) -> tuple[float, float] | None:
         if self._given_range or self._file.dtypes[0] == "uint8":
             return self._given_range
-        return _stretch(self.path.resolve(), tuple(self._bands), self.path.stat().st_mtime_ns)
+        if self._borrowed or self._url:
+            return _percentiles(self.sample())
+        path = Path(self.path)
+        return _stretch(path.resolve(), tuple(self._bands), path.stat().st_mtime_ns)
 
     def sample(self) -> NDArray:
         """Return up to a million of the scene's values that hold data, evenly spread."""
@@ -243,7 +285,10 @@ class Raster:
 def _stretch(path: Path, bands: tuple[int, ...], _version: int) -> tuple[float, float]:
     """Return a scene's value range. Training opens a scene once per tile, so it is remembered."""
     with Raster(path, bands) as raster:
-        sample = raster.sample()
+        return _percentiles(raster.sample())
+
+
+def _percentiles(sample: NDArray) -> tuple[float, float]:
     low, high = np.percentile(sample, [0.5, 99.5]).tolist() if sample.size else (0, 0)
     if high <= low and sample.size:  # nearly all of one value, such as a calm sea
         low, high = float(sample.min()), float(sample.max())
@@ -254,17 +299,23 @@ class ArrayRaster:
     """An image in memory, with the interface of `Raster`."""
 
     striped = False
+    path, georeference, resolution = "The array", None, None
 
     def __init__(self, pixels: NDArray) -> None:
         if pixels.ndim == 2:
             pixels = pixels[..., None]
-        if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((1,), (3,)) or not pixels.size:
+        if (
+            pixels.dtype != np.uint8
+            or pixels.shape[2:] not in ((1,), (3,), (4,))
+            or not pixels.size
+        ):
             raise AerodetError(
-                "An image array must be uint8, rows x columns (grey) or rows x columns x 3 (RGB). "
-                f"Got {pixels.dtype} {pixels.shape}."
+                "An image array must be uint8, rows x columns (grey), rows x columns x 3 (RGB) "
+                f"or rows x columns x 4 (RGBA). Got {pixels.dtype} {pixels.shape}."
             )
         self.height, self.width = pixels.shape[:2]
-        self._pixels = np.broadcast_to(pixels, (self.height, self.width, 3))
+        self._pixels = np.broadcast_to(pixels[..., :3], (self.height, self.width, 3))
+        self._alpha = pixels[..., 3:]
 
     def __enter__(self) -> Self:
         return self
@@ -272,10 +323,23 @@ class ArrayRaster:
     def __exit__(self, *_: object) -> None:
         pass
 
-    def read(self, window: Window, shrink: float = 1) -> Pixels:
-        pixels = self._pixels[window.y0 : window.y1, window.x0 : window.x1].copy()
+    def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
+        window = window or Window(0, 0, self.width, self.height)
+        part = np.s_[window.y0 : window.y1, window.x0 : window.x1]
+        pixels = self._pixels[part].copy()
+        if self._alpha.size:
+            pixels *= self._alpha[part] > 0
         if shrink == 1:
             return pixels
         # Pillow's bilinear filter is GDAL's, so an array looks as its file would.
         size = window.shape(shrink)[::-1]
         return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+
+
+def open_raster(
+    source: Any, bands: Sequence[int] = (), value_range: tuple[float, float] | None = None
+) -> Raster | ArrayRaster:
+    """Open a file, a URL, an open rasterio data set or an array of pixels."""
+    if isinstance(source, str | PathLike | DatasetReaderBase):
+        return Raster(source, bands, value_range)
+    return ArrayRaster(np.asarray(source))
