@@ -29,6 +29,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.SEED = 0
     # The model name that the config came from, if any. A run resumes only under that name.
     cfg.RECIPE = ""
+    # `aerodet train` fits the -small and -plus models' settings to the data, unless this is False.
+    cfg.PLAN = True
 
     cfg.MODEL.DEVICE = "cuda" if gpu else "cpu"
     # False selects the ordinary implementation: the oracle of the tests, the baseline for speed.
@@ -81,6 +83,11 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.INPUT.TURNS = "none"
     # Training tiles are resized by a factor from this range.
     cfg.INPUT.SCALE_RANGE = (1.0, 1.0)
+    # Scale and rotate in one step, and crop to the tile's size from a larger part of the scene.
+    # Samples then all have one shape, and few empty corners.
+    cfg.INPUT.WARP = False
+    # Brightness, contrast and saturation change by up to about this fraction.
+    cfg.INPUT.COLOR_JITTER = 0.0
     # The chance that a sample is pieced together from several tiles, until near the run's end.
     cfg.INPUT.MOSAIC = 0.0
 

@@ -5,10 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 from numpy.typing import ArrayLike
 
+from aerodet.geometry.boxes import envelopes_to_corners
 from aerodet.geometry.objects import Objects
-from aerodet.geometry.polygons import areas, clip, visible_fractions
+from aerodet.geometry.polygons import areas, clip, touching_pairs, visible_fractions
+from aerodet.geometry.regions import centred_in
 from aerodet.scenes.tiles import Window, tile_grid
 
 RULES = ("clip", "mmrotate")
@@ -21,13 +24,15 @@ _MMROTATE_SHARE = 0.7
 class Tile(NamedTuple):
     """A window of an image file, with its labels in the window's own pixels.
 
-    The loader adds `partners` when the sample is to be a mosaic.
+    The loader adds `partners` when the sample is to be a mosaic. If only a part of the window may
+    be trained on, `area` is that part, in the same pixels.
     """
 
     file_name: str
     window: Window
     objects: Objects
     partners: tuple["Tile", ...] = ()
+    area: shapely.Geometry | None = None
 
 
 def keep_visible(objects: Objects, bounds: ArrayLike, rule: str) -> Objects:
@@ -46,19 +51,65 @@ def keep_visible(objects: Objects, bounds: ArrayLike, rule: str) -> Objects:
 
 
 def cut_scene(
-    file_name: str, size: Sequence[int], objects: Objects, tile: int, overlap: int, rule: str
+    file_name: str,
+    size: Sequence[int],
+    objects: Objects,
+    tile: int,
+    overlap: int,
+    rule: str,
+    area: shapely.Geometry | None = None,
 ) -> list[Tile]:
-    """Return the tiles of a scene whose `size` is (width, height)."""
+    """Return the tiles of a scene whose `size` is (width, height), or those of an area in it."""
     width, height = size
     objects = objects[visible_fractions(objects.corners, (0, 0, width, height)) > 0]
+    if area is None:
+        windows = tile_grid(width, height, tile, overlap, file_name)
+    else:
+        # An object on the area's border is shown whole or not at all, as its centre decides.
+        inside, outlines = centred_in(objects.corners, area), shapely.polygons(objects.corners)
+        crossing = shapely.intersects(area, outlines) & ~shapely.contains(area, outlines)
+        area = area.union(shapely.union_all(outlines[crossing & inside]))
+        area = area.difference(shapely.union_all(outlines[crossing & ~inside]))
+        objects, windows = objects[inside], _windows_over(area, size, tile, overlap)
+    if not windows:
+        return []
+    # MMRotate pads its windows.
+    frames = np.array(windows, float)
+    frames[:, 2:] = frames[:, :2] + tile if rule == "mmrotate" else frames[:, 2:]
+    owners, rows = touching_pairs(envelopes_to_corners(frames), objects.corners)
+    order = np.lexsort((rows, owners))
+    nearby = np.split(rows[order], np.searchsorted(owners[order], np.arange(1, len(windows))))
+    if rule == "clip":
+        # Where a label leaves the scene itself, it stays as its maker drew it.
+        frames = np.where(frames == (0, 0, width, height), [-1e9, -1e9, 1e9, 1e9], frames)
     tiles = []
-    for window in tile_grid(width, height, tile, overlap, file_name):
-        if rule == "clip":
-            # Where a label leaves the scene itself, it stays as its maker drew it.
-            outer = np.equal(window, (0, 0, width, height))
-            bounds = np.where(outer, [-1e9, -1e9, 1e9, 1e9], window)
-        else:
-            bounds = np.add(window[:2] * 2, (0, 0, tile, tile))  # MMRotate pads its windows
-        shown = keep_visible(objects, bounds, rule)
-        tiles.append(Tile(file_name, window, shown.with_corners(shown.corners - window[:2])))
+    for window, frame, own in zip(windows, frames, nearby, strict=True):
+        shown = keep_visible(objects[own], frame, rule) if len(own) else objects[own]
+        shown = shown.with_corners(shown.corners - window[:2])
+        tiles.append(Tile(file_name, window, shown, area=_part_in(area, window)))
     return tiles
+
+
+def _windows_over(
+    area: shapely.Geometry, size: Sequence[int], tile: int, overlap: int
+) -> list[Window]:
+    """Lay a grid over each separate part of an area, and keep the windows that touch the area."""
+    shapely.prepare(area)
+    windows = []
+    for part in shapely.get_parts(area.buffer(tile / 4, join_style="mitre")):
+        if (own := part.intersection(area)).is_empty:
+            continue
+        x0, y0 = np.floor(own.bounds[:2]).clip(0).astype(int).tolist()
+        x1, y1 = np.ceil(own.bounds[2:]).clip(max=size).astype(int).tolist()
+        if x1 > x0 and y1 > y0:
+            grid = np.add(tile_grid(x1 - x0, y1 - y0, tile, overlap), (x0, y0, x0, y0))
+            shapely.prepare(own)
+            touching = shapely.intersects(own, shapely.box(*grid.T))
+            windows += [Window(*edges) for edges in grid[touching].tolist()]
+    return windows
+
+
+def _part_in(area: shapely.Geometry | None, window: Window) -> shapely.Geometry | None:
+    if area is None or area.covers(frame := shapely.box(*window)):
+        return None
+    return shapely.transform(area.intersection(frame), lambda points: points - window[:2])

@@ -9,7 +9,7 @@ from detectron2.utils import comm
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
-from aerodet.config import choice
+from aerodet.config import choice, positive
 from aerodet.data.catalog import Record, load_dataset, record_objects
 from aerodet.data.cutting import RULES, Tile, cut_scene
 from aerodet.data.mapper import TileMapper
@@ -17,9 +17,12 @@ from aerodet.data.mosaic import MAX_PIECES, partner_chances
 from aerodet.data.tile_cache import TileCache
 from aerodet.data.workers import leave_interrupts_to_the_trainer, prepare_workers
 from aerodet.errors import AerodetError
+from aerodet.scenes.tiles import check_tiling
 
 # A run ends on whole tiles, so that its scores suit the scenes that it will meet.
 _MOSAIC_SHARE = 0.85
+# With INPUT.WARP, samples are cropped from windows this many times as wide as a tile.
+WARP_CONTEXT = 1.5
 
 
 def training_tiles(cfg: CfgNode) -> tuple[list[Tile], list[str]]:
@@ -27,6 +30,10 @@ def training_tiles(cfg: CfgNode) -> tuple[list[Tile], list[str]]:
     if not cfg.DATASETS.TRAIN:
         raise AerodetError("DATASETS.TRAIN names no data set.")
     rule = choice("TILES.CUT_OBJECTS", cfg.TILES.CUT_OBJECTS, RULES)
+    check_tiling(cfg.TILES.SIZE, cfg.TILES.OVERLAP)
+    zoom = (WARP_CONTEXT if cfg.INPUT.WARP else 1) / positive("INPUT.SCALE", cfg.INPUT.SCALE)
+    side = max(2, round(cfg.TILES.SIZE * zoom))
+    overlap = min(round(cfg.TILES.OVERLAP * zoom), side - 1)
     tiles: list[Tile] = []
     classes: list[str] = []
     for name in cfg.DATASETS.TRAIN:
@@ -34,9 +41,8 @@ def training_tiles(cfg: CfgNode) -> tuple[list[Tile], list[str]]:
         classes += [name for name in names if name not in classes]
         for record in records:
             size, objects = (record["width"], record["height"]), record_objects(record, names)
-            tiles += cut_scene(
-                record["file_name"], size, objects, cfg.TILES.SIZE, cfg.TILES.OVERLAP, rule
-            )
+            area = record.get("labelled_area")
+            tiles += cut_scene(record["file_name"], size, objects, side, overlap, rule, area)
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         tiles = [tile for tile in tiles if len(tile.objects)]
     if not tiles or not classes:
@@ -68,7 +74,10 @@ class _Samples(Dataset):
         if self.mosaic_chance:
             self.partner_chances = chances = partner_chances(tiles)
             if isinstance(mapper, TileMapper):
-                mapper.cache = TileCache(tiles[n] for n in np.argsort(-chances) if chances[n])
+                # A short run on few tiles reads each many times, the empty ones too.
+                reused = chances + (cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH > 4 * len(tiles))
+                often = (tiles[n] for n in np.argsort(-chances) if reused[n])
+                mapper.cache = TileCache(often, mapper.scale)
 
     def __getitem__(self, number: int) -> Record | AerodetError:
         epoch, place = divmod(number, len(self.tiles))

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import rasterio.features
 import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.data import transforms as T
 
-from aerodet.config import choice
+from aerodet.config import choice, positive
 from aerodet.data.augmentation import build_augmentations
 from aerodet.data.catalog import Record, to_instances
 from aerodet.data.cutting import RULES, Tile, keep_visible
 from aerodet.data.mosaic import mosaic
 from aerodet.data.tile_cache import TileCache
 from aerodet.errors import AerodetError
+from aerodet.geometry.boxes import envelopes
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
 from aerodet.scenes.raster import Pixels, Raster
@@ -46,9 +48,10 @@ class TileMapper:
         oriented: bool = True,
         cut_objects: str = "clip",
         reading: dict[str, Any] | None = None,
+        scale: float = 1,
     ) -> None:
         self.classes, self.cut_objects, self.reading = classes, cut_objects, reading or {}
-        self.oriented = oriented
+        self.oriented, self.scale = oriented, scale
         self.cache: TileCache | None = None
         self.augmentations = [T.AugmentationList([step]) for step in augmentations]
 
@@ -59,29 +62,43 @@ class TileMapper:
             "oriented": cfg.MODEL.ORIENTED,
             "cut_objects": choice("TILES.CUT_OBJECTS", cfg.TILES.CUT_OBJECTS, RULES),
             "reading": raster_options(cfg),
+            "scale": positive("INPUT.SCALE", cfg.INPUT.SCALE),
         }
 
     def __call__(self, tile: Tile) -> Record:
-        parts = tile, *tile.partners
-        samples = (self.augment(self._pixels(p), p.objects) for p in parts)
+        parts = enumerate((tile, *tile.partners))
+        samples = (self.augment(*self._sample(part), focus=number > 0) for number, part in parts)
         pixels, objects = mosaic(samples, self.cut_objects) if tile.partners else next(samples)
         instances = to_instances(
             objects, self.classes, (pixels.shape[0], pixels.shape[1]), self.oriented
         )
         return {"file_name": tile.file_name, "image": to_tensor(pixels), "instances": instances}
 
-    def _pixels(self, tile: Tile) -> Pixels:
-        return self.cache.get(tile, self._read) if self.cache else self._read(tile)
+    def _sample(self, tile: Tile) -> tuple[Pixels, Objects]:
+        """Return a tile's pixels and labels at the model's scale."""
+        pixels = self.cache.get(tile, self._read) if self.cache else self._read(tile)
+        zoom = np.divide(pixels.shape[1::-1], (tile.window.width, tile.window.height))
+        return pixels, tile.objects.with_corners(tile.objects.corners * zoom)
 
     def _read(self, tile: Tile) -> Pixels:
         with Raster(tile.file_name, **self.reading) as raster:
-            return raster.read(tile.window)
+            pixels = raster.read(tile.window, 1 / self.scale)
+        if tile.area is not None:
+            grid = rasterio.Affine.scale(1 / self.scale)
+            pixels[rasterio.features.geometry_mask([tile.area], pixels.shape[:2], grid)] = 0
+        return pixels
 
-    def augment(self, pixels: Pixels, objects: Objects) -> tuple[Pixels, Objects]:
-        """Transform an image and its labels. Labels that a step cuts follow the tiles' rule."""
+    def augment(
+        self, pixels: Pixels, objects: Objects, focus: bool = False
+    ) -> tuple[Pixels, Objects]:
+        """Transform an image and its labels. Labels that a step cuts follow the tiles' rule.
+
+        With `focus`, the steps are given the labels' boxes, so that a crop can keep one in view.
+        """
         for augmentation in self.augmentations:
             before = visible_fractions(objects.corners, _bounds(pixels))
-            sample = T.AugInput(np.require(pixels, requirements="W"))
+            boxes = envelopes(objects.corners) if focus else None
+            sample = T.AugInput(np.require(pixels, requirements="W"), boxes=boxes)
             points = augmentation(sample).apply_coords(objects.corners.reshape(-1, 2).copy())
             pixels, objects = sample.image, objects.with_corners(points.reshape(-1, 4, 2))
             cut = visible_fractions(objects.corners, _bounds(pixels)) < before - 1e-6

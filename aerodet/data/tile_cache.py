@@ -22,13 +22,15 @@ _MAX_BYTES, _SHARE_OF_FREE_SPACE = 50 << 30, 0.25
 class TileCache:
     """Keeps the first of `tiles` that fit, once read. The file has no name, so none is left."""
 
-    def __init__(self, tiles: Iterable[Tile]) -> None:
+    def __init__(self, tiles: Iterable[Tile], scale: float = 1) -> None:
+        self._shrink = 1 / scale
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         room = min(_MAX_BYTES, _SHARE_OF_FREE_SPACE * shutil.disk_usage(tempfile.gettempdir()).free)
         self._places: dict[tuple[str, Window], tuple[int, int]] = {}
         end, page = 0, mmap.ALLOCATIONGRANULARITY
         for number, (name, window, *_) in enumerate(tiles):
-            start, end = end, end + -(-3 * window.width * window.height // page) * page
+            height, width = window.shape(self._shrink)
+            start, end = end, end + -(-3 * width * height // page) * page
             if end > room:
                 break
             self._places[name, window] = number, start
@@ -37,11 +39,11 @@ class TileCache:
     def get(self, tile: Tile, read: Callable[[Tile], Pixels]) -> Pixels:
         if (place := self._places.get((tile.file_name, tile.window))) is None:
             return read(tile)
-        (number, start), (x0, y0, x1, y1) = place, tile.window
+        (number, start), (height, width) = place, tile.window.shape(self._shrink)
         if self._ready[number]:
-            size = 3 * (y1 - y0) * (x1 - x0)
+            size = 3 * height * width
             kept = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_COPY, offset=start)
-            return np.frombuffer(kept, np.uint8).reshape(y1 - y0, x1 - x0, 3)
+            return np.frombuffer(kept, np.uint8).reshape(height, width, 3)
         pixels = read(tile)
         with suppress(OSError):  # on a full disk, the tile is read again next time
             self._ready[number] = os.pwrite(self._file.fileno(), pixels.data, start) == pixels.size

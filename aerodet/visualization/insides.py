@@ -118,7 +118,7 @@ class ModelView:
         with Raster(image, **self.reading) as raster:
             size = raster.width, raster.height
             cut = cut_scene(image.name, size, objects, tiles.SIZE, tiles.OVERLAP, tiles.CUT_OBJECTS)
-            name, window, objects, _ = max(cut, key=lambda tile: len(tile.objects))
+            name, window, objects, *_ = max(cut, key=lambda tile: len(tile.objects))
             if not len(objects):
                 return None
             pixels = raster.read(window)
