@@ -130,7 +130,11 @@ def _check_expanded(root: yaml.Node, place: object) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that becomes `path` only if the block ends without error."""
+    """Yield a temporary path that becomes `path` only if the block ends without error.
+
+    This is for files in a folder of aerodet's own. What users name goes through `aerodet.outputs`.
+    """
+    path = Path(os.path.realpath(path)) if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.stem}.partial{path.suffix}")
     partial.unlink(missing_ok=True)  # left by a process that was killed

@@ -23,7 +23,10 @@ from aerodet.cli import options
     default=0.1,
     help="Of two boxes of a class that overlap more than this, the fainter is dropped.",
 )
-def merge(source: Path, out: Path, manifest: Path | None, names: str | None, iou: float) -> None:
+@options.overwrite
+def merge(
+    source: Path, out: Path, manifest: Path | None, names: str | None, iou: float, overwrite: bool
+) -> None:
     """Join any detector's results on patches into results on whole scenes.
 
     \b
@@ -32,14 +35,12 @@ def merge(source: Path, out: Path, manifest: Path | None, names: str | None, iou
     from aerodet.evaluation.merging import merge_patches
     from aerodet.formats.detections import check_destination, read_detections, write_detections
     from aerodet.formats.patches import patches_from_names, read_manifest
+    from aerodet.formats.task1 import files_in
 
     if (manifest is None) == (names is None):
         raise click.UsageError("Say where the patches lie, with either --manifest or --names.")
-    if out.resolve() in (source.resolve(), manifest and manifest.resolve()) or (
-        source.suffix.lower() == ".txt" and out.resolve() == source.resolve().parent
-    ):
-        raise click.BadParameter("it would replace the input.", param_hint="--out")
-    check_destination(out)
+    inputs = [source, *files_in(source), manifest]
+    check_destination(out, inputs=inputs, overwrite=overwrite)
     found = read_detections(source)
     patches = (
         read_manifest(manifest).patches
@@ -47,6 +48,8 @@ def merge(source: Path, out: Path, manifest: Path | None, names: str | None, iou
         else patches_from_names(found.images, str(names))
     )
     merged = merge_patches(found, patches, iou)
-    count = write_detections(out, merged.items(), found.classes, upright=found.upright)
+    count = write_detections(
+        out, merged.items(), found.classes, upright=found.upright, overwrite=overwrite
+    )
     before = sum(map(len, found.images.values()))
     click.echo(f"Kept {count} of {before} detections, in {len(merged)} scenes. Wrote {out}")

@@ -16,6 +16,7 @@ from aerodet.cli import options
 @options.report
 @options.bands
 @options.label_format
+@options.overwrite
 def score(
     labels: Path,
     detections: Path,
@@ -25,6 +26,7 @@ def score(
     report_folder: Path | None,
     bands: tuple[int, ...],
     label_format: str | None,
+    overwrite: bool,
 ) -> None:
     """Score any detector's DETECTIONS on whole images against LABELS.
 
@@ -35,7 +37,11 @@ def score(
     aerodet score DOTA/val/labelTxt found --protocol dota-v1.0
     """
     from aerodet.evaluation.file_scoring import score_files
+    from aerodet.formats.task1 import files_in
+    from aerodet.outputs import check_output
 
+    for output in json_file, report_folder and report_folder / "report.html":
+        check_output(output, [labels, detections, *files_in(detections)], overwrite=overwrite)
     report = score_files(labels, detections, protocol, iou, format=label_format)
     click.echo(report)
     if json_file:

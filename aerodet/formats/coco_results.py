@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aerodet.errors import AerodetError
-from aerodet.files import read_json, replacing
+from aerodet.files import read_json
 from aerodet.formats import limits, values
 from aerodet.formats.class_names import checked_name, listing
 from aerodet.formats.detection_set import Detections, by_image
 from aerodet.geometry.boxes import boxes_to_corners, envelopes
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import untangle
+from aerodet.outputs import writing
 
 
 class CocoIds(NamedTuple):
@@ -47,6 +48,8 @@ def write_results(
     classes: Sequence[str],
     upright: bool,
     ids: CocoIds | None = None,
+    *,
+    overwrite: bool = False,
 ) -> int:
     """Write the detections as the images come, and return their number.
 
@@ -59,7 +62,7 @@ def write_results(
     unused = (number for number in itertools.count(1) if number not in taken)
     categories |= {name: next(unused) for name in classes if name not in categories}
     count = 0
-    with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
+    with writing(path, overwrite=overwrite) as partial, partial.open("w", encoding="utf-8") as file:
         file.write("[")
         for image, found in detections:
             boxes = envelopes(found.corners)

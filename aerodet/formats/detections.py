@@ -8,6 +8,7 @@ from aerodet.formats import coco_results, features, maps, submission, task1
 from aerodet.formats.coco_results import CocoIds, ReadIds
 from aerodet.formats.detection_set import Detections
 from aerodet.geometry.objects import Objects
+from aerodet.outputs import AnyPath, check_output
 
 _CHOICES = (
     "a folder (DOTA's Task files), a .zip (DOTA submission), a .json (COCO results) or, for a map, "
@@ -33,10 +34,18 @@ def is_map(path: Path) -> bool:
     return _format(path) in maps.SUFFIXES
 
 
-def check_destination(path: Path, images: Iterable[str] = (), *, on_map: bool = False) -> None:
+def check_destination(
+    path: Path,
+    images: Iterable[str] = (),
+    *,
+    on_map: bool = False,
+    inputs: Iterable[AnyPath | None] = (),
+    overwrite: bool = False,
+) -> None:
     """Refuse, before any work is done, what `write_detections` would refuse for these image ids.
 
-    `on_map` says that the images' georeferences will be at hand.
+    `on_map` says that the images' georeferences will be at hand. `inputs` and `overwrite`
+    are as in `check_output`.
     """
     if is_folder(path) and path.is_file():
         raise AerodetError(f"{path}: is a file. Give {_CHOICES}.")
@@ -46,18 +55,10 @@ def check_destination(path: Path, images: Iterable[str] = (), *, on_map: bool = 
         raise AerodetError(f"{path}: only `aerodet predict` has the rasters that a map needs.")
     if _format(path) == ".gpkg":
         features.check_gdal_path(path)
-    if path.is_file() and path.stat().st_size and _holds_something_else(path):
-        raise AerodetError(
-            f"{path}: holds more than detections, which would be lost. Name another."
-        )
-
-
-def _holds_something_else(path: Path) -> bool:
-    """Labels and imagery have the same suffixes as detections, and often lie beside them."""
-    if is_map(path):
-        return not maps.holds_only_detections(path)
-    with path.open("rb") as file:
-        return _format(path) == ".json" and b"{" in file.read(64).partition(b"[")[0]
+    sources = list(inputs)
+    files = (task1.files_in(path) or [path / task1.file_name("any")]) if is_folder(path) else [path]
+    for file in files:
+        check_output(file, sources, overwrite=overwrite)
 
 
 def write_detections(
@@ -68,20 +69,25 @@ def write_detections(
     upright: bool = False,
     ids: CocoIds | None = None,
     places: maps.Places | None = None,
+    overwrite: bool = False,
 ) -> int:
     """Write the format that `path` names and return the number of detections.
 
     What was at `path` stays until the new output is complete.
     """
-    check_destination(path, on_map=places is not None)
+    check_destination(path, on_map=places is not None, overwrite=overwrite)
     if is_map(path):
-        return maps.write_map(path, detections, places or {}, upright)
+        return maps.write_map(path, detections, places or {}, upright, overwrite=overwrite)
     match _format(path):
         case ".zip":
-            return submission.write_submission(path, detections, classes, upright)
+            return submission.write_submission(
+                path, detections, classes, upright, overwrite=overwrite
+            )
         case ".json":
-            return coco_results.write_results(path, detections, classes, upright, ids)
-    return task1.write_detections(path, detections, classes, upright)
+            return coco_results.write_results(
+                path, detections, classes, upright, ids, overwrite=overwrite
+            )
+    return task1.write_detections(path, detections, classes, upright, overwrite=overwrite)
 
 
 def read_detections(

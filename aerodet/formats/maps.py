@@ -14,14 +14,15 @@ import shapely
 from numpy.typing import NDArray
 from rasterio.crs import CRS
 
+from aerodet.checksums import open_unchanging
 from aerodet.errors import AerodetError
-from aerodet.files import replacing
 from aerodet.formats import limits, values
 from aerodet.formats.class_names import checked_name
 from aerodet.formats.detection_set import Detections
 from aerodet.formats.features import Features, projected, read_layers
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
+from aerodet.outputs import writing
 from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.raster import Raster
 
@@ -54,13 +55,13 @@ def check_place(path: Path, raster: Raster) -> Georeference:
 
 
 def holds_only_detections(path: Path) -> bool:
-    """Whether an existing map is one that `write_map` wrote, and so may be replaced."""
+    """Whether an existing map is one that `write_map` wrote, with or without later edits."""
     if path.suffix.lower() == ".geojson":
         with path.open("rb") as file:
             header, first = file.readline(100), file.readline(10_000)
         return header.strip() == _HEADER.encode() and (b'"length_m"' in first or first == b"]}\n")
     try:
-        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as file:
+        with closing(open_unchanging(path)) as file:
             tables = file.execute("SELECT table_name FROM gpkg_contents").fetchall()
     except (sqlite3.Error, UnicodeError):
         return False
@@ -68,11 +69,16 @@ def holds_only_detections(path: Path) -> bool:
 
 
 def write_map(
-    path: Path, detections: Iterable[tuple[str, Objects]], places: Places, upright: bool
+    path: Path,
+    detections: Iterable[tuple[str, Objects]],
+    places: Places,
+    upright: bool,
+    *,
+    overwrite: bool = False,
 ) -> int:
     """Write the detections as the images come, and return their number."""
     write = _write_geopackage if path.suffix.lower() == ".gpkg" else _write_geojson
-    with replacing(path) as partial:
+    with writing(path, overwrite=overwrite) as partial:
         return write(partial, detections, places, upright)
 
 

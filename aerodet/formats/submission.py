@@ -13,12 +13,12 @@ from typing import IO
 import numpy as np
 
 from aerodet.errors import AerodetError
-from aerodet.files import replacing
 from aerodet.formats import task1
 from aerodet.formats.class_names import DOTA_V1_CLASSES, DOTA_V2_CLASSES, DOTA_V15_CLASSES, name_key
 from aerodet.formats.detection_set import Detections
 from aerodet.formats.patches import PATCH_NAME
 from aerodet.geometry.objects import Objects
+from aerodet.outputs import writing
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,12 @@ def check_ids(path: Path, ids: Iterable[str]) -> None:
 
 
 def write_submission(
-    path: Path, detections: Iterable[tuple[str, Objects]], classes: Sequence[str], upright: bool
+    path: Path,
+    detections: Iterable[tuple[str, Objects]],
+    classes: Sequence[str],
+    upright: bool,
+    *,
+    overwrite: bool = False,
 ) -> int:
     """Check the detections, write the zip and return their number.
 
@@ -72,7 +77,7 @@ def write_submission(
         )
     [(_, filler)] = task1.format_lines(image, _FILLER, upright)
     with (
-        replacing(path) as unfinished,
+        writing(path, overwrite=overwrite) as unfinished,
         zipfile.ZipFile(unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
     ):
         for name, text in texts.items():

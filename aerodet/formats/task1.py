@@ -6,9 +6,8 @@ boxes, has `id score xmin ymin xmax ymax`.
 
 import io
 import logging
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from sys import intern
@@ -17,23 +16,25 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from aerodet.checksums import TASK_FILE
 from aerodet.errors import AerodetError
-from aerodet.files import MAX_BYTES, check_size, file_size, replacing
+from aerodet.files import MAX_BYTES, check_size, file_size
 from aerodet.formats import limits, problems
 from aerodet.formats.class_names import checked_name
 from aerodet.formats.detection_set import Detections, by_image
 from aerodet.geometry.boxes import Floats, envelopes, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import untangle
+from aerodet.outputs import writing_all
 
 logger = logging.getLogger(__name__)
 
-_NAME = re.compile(r"task([12])_(.+)\.txt", re.IGNORECASE)
 _COLUMNS = {False: "id score x1 y1 x2 y2 x3 y3 x4 y4", True: "id score xmin ymin xmax ymax"}
 # The characters that a file name cannot hold are written as in a URL.
 _ESCAPES = {ord(char): f"%{ord(char):02X}" for char in '%/\\:*?"<>|'}
 # Characters parsed at a time. No line may be longer.
 _BLOCK = 1_000_000
+_LINES_PER_WRITE = 100_000
 
 
 class File(NamedTuple):
@@ -61,43 +62,56 @@ def write_detections(
     detections: Iterable[tuple[str, Objects]],
     classes: Sequence[str],
     upright: bool = False,
+    *,
+    overwrite: bool = False,
 ) -> int:
     """Write one file per class, as the images come, and return the number of detections.
 
     Earlier files stay as they are until all the new ones are complete.
     """
-    count = 0
-    ours = {folder / file_name(name, upright): name for name in classes}
-    for path in sorted(set(folder.glob("*")) - ours.keys()):
-        if _NAME.fullmatch(path.name):
-            raise AerodetError(
-                f"{path} belongs to other results and would be read with the new files. "
-                "Choose another folder."
-            )
-    with ExitStack() as renames, ExitStack() as handles:
-        files = {
-            name: handles.enter_context(
-                renames.enter_context(replacing(path)).open("w", encoding="utf-8")
-            )
-            for path, name in ours.items()
-        }
+    paths = [folder / file_name(name, upright) for name in classes]
+    if strays := sorted(set(files_in(folder)) - set(paths)):
+        raise AerodetError(
+            f"{strays[0]} belongs to other results and would be read with the new files. "
+            "Choose another folder."
+        )
+    count = written = 0
+    waiting: dict[str, list[str]] = {name: [] for name in classes}
+    with writing_all(paths, overwrite=overwrite) as partials:
+
+        def flush() -> None:
+            # One file at a time: there may be more classes than a process may have open files.
+            for name, path in zip(classes, partials, strict=True):
+                with path.open("a", encoding="utf-8", newline="\n") as file:
+                    file.writelines(waiting[name])
+                waiting[name].clear()
+
         for image, found in detections:
             count += len(found)
             for name, line in format_lines(image, found, upright):
-                files[name].write(line)
+                waiting[name].append(line)
+            if count - written >= _LINES_PER_WRITE:
+                flush()
+                written = count
+        flush()
     return count
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Return the results files in a folder."""
+    return sorted(path for path in folder.glob("*") if TASK_FILE.fullmatch(path.name))
 
 
 def read_paths(paths: Iterable[Path], source: Path) -> Detections:
     """Read those of `paths`, the contents of `source`, that are named like results."""
-    named = (path for path in paths if _NAME.fullmatch(path.name))
+    named = (path for path in paths if TASK_FILE.fullmatch(path.name))
     return read_files((File(p, file_size(p), partial(p.open, "rb")) for p in named), source)
 
 
 def read_files(files: Iterable[File], source: Path) -> Detections:
     tasks: dict[bool, dict[str, File]] = {False: {}, True: {}}
     for file in sorted(files, key=lambda file: str(file.path)):
-        if match := _NAME.fullmatch(file.path.name):
+        if match := TASK_FILE.fullmatch(file.path.name):
             with problems.at(file.path):
                 name = checked_name(unquote(match[2]))
             if (other := tasks[match[1] == "2"].setdefault(name, file)) is not file:

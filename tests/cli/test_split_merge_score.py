@@ -111,7 +111,9 @@ def test_merge_does_not_guess(tmp_path, aerodet_command, image, options, message
 def test_merge_keeps_its_input(tmp_path, aerodet_command):
     (tmp_path / "Task1_ship.txt").write_text(f"a__1__5___5 0.9 {SQUARE}")
     for source in tmp_path, tmp_path / "Task1_ship.txt":
-        aerodet_command("merge", source, "--names", "devkit", "--out", tmp_path, status=2)
+        aerodet_command(
+            "merge", source, "--names", "devkit", "--out", tmp_path, "--overwrite", status=1
+        )
 
 
 def test_score_refuses_classes_that_share_nothing(scenes, tmp_path, aerodet_command):

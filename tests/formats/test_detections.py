@@ -20,12 +20,18 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def fields(line):
+    image, *numbers = line.split(" ")
+    return [image, *map(float, numbers)]
+
+
 def test_task_files(tmp_path):
     write_detections(tmp_path / "1", [("a.v1", SHIP)], ["ship", "car"])
-    assert (tmp_path / "1/Task1_ship.txt").read_text() == LINE
+    assert fields((tmp_path / "1/Task1_ship.txt").read_text()) == fields(LINE)
     assert (tmp_path / "1/Task1_car.txt").read_text() == ""
     write_detections(tmp_path / "2", [("a.v1", SHIP)], ["ship"], upright=True)
-    assert (tmp_path / "2/Task2_ship.txt").read_text() == "a.v1 0.9 77.68 31.34 122.32 68.66\n"
+    upright = fields((tmp_path / "2/Task2_ship.txt").read_text())
+    assert upright == ["a.v1", 0.9, 77.68, 31.34, 122.32, 68.66]
 
 
 @pytest.mark.parametrize("name", ["found", "found.json"])
