@@ -45,7 +45,7 @@ def check_output(
     for source in _with_contents(sources) if objection else sources:
         if _identity(source) in identities:
             raise AerodetError(
-                f"{source}: is an input, so it is never replaced. Choose another name for the output."
+                f"{source}: is an input and is never replaced. Choose another name for the output."
             )
     if objection and not overwrite:
         raise AerodetError(f"{objection} Choose another name, or replace it with --overwrite.")

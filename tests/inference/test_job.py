@@ -154,7 +154,7 @@ def test_a_file_with_anything_else_is_not_replaced(tmp_path, name):
     pyogrio.raw.write(
         tmp_path / name, point, [], [], geometry_type="Point", crs="EPSG:4326", driver=driver
     )
-    with pytest.raises(AerodetError, match="would be lost"):
+    with pytest.raises(AerodetError, match="--overwrite"):
         mapped(tmp_path, name)
 
 
