@@ -75,7 +75,7 @@ class _Samples(Dataset):
             self.partner_chances = chances = partner_chances(tiles)
             if isinstance(mapper, TileMapper):
                 # A short run on few tiles reads each many times, the empty ones too.
-                reused = chances + (cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH > 4 * len(tiles))
+                reused = chances + (4 * len(tiles) < cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH)
                 often = (tiles[n] for n in np.argsort(-chances) if reused[n])
                 mapper.cache = TileCache(often, mapper.scale)
 

@@ -1,0 +1,103 @@
+"""What a model was trained on, so that `evaluate` can tell training data from new data.
+
+The config key TEST.PROVENANCE is JSON. `trained` and `held_out` each map an image's digest to the
+part that was used, as WKT in pixels, or to "" for all of it. They hold no name and no place.
+"""
+
+import json
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+
+import shapely
+
+from aerodet.data.holdout import fingerprint, hold_out
+from aerodet.errors import AerodetError
+from aerodet.formats.records import LabelledImage, Split
+from aerodet.geometry.regions import centred_in
+
+logger = logging.getLogger(__name__)
+
+# A larger training set is recognised by this many of its images.
+_MAX_IMAGES = 500
+_CHUNKS, _CHUNK_BYTES = 8, 4096
+_LABELS = "labels:"
+
+
+def describe(train: Split, held_out: Split | None) -> str:
+    """Return TEST.PROVENANCE. `held_out` is None unless it was set aside from the same folder."""
+    trained = dict(sorted(_parts(train.images).items())[:_MAX_IMAGES])
+    held = _parts(held_out.images) if held_out else {}
+    return json.dumps({"trained": trained, "held_out": held}, separators=(",", ":"))
+
+
+def labels_digest(images: Iterable[LabelledImage]) -> str:
+    """Return TEST.HELD_OUT_FROM: a digest that changes if another part of an image is labelled."""
+    rows = {
+        f"{_digest(image.path)} {len(image.objects)} {image.objects.corners.mean((0, 1)).round()}"
+        for image in images
+        if len(image.objects)
+    }
+    return _LABELS + sha256("\n".join(sorted(rows)).encode()).hexdigest()
+
+
+def unseen_part(split: Split, provenance: str, held_out_from: str) -> Split:
+    """Return what to score: of the very data that a model was trained on, the held-out part.
+
+    Any other split is returned whole, with a warning if the model was trained on some of it.
+    """
+    try:
+        record = json.loads(provenance or "{}")
+        trained, held = (
+            {key: shapely.from_wkt(wkt or None) for key, wkt in record.get(part, {}).items()}
+            for part in ("trained", "held_out")
+        )
+    except (ValueError, AttributeError, TypeError, shapely.errors.ShapelyError):
+        raise AerodetError("TEST.PROVENANCE is not what training wrote. Set it to ''.") from None
+    digests = [_digest(image.path) for image in split.images] if trained else []
+    by_labels = held_out_from.startswith(_LABELS)
+    if held_out_from == (labels_digest if by_labels else fingerprint)(split.images):
+        logger.info("The model was trained on this data, so only its held-out part is scored.")
+        if not by_labels:
+            return hold_out(split)[1] or split
+        pairs = zip(split.images, digests, strict=False)
+        return replace(
+            split, images=[replace(i, area=held[key]) for i, key in pairs if key in held]
+        )
+    seen = [
+        int(
+            (
+                centred_in(i.objects.corners, i.area) & centred_in(i.objects.corners, trained[key])
+            ).sum()
+        )
+        for i, key in zip(split.images, digests, strict=False)
+        if key in trained
+    ]
+    if any(seen):
+        logger.warning(
+            "This is training data: the model was trained on the ground of %s%d of these %d "
+            "labels. The score is higher than it will be on new data.",
+            "at least " if len(trained) == _MAX_IMAGES else "",
+            *(sum(seen), sum(len(image.objects) for image in split.images)),
+        )
+    return split
+
+
+def _parts(images: Iterable[LabelledImage]) -> dict[str, str]:
+    return {
+        _digest(image.path): "" if image.area is None else shapely.to_wkt(image.area, 2)
+        for image in images
+    }
+
+
+def _digest(path: Path) -> str:
+    """Recognise a file under any name, from a few pieces of it."""
+    size = path.stat().st_size
+    digest = sha256(str(size).encode())
+    with path.open("rb") as file:
+        for number in range(_CHUNKS):
+            file.seek(max(0, size - _CHUNK_BYTES) * number // (_CHUNKS - 1))
+            digest.update(file.read(_CHUNK_BYTES))
+    return digest.hexdigest()[:12]
