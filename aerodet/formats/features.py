@@ -29,6 +29,7 @@ Shapes = NDArray[np.object_]
 _FIRST_BYTES = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
 SUFFIXES = (".geojson", *_FIRST_BYTES)
 _POLYGONS = (shapely.GeometryType.POLYGON, shapely.GeometryType.MULTIPOLYGON)
+_POINTS = (shapely.GeometryType.POINT, shapely.GeometryType.MULTIPOINT)
 
 
 class Features(NamedTuple):
@@ -50,11 +51,26 @@ def read_features(file: Path, attributes: Collection[str]) -> Features:
     return next(iter(layers.values()))
 
 
-def read_layers(file: Path, attributes: Collection[str]) -> dict[str, Features]:
-    """Return the layers by name, each with those of `attributes` that it has."""
+def read_layers(
+    file: Path, attributes: Collection[str] | None, *, points: bool = False
+) -> dict[str, Features]:
+    """Return the layers by name, each with those of `attributes` that it has.
+
+    None asks for all the attributes, under their names as written. `points` keeps points too.
+    """
     if file.suffix.lower() in _FIRST_BYTES:
-        return _read_with_gdal(file, attributes)
-    return {file.stem: _read_geojson(file, attributes)}
+        layers = _read_with_gdal(file, attributes)
+    else:
+        layers = {file.stem: _read_geojson(file, attributes)}
+    kinds = _POLYGONS + _POINTS if points else _POLYGONS
+    return {name: f._replace(shapes=_only(kinds, f.shapes)) for name, f in layers.items()}
+
+
+def _key(name: str, attributes: Collection[str] | None) -> str | None:
+    """Return the name under which an attribute is kept, or None if it is not wanted."""
+    if attributes is None:
+        return name
+    return name.lower() if name.lower() in attributes else None
 
 
 def projected(shapes: Shapes, source: CRS, target: CRS) -> Shapes:
@@ -83,20 +99,20 @@ def moved(shapes: Shapes, points: Floats) -> Shapes:
     return shapely.set_coordinates(shapes, points[kept[owners]])
 
 
-def _polygons(shapes: Shapes) -> Shapes:
-    shapes[~np.isin(shapely.get_type_id(shapes), _POLYGONS) | shapely.is_empty(shapes)] = None
+def _only(kinds: tuple[int, ...], shapes: Shapes) -> Shapes:
+    shapes[~np.isin(shapely.get_type_id(shapes), kinds) | shapely.is_empty(shapes)] = None
     return moved(shapes, shapely.get_coordinates(shapes))
 
 
-def _read_geojson(file: Path, attributes: Collection[str]) -> Features:
+def _read_geojson(file: Path, attributes: Collection[str] | None) -> Features:
     document = read_json(file)
     try:
         features = [document] if document["type"] == "Feature" else document["features"]
-        texts = [_polygon_text(feature["geometry"]) for feature in features]
+        texts = [_geometry_text(feature["geometry"]) for feature in features]
         columns: dict[str, list[Any]] = {}
         for row, feature in enumerate(features):
             for key, value in (feature.get("properties") or {}).items():
-                if (name := key.lower()) in attributes:
+                if name := _key(key, attributes):
                     if name not in columns:
                         columns[name] = [None] * len(features)
                     columns[name][row] = str(value) if isinstance(value, list | dict) else value
@@ -105,13 +121,16 @@ def _read_geojson(file: Path, attributes: Collection[str]) -> Features:
         raise AerodetError(f"{file}: expected a GeoJSON FeatureCollection.") from None
     with np.errstate(all="ignore"):  # shapes with numbers out of range are dropped below
         shapes = shapely.from_geojson(np.array(texts, object), on_invalid="ignore")
-    return Features(_polygons(shapes), columns, crs)
+    return Features(shapes, columns, crs)
 
 
-def _polygon_text(geometry: Any) -> str | None:
+def _geometry_text(geometry: Any) -> str | None:
     """GEOS gets nothing else: it reads nested collections by recursion, without a limit."""
     match geometry:
-        case {"type": "Polygon" | "MultiPolygon" as kind, "coordinates": rings}:
+        case {
+            "type": "Polygon" | "MultiPolygon" | "Point" | "MultiPoint" as kind,
+            "coordinates": rings,
+        }:
             return json.dumps({"type": kind, "coordinates": rings})
     return None
 
@@ -155,7 +174,7 @@ def _gdal_reading(file: Path) -> Iterator[None]:
         pyogrio.set_gdal_config_options({"SPATIALITE_LOAD": earlier})
 
 
-def _read_with_gdal(file: Path, attributes: Collection[str]) -> dict[str, Features]:
+def _read_with_gdal(file: Path, attributes: Collection[str] | None) -> dict[str, Features]:
     import pyogrio
 
     check_gdal_path(file)
@@ -170,17 +189,19 @@ def _read_with_gdal(file: Path, attributes: Collection[str]) -> dict[str, Featur
         return {name: _read_layer(file, name, info, attributes) for name, info in layers.items()}
 
 
-def _read_layer(file: Path, name: str, info: dict[str, Any], wanted: Collection[str]) -> Features:
+def _read_layer(
+    file: Path, name: str, info: dict[str, Any], wanted: Collection[str] | None
+) -> Features:
     import pyogrio.raw
 
     if not info["crs"]:
         raise AerodetError(f"{file}: has no coordinate system. A Shapefile needs its .prj file.")
     if file.suffix.lower() == ".shp" and not len(info["fields"]):
         raise AerodetError(f"{file}: its .dbf file, which holds the classes, is missing.")
-    fields = [field for field in info["fields"] if field.lower() in wanted]
-    meta, _, shapes, columns = pyogrio.raw.read(file, name, columns=fields, force_2d=True)
+    fields = {field: key for field in info["fields"] if (key := _key(field, wanted))}
+    meta, _, shapes, columns = pyogrio.raw.read(file, name, columns=list(fields), force_2d=True)
     return Features(
-        _polygons(shapely.from_wkb(shapes, on_invalid="ignore")),
-        {field.lower(): c.tolist() for field, c in zip(meta["fields"], columns, strict=True)},
+        shapely.from_wkb(shapes, on_invalid="ignore"),
+        {fields[field]: c.tolist() for field, c in zip(meta["fields"], columns, strict=True)},
         CRS.from_user_input(info["crs"]),
     )
