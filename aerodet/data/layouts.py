@@ -1,7 +1,7 @@
 """Finding the splits of a data set in a folder. Nothing here needs Detectron2.
 
 Where a folder holds several sets of labels, `kind` (`oriented` or `horizontal`) says which suit
-best, and `format` allows only those of one format.
+best, and `options` can allow only those of one format.
 """
 
 import logging
@@ -12,6 +12,7 @@ from pathlib import Path
 from aerodet.data.holdout import hold_out
 from aerodet.errors import AerodetError
 from aerodet.formats import problems
+from aerodet.formats.choices import LabelOptions
 from aerodet.formats.class_names import name_key
 from aerodet.formats.folders import split_folders
 from aerodet.formats.records import Split
@@ -29,19 +30,24 @@ class NoLabelsError(AerodetError):
 
 
 def find_splits(
-    root: Path, *, kind: str = ORIENTED, format: str | None = None
+    root: Path,
+    *,
+    kind: str = ORIENTED,
+    format: str | None = None,
+    options: LabelOptions | None = None,
 ) -> dict[str, Source]:
     """Return the labelled splits of `root`. A path that is itself one split is called `all`."""
     if kind not in (ORIENTED, HORIZONTAL):
         raise AerodetError(f"The kind of label is {ORIENTED} or {HORIZONTAL}, not '{kind}'.")
     if not root.exists():
         raise AerodetError(f"{root}: no such file or folder, and no registered data set.")
-    formats = [format.lower()] if format else list(FORMATS)
-    found = _sources(root, formats)
+    options = options or LabelOptions(format)
+    formats = [options.format.lower()] if options.format else list(FORMATS)
+    found = _sources(root, formats, options)
     described = {name for name, source in found if source.split != "all"}
     at_root = bool(found)
     for split, folder in split_folders(root).items():
-        inside = _sources(folder, [name for name in formats if name not in described])
+        inside = _sources(folder, [name for name in formats if name not in described], options)
         if split != "test" and not inside and not at_root:
             problems.warning(f"{folder}: no labels found, so it is not used.")
         found += [(name, replace(source, split=split)) for name, source in inside]
@@ -56,12 +62,12 @@ def find_splits(
     return _choose(root, found, kind)
 
 
-def _sources(path: Path, formats: Sequence[str]) -> list[tuple[str, Source]]:
+def _sources(path: Path, formats: Sequence[str], options: LabelOptions) -> list[tuple[str, Source]]:
     """Return each format's labels. A file that cannot be made out matters if there are none."""
     found, errors = [], []
     for name in formats:
         try:
-            found += [(name, source) for source in find_sources(name, path)]
+            found += [(name, source) for source in find_sources(name, path, options)]
         except AerodetError as error:
             errors.append(error)
     if errors and not found:
@@ -117,10 +123,14 @@ def _used(split: Split) -> list[str]:
 
 
 def training_splits(
-    root: Path, *, kind: str = ORIENTED, format: str | None = None
+    root: Path,
+    *,
+    kind: str = ORIENTED,
+    format: str | None = None,
+    options: LabelOptions | None = None,
 ) -> tuple[Split, Split | None]:
     """Return what to train on and what to score on, with the same classes."""
-    sources = find_splits(root, kind=kind, format=format)
+    sources = find_splits(root, kind=kind, format=format, options=options)
     source = next(iter(sources.values()))
     if source.split in ("val", "test"):
         raise AerodetError(f"{root}: has no train split, only {', '.join(sources)}.")
@@ -146,24 +156,37 @@ def scoring_split(
     *,
     kind: str = ORIENTED,
     format: str | None = None,
+    options: LabelOptions | None = None,
 ) -> Split:
     """Return the split to score: val if there is one, else test, else the only one."""
-    return scoring_source(root, kind=kind, format=format).read(classes)
+    return scoring_source(root, kind=kind, format=format, options=options).read(classes)
 
 
 def read_labels(
-    path: Path, *, kind: str = ORIENTED, format: str | None = None
+    path: Path,
+    *,
+    kind: str = ORIENTED,
+    format: str | None = None,
+    options: LabelOptions | None = None,
 ) -> dict[str, Objects]:
     """Return the labels, by image id, in a file, a folder of them, a split or a whole data set.
 
     Only YOLO and vector labels need their images, for the size and the georeference.
     """
-    return with_classes(scoring_source(path, kind=kind, format=format).parse()).labels
+    return with_classes(
+        scoring_source(path, kind=kind, format=format, options=options).parse()
+    ).labels
 
 
-def scoring_source(root: Path, *, kind: str = ORIENTED, format: str | None = None) -> Source:
+def scoring_source(
+    root: Path,
+    *,
+    kind: str = ORIENTED,
+    format: str | None = None,
+    options: LabelOptions | None = None,
+) -> Source:
     """Return the labels of the split to score, unread."""
-    sources = find_splits(root, kind=kind, format=format)
+    sources = find_splits(root, kind=kind, format=format, options=options)
     source = sources.get("val") or sources.get("test") or next(iter(sources.values()))
     if source.split != "all":
         logger.info("Using the %s split of %s.", source.split, root)

@@ -14,6 +14,7 @@ from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.evaluation.scoring import score
 from aerodet.formats import maps
+from aerodet.formats.choices import LabelOptions
 from aerodet.formats.class_names import name_key
 from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.detections import read_detections
@@ -31,8 +32,9 @@ class LabelFiles:
     Which labels suit depends on the detections, and COCO results depend on the labels' ids.
     """
 
-    def __init__(self, path: Path, format: str | None = None) -> None:
-        self.path, self.format = path, format
+    def __init__(self, path: Path, options: LabelOptions | str | None = None) -> None:
+        self.path = path
+        self.options = LabelOptions(options) if isinstance(options, str) else options
         self._splits: dict[bool, Split] = {}
 
     def split(self, upright: bool) -> Split:
@@ -46,7 +48,7 @@ class LabelFiles:
     def _read(self, kind: str) -> Split:
         if benchmark := get_benchmark(self.path):
             return with_classes(benchmark.source().parse(), benchmark.classes)
-        return with_classes(scoring_source(self.path, kind=kind, format=self.format).parse())
+        return with_classes(scoring_source(self.path, kind=kind, options=self.options).parse())
 
 
 def score_files(
@@ -56,6 +58,7 @@ def score_files(
     iou: float | None = None,
     *,
     format: str | None = None,
+    options: LabelOptions | None = None,
 ) -> Report:
     """Score a file or folder of detections against a path of labels, or a benchmark's name.
 
@@ -64,7 +67,7 @@ def score_files(
     benchmark = get_benchmark(labels)
     rules = get_protocol(protocol or (benchmark.protocol if benchmark else "default"))
 
-    source = LabelFiles(labels, format)
+    source = LabelFiles(labels, options or format)
     rasters = (
         {i.id: i.path for i in source.split(False).images}
         if detections.suffix.lower() in maps.SUFFIXES

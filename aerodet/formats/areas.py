@@ -5,7 +5,7 @@ from pathlib import Path
 import shapely
 
 from aerodet.errors import AerodetError
-from aerodet.formats.features import SUFFIXES, projected, read_layers
+from aerodet.formats.features import SUFFIXES, is_vector_file, projected, read_layers
 from aerodet.scenes.raster import Raster
 
 
@@ -13,7 +13,7 @@ class Area:
     """The union of all the polygons in a GeoJSON file, GeoPackage or Shapefile."""
 
     def __init__(self, path: Path) -> None:
-        if path.suffix.lower() not in SUFFIXES:
+        if not is_vector_file(path):
             raise AerodetError(f"{path}: an area must be a {', '.join(SUFFIXES)} file.")
         self.path, self._layers = path, list(read_layers(path, ()).values())
         if not any((shapely.area(layer.shapes) > 0).any() for layer in self._layers):

@@ -174,7 +174,7 @@ def _corners(box: list[float], entry: Entry, kind: str) -> list[float]:
         if any(len(ring) % 2 for ring in rings):
             raise AerodetError("a polygon has an odd number of coordinates.")
         if len(points) >= 6:
-            return values.outline(points)
+            return points
     if len(box) != 4:
         raise AerodetError(f"'bbox' has {len(box)} values. Expected x, y, w, h or 5 with an angle.")
     x, y, width, height = box

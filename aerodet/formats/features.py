@@ -19,7 +19,6 @@ from rasterio.crs import CRS
 from aerodet.errors import AerodetError
 from aerodet.files import read_json, reading
 from aerodet.formats import limits
-from aerodet.formats.class_names import listing
 from aerodet.geometry.boxes import Floats
 
 Shapes = NDArray[np.object_]
@@ -30,40 +29,42 @@ _FIRST_BYTES = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
 SUFFIXES = (".geojson", *_FIRST_BYTES)
 _POLYGONS = (shapely.GeometryType.POLYGON, shapely.GeometryType.MULTIPOLYGON)
 _POINTS = (shapely.GeometryType.POINT, shapely.GeometryType.MULTIPOINT)
+_GEOJSON = re.compile(rb'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[\s*\{')
 
 
 class Features(NamedTuple):
-    """Shapely polygons (None for anything else), and their attributes by lower-case name."""
+    """Shapely polygons (None for anything else), and their attributes by lower-case name.
+
+    `crs` is empty if the file names none and its numbers are not longitudes and latitudes.
+    """
 
     shapes: Shapes
     attributes: dict[str, list[Any]]
     crs: CRS
 
 
-def read_features(file: Path, attributes: Collection[str]) -> Features:
-    """Return the one layer of a label file."""
-    layers = read_layers(file, attributes)
-    if len(layers) != 1:
-        raise AerodetError(
-            f"{file}: has {len(layers)} layers ({listing(layers, len(layers))}). Save the labels "
-            "as one layer, with an attribute 'class'."
-        )
-    return next(iter(layers.values()))
+def is_vector_file(path: Path) -> bool:
+    """Whether a file is a GeoPackage, a Shapefile or GeoJSON, which is often named `.json`."""
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return path.suffix.lower() in SUFFIXES
+    with reading(path), path.open("rb") as file:
+        return bool(_GEOJSON.search(file.read(1 << 16)))
 
 
 def read_layers(
-    file: Path, attributes: Collection[str] | None, *, points: bool = False
+    file: Path, attributes: Collection[str] | None, *, points: bool = False, empty: bool = False
 ) -> dict[str, Features]:
     """Return the layers by name, each with those of `attributes` that it has.
 
     None asks for all the attributes, under their names as written. `points` keeps points too.
+    With `empty`, a feature without a geometry has an empty shape instead of None.
     """
     if file.suffix.lower() in _FIRST_BYTES:
         layers = _read_with_gdal(file, attributes)
     else:
         layers = {file.stem: _read_geojson(file, attributes)}
     kinds = _POLYGONS + _POINTS if points else _POLYGONS
-    return {name: f._replace(shapes=_only(kinds, f.shapes)) for name, f in layers.items()}
+    return {name: _usable(layer, kinds, empty) for name, layer in layers.items()}
 
 
 def _key(name: str, attributes: Collection[str] | None) -> str | None:
@@ -74,8 +75,11 @@ def _key(name: str, attributes: Collection[str] | None) -> str | None:
 
 
 def projected(shapes: Shapes, source: CRS, target: CRS) -> Shapes:
-    """Return the shapes in `target`, with None for any that cannot be expressed in it."""
-    if source == target or not (points := shapely.get_coordinates(shapes)).size:
+    """Return the shapes in `target`, with None for any that cannot be expressed in it.
+
+    Shapes without a coordinate system are taken to be in `target` already.
+    """
+    if not source or source == target or not (points := shapely.get_coordinates(shapes)).size:
         return shapes
     try:
         transformer = _transformer(*(crs.to_wkt(version="WKT2_2019") for crs in (source, target)))
@@ -99,9 +103,27 @@ def moved(shapes: Shapes, points: Floats) -> Shapes:
     return shapely.set_coordinates(shapes, points[kept[owners]])
 
 
-def _only(kinds: tuple[int, ...], shapes: Shapes) -> Shapes:
-    shapes[~np.isin(shapely.get_type_id(shapes), kinds) | shapely.is_empty(shapes)] = None
-    return moved(shapes, shapely.get_coordinates(shapes))
+def _usable(layer: Features, kinds: tuple[int, ...], empty: bool) -> Features:
+    shapes, attributes, crs = layer
+    kept = np.isin(shapely.get_type_id(shapes), kinds)
+    shapes[~(kept & (empty | ~shapely.is_empty(shapes)))] = None
+    shapes = moved(shapes, shapely.get_coordinates(shapes))
+    if not crs:
+        in_range = (np.abs(shapely.get_coordinates(shapes)) <= (360, 90)).all(1)
+        crs = CRS.from_epsg(4326) if 2 * in_range.sum() >= len(in_range) else crs
+    return Features(_across_antimeridian(shapes) if crs.is_geographic else shapes, attributes, crs)
+
+
+def _across_antimeridian(shapes: Shapes) -> Shapes:
+    """Join small polygons that are cut at 180°, or that jump there. They then reach past 180°."""
+    bounds = shapely.bounds(shapes)
+    for row in np.flatnonzero(bounds[:, 2] - bounds[:, 0] > 359):
+        whole = shapely.transform(shapes[row], lambda p: p + (p[:, :1] < 0) * [360, 0])
+        if whole.area and whole.bounds[2] - whole.bounds[0] < 1:
+            parts = shapely.make_valid(shapely.get_parts(whole))
+            # Simplifying drops the vertices that the cut added.
+            shapes[row] = shapely.union_all(parts).simplify(1e-9)
+    return shapes
 
 
 def _read_geojson(file: Path, attributes: Collection[str] | None) -> Features:
@@ -127,6 +149,8 @@ def _read_geojson(file: Path, attributes: Collection[str] | None) -> Features:
 def _geometry_text(geometry: Any) -> str | None:
     """GEOS gets nothing else: it reads nested collections by recursion, without a limit."""
     match geometry:
+        case None:
+            return '{"type": "Polygon", "coordinates": []}'
         case {
             "type": "Polygon" | "MultiPolygon" | "Point" | "MultiPoint" as kind,
             "coordinates": rings,
@@ -136,9 +160,11 @@ def _geometry_text(geometry: Any) -> str | None:
 
 
 def _geojson_crs(member: Any, file: Path) -> CRS:
-    """Longitude and latitude, unless the file names another system as QGIS does."""
+    """Return the system that the file names as QGIS does, or else an empty one."""
+    if member is None:
+        return CRS()
     text = json.dumps(member)[:1000]
-    if member is None or "CRS84" in text.upper():
+    if "CRS84" in text.upper():
         return CRS.from_epsg(4326)
     try:
         with rasterio.Env():  # or else GDAL prints the error too
@@ -189,19 +215,24 @@ def _read_with_gdal(file: Path, attributes: Collection[str] | None) -> dict[str,
         return {name: _read_layer(file, name, info, attributes) for name, info in layers.items()}
 
 
+def _names_system(text: str | None) -> bool:
+    """A GeoPackage cannot be without a system, so it has two that are called undefined."""
+    return bool(text) and not re.match(r'\w+\["Undefined', str(text))
+
+
 def _read_layer(
     file: Path, name: str, info: dict[str, Any], wanted: Collection[str] | None
 ) -> Features:
     import pyogrio.raw
 
-    if not info["crs"]:
-        raise AerodetError(f"{file}: has no coordinate system. A Shapefile needs its .prj file.")
     if file.suffix.lower() == ".shp" and not len(info["fields"]):
         raise AerodetError(f"{file}: its .dbf file, which holds the classes, is missing.")
     fields = {field: key for field in info["fields"] if (key := _key(field, wanted))}
     meta, _, shapes, columns = pyogrio.raw.read(file, name, columns=list(fields), force_2d=True)
     return Features(
-        shapely.from_wkb(shapes, on_invalid="ignore"),
+        np.where(
+            shapes.astype(bool), shapely.from_wkb(shapes, on_invalid="ignore"), shapely.Polygon()
+        ),
         {fields[field]: c.tolist() for field, c in zip(meta["fields"], columns, strict=True)},
-        CRS.from_user_input(info["crs"]),
+        CRS.from_user_input(info["crs"]) if _names_system(info["crs"]) else CRS(),
     )

@@ -46,6 +46,11 @@ def warning(message: str) -> None:
         found.append(Problem("warning", message))
 
 
+def note(message: str) -> None:
+    """Say how something was read that is not a fault."""
+    logger.info("%s", message)
+
+
 @contextmanager
 def at(place: object) -> Iterator[None]:
     """Put `place` before the message of the block's error, which ends the reading of the file."""

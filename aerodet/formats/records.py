@@ -1,9 +1,7 @@
 """What every label reader returns, and the checks that they all share."""
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -11,15 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 import shapely
+from numpy.typing import NDArray
 
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, problems
 from aerodet.formats.class_names import KnownClasses, tidy
+from aerodet.formats.mosaics import repeated_images
+from aerodet.formats.outlines import Outlines, fit
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, untangle
-from aerodet.scenes.raster import Raster, is_image
-
-logger = logging.getLogger(__name__)
+from aerodet.scenes.raster import is_image
 
 _MIN_AREA = 1e-6
 
@@ -34,6 +33,7 @@ class LabelledImage:
         places: where each object was written, such as `labels/a.txt:3`.
         stated_size: the image's width and height according to its labels.
         area: where its labels are complete, in pixels; None for the whole image.
+        outlines: the shapes behind its boxes, until `with_classes` has found the round ones.
     """
 
     id: str
@@ -43,6 +43,7 @@ class LabelledImage:
     places: Sequence[str] = ()
     stated_size: tuple[float, float] | None = None
     area: shapely.Geometry | None = None
+    outlines: Outlines | None = None
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,14 @@ class Split:
     """The images of one split, with the class names in the order that a model would learn.
 
     `image_ids` and `class_ids` give a COCO file's own ids, by our image id and class name.
+    `unlabelled` has the ids of rasters that were left out because no label lies on them.
     """
 
     images: list[LabelledImage]
     classes: tuple[str, ...] = ()
     image_ids: Mapping[str, int | str] = field(default_factory=dict)
     class_ids: Mapping[str, int | str] = field(default_factory=dict)
+    unlabelled: tuple[str, ...] = ()
 
     @property
     def labels(self) -> dict[str, Objects]:
@@ -63,7 +66,10 @@ class Split:
 
 
 class Row(NamedTuple):
-    """One object as a reader found it: where it is written, x1 y1 ... x4 y4 and its class."""
+    """One object as a reader found it: where it is written, its corners and its class.
+
+    The corners are x1 y1 x2 y2 ..., of a box or of any outline.
+    """
 
     place: str
     corners: Sequence[float]
@@ -84,13 +90,15 @@ def labelled(
     names = _spellings(((row.place, row.name) for row in rows), tidy)
     if not names:
         return LabelledImage(name, path, Objects.empty(), origin, (), stated_size)
-    places, corners, written, difficult, stated_areas = zip(
+    places, shapes, written, difficult, stated_areas = zip(
         *(row for row in rows if row.name in names), strict=True
     )
     classes = [names[name] for name in written]
+    corners, outlines = fit(shapes)
     objects = Objects.from_corners(corners, classes, difficult=difficult, stated_areas=stated_areas)
     objects, kept = _with_area(objects, places)
-    return LabelledImage(name, path, objects, origin, kept, stated_size)
+    places, outlines = tuple(compress(places, kept)), outlines and outlines.take(kept)
+    return LabelledImage(name, path, objects, origin, places, stated_size, outlines=outlines)
 
 
 def visible_files(folder: Path) -> Iterator[Path]:
@@ -123,14 +131,8 @@ def collect_images(inputs: Sequence[Path]) -> dict[str, Path]:
         if not images:
             raise AerodetError(f"{path}: no images found.")
         found |= {Path(os.path.normpath(file.absolute())): name for name, file in images.items()}
-    for mosaic in [path for path in found if path.suffix.lower() == ".vrt"]:
-        with suppress(AerodetError), Raster(mosaic) as raster:  # a broken one is reported when used
-            sources = {Path(os.path.normpath(file)) for file in raster.files} - {mosaic}
-            if twice := sources & found.keys():
-                logger.info(
-                    "%s covers %d of the other images, so they are passed over.", mosaic, len(twice)
-                )
-                found = {path: name for path, name in found.items() if path not in twice}
+    repeated = repeated_images(found)
+    found = {path: name for path, name in found.items() if path not in repeated}
     if len(set(found.values())) == len(found):
         return {name: file for file, name in found.items()}
     return by_id(found, Path(os.path.commonpath(list(found))))
@@ -179,7 +181,7 @@ def _spellings(written: Iterable[tuple[str, str]], spell: Callable[[str], str]) 
     return spelling
 
 
-def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, Sequence[str]]:
+def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, NDArray[np.bool_]]:
     if not (finite := np.isfinite(objects.corners).all((1, 2))).all():
         raise AerodetError(f"{places[int(finite.argmin())]}: a coordinate is not a finite number.")
     corners, crossed = untangle(objects.corners)
@@ -190,4 +192,4 @@ def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, Sequen
             if flat[row]
             else f"{places[row]}: the sides cross, so the corners were put in order."
         )
-    return objects.with_corners(corners)[~flat], tuple(compress(places, ~flat))
+    return objects.with_corners(corners)[~flat], ~flat

@@ -5,11 +5,14 @@ the labels of that format in a file or folder and an empty list if there are non
 write the module and name it in `FORMATS`.
 """
 
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aerodet.errors import AerodetError
+from aerodet.formats.choices import LabelOptions
 
 if TYPE_CHECKING:
     from aerodet.formats.sources import Source
@@ -18,8 +21,10 @@ if TYPE_CHECKING:
 FORMATS = ("dota", "yolo", "voc", "coco", "vector")
 
 
-def find_sources(name: str, path: Path) -> "list[Source]":
-    """Return the labels of the format `name` in a file or folder."""
+def find_sources(name: str, path: Path, options: LabelOptions | None = None) -> "list[Source]":
+    """Return the labels of the format `name` in a file or folder, to be read with `options`."""
     if name not in FORMATS:
         raise AerodetError(f"Unknown label format '{name}'. Choose from: {', '.join(FORMATS)}.")
-    return import_module(f"aerodet.formats.{name}").find(path)
+    options = options or LabelOptions()
+    sources = options.apply(partial(import_module(f"aerodet.formats.{name}").find, path))
+    return [replace(source, parse=partial(options.apply, source.parse)) for source in sources]

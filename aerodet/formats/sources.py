@@ -6,10 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from aerodet.errors import AerodetError
-from aerodet.formats import limits, problems
-from aerodet.formats.class_names import KnownClasses, distinct_names
+from aerodet.formats import limits, outlines, problems
+from aerodet.formats.class_names import KnownClasses, distinct_names, name_key
 from aerodet.formats.records import LabelledImage, Split, renamed
+from aerodet.geometry.boxes import envelopes_to_corners
 from aerodet.scenes.raster import Raster
 
 ORIENTED, HORIZONTAL = "oriented", "horizontal"
@@ -52,7 +55,7 @@ def with_classes(split: Split, classes: Sequence[str] | None = None) -> Split:
     if classes is None:
         classes = split.classes or _used_classes(split)
     known, images = KnownClasses(classes), []
-    for image in split.images:
+    for image in _upright_where_round(split.images):
         objects, places = renamed(image.objects, image.places, known)
         images.append(replace(image, objects=objects, places=places))
     class_ids = {}
@@ -60,6 +63,22 @@ def with_classes(split: Split, classes: Sequence[str] | None = None) -> Split:
         with suppress(AerodetError):  # a listed class without objects need not be known
             class_ids[known.spelling(name)] = number
     return replace(split, images=images, classes=tuple(classes), class_ids=class_ids)
+
+
+def _upright_where_round(images: list[LabelledImage]) -> list[LabelledImage]:
+    """Give round outlines upright boxes. The angle of their minimum-area rectangle is chance."""
+    if not any(image.outlines for image in images):
+        return images
+    parts = [image.outlines or outlines.of_boxes(image.objects.corners) for image in images]
+    shapes = outlines.Outlines(*map(np.concatenate, zip(*parts, strict=True)))
+    names = [name_key(name) for image in images for name in image.objects.classes.tolist()]
+    ends = np.cumsum([len(image.objects) for image in images])
+    flags, result = np.split(outlines.are_round(shapes, np.array(names, str)), ends[:-1]), []
+    for image, part, upright in zip(images, parts, flags, strict=True):
+        corners = image.objects.corners.copy()
+        corners[upright] = envelopes_to_corners(part.bounds[upright])
+        result.append(replace(image, objects=image.objects.with_corners(corners), outlines=None))
+    return result
 
 
 def _used_classes(split: Split) -> tuple[str, ...]:

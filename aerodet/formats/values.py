@@ -6,10 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import shapely
-from numpy.typing import NDArray
-
 from aerodet.errors import AerodetError
 from aerodet.files import read_text
 from aerodet.formats import limits
@@ -115,24 +111,3 @@ def turned_as_in_cvat(x0: float, y0: float, w: float, h: float, clockwise: Any) 
 def _check_sides(width: float, height: float) -> None:
     if width < 0 or height < 0:
         raise AerodetError(f"the box has a negative size, {width:g} by {height:g}.")
-
-
-def outline(coordinates: Sequence[float]) -> list[float]:
-    """Return `outlines` of one polygon, given as x1 y1 x2 y2 ..."""
-    if len(coordinates) == 8:
-        return list(coordinates)
-    return outlines(shapely.linestrings(np.reshape(coordinates, (1, -1, 2))))[0]
-
-
-def outlines(shapes: NDArray[np.object_]) -> list[list[float]]:
-    """Return a quadrilateral's own corners, and any other shape's minimum-area rectangle."""
-    counts, points = shapely.get_num_coordinates(shapes), shapely.get_coordinates(shapes)
-    ends = counts.cumsum()
-    other = (counts != 5) | (points[ends - counts] != points[ends - 1]).any(1)
-    # GEOS, because `corners_to_boxes` would cost the cube of an outline's length.
-    shapes = shapes.copy()
-    shapes[other] = shapely.oriented_envelope(shapes[other])
-    counts, points = shapely.get_num_coordinates(shapes), shapely.get_coordinates(shapes)
-    # A shape without area has become a line or a point, whose ends are repeated.
-    rows = (counts.cumsum() - counts)[:, None] + np.arange(4) % counts[:, None]
-    return points[rows].reshape(-1, 8).tolist()

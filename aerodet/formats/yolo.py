@@ -213,6 +213,6 @@ def _corners(numbers: Sequence[float], size: tuple[int, int]) -> list[float]:
         raise AerodetError(f"{max(numbers, key=abs):g} is far outside the image. {_LAYOUT}")
     pixels = [value * size[index % 2] for index, value in enumerate(numbers)]
     if len(pixels) > 4:
-        return values.outline(pixels)
+        return pixels
     x, y, width, height = pixels
     return values.upright(x - width / 2, y - height / 2, width, height)

@@ -13,7 +13,7 @@ import shapely
 from aerodet.data.layouts import read_labels, scoring_split, training_splits
 from aerodet.errors import AerodetError
 from aerodet.formats.detections import check_destination
-from aerodet.formats.features import read_features
+from aerodet.formats.features import read_layers
 from tests.miniatures import write, write_geotiff, write_image
 
 SHIP = shapely.box(500040, 3999970, 500060, 3999980)
@@ -42,13 +42,14 @@ def around(x, y):
 
 
 def test_longitude_and_latitude_land_on_the_right_pixel(tmp_path, caplog):
+    caplog.set_level("INFO")
     write_geotiff(tmp_path / "scene.tif")
     shapes = around(15.00055578, 36.14449270), around(15.1, 36.1), around(15, 136)
     write(tmp_path / "labels.geojson", geojson(*((shape, {}) for shape in shapes), epsg=None))
     train, val = training_splits(tmp_path)
     np.testing.assert_allclose(train.labels["scene"].boxes[:, :2], [[100, 50]], atol=0.01)
     assert (train.classes, val) == (("object",), None)
-    assert all(f"feature {n}: lies wholly off the raster" in caplog.text for n in (2, 3))
+    assert "2 of 3 labels lie off these rasters and are left out, such as feature 2" in caplog.text
 
 
 def test_a_rotated_raster(tmp_path):
@@ -74,7 +75,7 @@ def test_one_file_for_all_rasters_or_one_for_each(tmp_path):
     write_geotiff(tmp_path / "a.tif")
     write_geotiff(tmp_path / "b.tif", transform=rasterio.Affine(0.5, 0, 6e5, 0, -0.5, 4e6))
     file = write(tmp_path / "all.geojson", geojson((SHIP, {})))
-    assert {k: len(v) for k, v in read_labels(tmp_path).items()} == {"a": 1, "b": 0}
+    assert {k: len(v) for k, v in read_labels(tmp_path).items()} == {"a": 1}
     assert list(read_labels(file)) == ["a"]
     write(tmp_path / "b.geojson", geojson())
     with pytest.raises(AerodetError, match="'all' is not named after a raster"):
@@ -86,9 +87,14 @@ def test_one_file_for_all_rasters_or_one_for_each(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("x.geojson", geojson((SHIP, {}), epsg=None), "none of its labels lies on .*EPSG:4326"),
-        ("x.geojson", geojson((SHIP.centroid, {})), "feature 1: expected a closed polygon"),
-        ("x.geojson", geojson((SHIP, {"class": "a"}), (SHIP, {})), "feature 2: its class is empty"),
+        ("x.geojson", geojson((around(3, 4), {}), epsg=None), "none of its .*EPSG:4326"),
+        ("x.geojson", geojson((SHIP.centroid, {})), "feature 1: is a point.*--point-size"),
+        ("x.geojson", geojson((SHIP.exterior, {})), "feature 1: expected a closed polygon"),
+        (
+            "x.geojson",
+            geojson((SHIP, {"class": "a"}), (SHIP, {}), (SHIP, {"class": "b"})),
+            "feature 2: its class is empty",
+        ),
         ("x.geojson", "[1]", "expected a GeoJSON FeatureCollection"),
         ("x.gpkg", "<OGRVRTDataSource/>", "not that of a .gpkg file"),
     ],
@@ -99,7 +105,7 @@ def test_faults_are_named(tmp_path, name, text, message):
         read_labels(write(tmp_path / name, text))
 
 
-@pytest.mark.parametrize("part", ["prj", "dbf", "shx"])
+@pytest.mark.parametrize("part", ["dbf", "shx"])
 def test_a_shapefile_with_a_part_missing(tmp_path, part):
     write_geotiff(tmp_path / "a.tif")
     write_layer(tmp_path / "x.shp")
@@ -113,8 +119,8 @@ def test_layers_and_georeference_are_not_guessed(tmp_path):
     write_layer(tmp_path / "x.gpkg", layer="ships")
     with pytest.raises(AerodetError, match=r"a.png: has no georeference"):
         read_labels(tmp_path)
-    write_layer(tmp_path / "x.gpkg", layer="area")
-    with pytest.raises(AerodetError, match="2 layers"):
+    write_layer(tmp_path / "x.gpkg", layer="cars")
+    with pytest.raises(AerodetError, match="2 layers.*--layer"):
         read_labels(tmp_path)
 
 
@@ -123,7 +129,7 @@ def test_a_vrt_cannot_pass_for_a_geopackage(tmp_path):
     layer = f'<OGRVRTLayer name="other"><SrcDataSource>{tmp_path}/other.shp</SrcDataSource>'
     text = f"SQLite format 3<OGRVRTDataSource>{layer}</OGRVRTLayer></OGRVRTDataSource>"
     with pytest.raises(AerodetError, match=r"not that of a \.gpkg file"):
-        read_features(write(tmp_path / "x.gpkg", text), ["class"])
+        read_layers(write(tmp_path / "x.gpkg", text), ["class"])
 
 
 def test_a_geopackage_cannot_take_its_classes_from_another_file(tmp_path):
@@ -135,7 +141,7 @@ def test_a_geopackage_cannot_take_its_classes_from_another_file(tmp_path):
         file.execute("INSERT INTO sqlite_master VALUES ('table', 'o', 'o', 0, ?)", [table])
         file.execute("CREATE VIEW ships AS SELECT fid, geom, o.a AS class FROM base, o")
     with pytest.raises(AerodetError, match="no such module"):
-        read_features(tmp_path / "x.gpkg", ["class"])
+        read_layers(tmp_path / "x.gpkg", ["class"])
 
 
 def test_a_geopackage_with_a_damaged_schema(tmp_path):
@@ -150,7 +156,7 @@ def test_a_geopackage_with_a_damaged_schema(tmp_path):
 def test_a_path_that_gdal_would_take_for_another_is_refused(tmp_path, name):
     path = write(tmp_path / name, "")
     with pytest.raises(AerodetError, match="Rename it"):
-        read_features(path, ["class"])
+        read_layers(path, ["class"])
     with pytest.raises(AerodetError, match="Rename it"):
         check_destination(path, on_map=True)
 
@@ -158,7 +164,7 @@ def test_a_path_that_gdal_would_take_for_another_is_refused(tmp_path, name):
 def test_only_the_attributes_that_are_used_are_kept(tmp_path):
     features = [(SHIP, {f"tag{n}": n} | ({"Class": "a"} if n else {})) for n in range(3)]
     file = write(tmp_path / "x.geojson", geojson(*features))
-    assert read_features(file, ["class", "type"]).attributes == {"class": [None, "a", "a"]}
+    assert read_layers(file, ["class", "type"])["x"].attributes == {"class": [None, "a", "a"]}
 
 
 def test_real_boxes_cover_the_outlines_that_gdal_burns(real_data):

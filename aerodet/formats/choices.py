@@ -1,0 +1,53 @@
+"""What a user can say about label files beyond their path."""
+
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from aerodet.errors import AerodetError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """How to read labels. The defaults suit most files.
+
+    Attributes:
+        format: read only labels of this format.
+        point_size: the side of the box around a point; in metres on a georeferenced raster,
+            else in pixels.
+        layer: the layer of a GeoPackage, or the name of one of several vector files.
+        class_field: the attribute that holds the class.
+        area: the file that marks where the labels are complete. It is not taken for labels, and
+            a raster that it covers is kept even if no label lies on it.
+    """
+
+    format: str | None = None
+    point_size: float | None = None
+    layer: str | None = None
+    class_field: str | None = None
+    area: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.point_size is not None and not 0 < self.point_size < math.inf:
+            raise AerodetError(f"--point-size must be a number above 0, not {self.point_size}.")
+
+    def apply(self, read: Callable[[], T]) -> T:
+        """Call a reader, which gets these options from `chosen`."""
+        token = _chosen.set(self)
+        try:
+            return read()
+        finally:
+            _chosen.reset(token)
+
+
+_chosen: ContextVar[LabelOptions | None] = ContextVar("label_options", default=None)
+
+
+def chosen() -> LabelOptions:
+    """Return the options of the labels that are being found or read."""
+    return _chosen.get() or LabelOptions()

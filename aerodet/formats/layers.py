@@ -1,0 +1,166 @@
+"""Which vector files and layers hold the labels, and which attribute holds their classes."""
+
+import logging
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+from rasterio.crs import CRS
+
+from aerodet.errors import AerodetError
+from aerodet.formats import outlines, problems, values
+from aerodet.formats.choices import chosen
+from aerodet.formats.class_names import listing, name_key
+from aerodet.formats.features import Features, Shapes, projected, read_layers
+from aerodet.formats.folders import folded
+from aerodet.formats.maps import holds_only_detections
+from aerodet.formats.records import Row
+
+logger = logging.getLogger(__name__)
+
+_CLASS_ATTRIBUTES = ("class", "class_name", "classname", "label", "category")
+# These hold the class only if every feature has a value and the values are few or repeat.
+_LIKELY_ATTRIBUTES = ("type", "name", "species", "class_id", "category_id", "type_id")
+_FEW = 10
+_AREA_NAME = re.compile(r"(areas?|(^|[\W_])(aois?|rois?|zones?|plots|boundary|extent|counts))$")
+_PART_OF_AREA_NAME = re.compile(r"area|(^|[\W_])(aoi|zones|plots)[\W\d_]")
+# `predict` writes one of these for each coordinate system.
+_OUR_LAYER = re.compile(r"detections_\d+")
+# The parts of one object that something covers are few, and closer than this share of its width.
+_MOST_PIECES, _PIECE_GAP = 3, 0.25
+
+
+class Labels(NamedTuple):
+    """One point or outline for each row. The rows have no corners yet."""
+
+    shapes: Shapes
+    rows: list[Row]
+    crs: CRS
+
+
+def label_files(files: Sequence[Path], rasters: Collection[str]) -> list[Path]:
+    """Return the files that may be labels, without marked areas and maps that `predict` wrote."""
+    options, stems = chosen(), set(map(folded, rasters))
+
+    def doubt(file: Path) -> int:
+        if options.layer and folded(options.layer) == folded(file.stem):
+            return -1
+        if options.area and options.area.resolve() == file.resolve():
+            return 4
+        by_name = 0 if folded(file.stem) in stems else _doubt(file.stem)
+        return max(by_name, 2 * holds_only_detections(file))
+
+    doubts = {file: doubt(file) for file in files}
+    least = min(doubts.values())
+    if others := [file.name for file in files if doubts[file] > least]:
+        logger.info("%s: not taken for labels: %s.", files[0].parent, listing(others, len(others)))
+    return [file for file in files if doubts[file] == least]
+
+
+def _doubt(name: str) -> int:
+    """Return 3 for a name like `study_area`, 1 for one like `area_north`, and else 0."""
+    return 3 if _AREA_NAME.search(folded(name)) else bool(_PART_OF_AREA_NAME.search(folded(name)))
+
+
+def read_labels(file: Path) -> Labels:
+    """Return the objects of a vector file."""
+    field = (chosen().class_field or "").lower()
+    # A Shapefile cuts its attributes' names to ten characters.
+    field = field[:10] if file.suffix.lower() == ".shp" else field
+    wanted = (field, *_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES, "difficult")
+    layers = _label_layers(file, read_layers(file, wanted, points=True, empty=True))
+    shapes, rows, crs = [], [], next(iter(layers.values())).crs
+    for name, layer in layers.items():
+        source = f"{file}, layer {name}" if len(layers) > 1 else str(file)
+        own_shapes, own_rows = _objects(layer, _classes(layer, source, field), source)
+        shapes.append(projected(own_shapes, layer.crs, crs))
+        rows += own_rows
+    return Labels(np.concatenate(shapes), rows, crs)
+
+
+def _label_layers(file: Path, layers: dict[str, Features]) -> dict[str, Features]:
+    names, wanted = listing(layers, len(layers)), chosen().layer
+    if not layers:
+        raise AerodetError(f"{file}: has no layer of shapes.")
+    if wanted and (named := {n: f for n, f in layers.items() if folded(n) == folded(wanted)}):
+        return named
+    if wanted and folded(wanted) != folded(file.stem):
+        raise AerodetError(f"{file}: has no layer '{wanted}'. Its layers are: {names}.")
+    doubts = {name: _doubt(name) if any(f.shapes) else 2 for name, f in layers.items()}
+    likely = {name: f for name, f in layers.items() if doubts[name] == min(doubts.values())}
+    if len(likely) > 1 and not all(map(_OUR_LAYER.fullmatch, likely)):
+        raise AerodetError(
+            f"{file}: has {len(layers)} layers ({names}). Name the one with the labels: --layer."
+        )
+    if len(likely) < len(layers):
+        logger.info("%s: using the layer %s. --layer chooses another.", file, ", ".join(likely))
+    return likely
+
+
+def _classes(layer: Features, source: str, field: str) -> list[str]:
+    if not len(layer.shapes):
+        return []
+    if field and not any(map(values.text, layer.attributes.get(field, []))):
+        raise AerodetError(f"{source}: no feature has a value for --class-field '{field}'.")
+    drawn = ~shapely.is_empty(layer.shapes)
+    for attribute in [field] if field else (*_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES):
+        names = list(map(values.text, layer.attributes.get(attribute, [])))
+        given = [name for name, has_shape in zip(names, drawn, strict=False) if has_shape and name]
+        if given and attribute in (field, *_CLASS_ATTRIBUTES):
+            # A box that is added in a GIS has no class until one is typed.
+            only = given[0] if len(set(map(name_key, given))) == 1 else ""
+            return [name or only for name in names]
+        if given and len(given) == drawn.sum() and len(set(given)) <= max(_FEW, len(given) // 2):
+            logger.info(
+                "%s: taking the classes from the attribute '%s'. --class-field names another.",
+                *(source, attribute),
+            )
+            return names
+    logger.info(
+        "%s: has no attribute 'class', so all its labels are of the class 'object'. "
+        "--class-field names the attribute that holds the classes.",
+        source,
+    )
+    return ["object"] * len(layer.shapes)
+
+
+def _objects(layer: Features, classes: list[str], source: str) -> tuple[Shapes, list[Row]]:
+    shapes, rows = [], []
+    empty, counts = shapely.is_empty(layer.shapes), shapely.get_num_geometries(layer.shapes)
+    if empty.any():
+        problems.warning(
+            f"{source}: {empty.sum()} of {len(empty)} features have no geometry and are left out, "
+            f"such as feature {empty.argmax() + 1}."
+        )
+    flags = layer.attributes.get("difficult", [0] * len(classes))
+    for index in np.flatnonzero(~empty).tolist():
+        place, shape = f"{source}, feature {index + 1}", layer.shapes[index]
+        with problems.skippable(place):
+            if shape is None:
+                raise AerodetError("expected a closed polygon or a point, of finite numbers.")
+            if not classes[index]:
+                raise AerodetError("its class is empty, and the others have several. Fill it in.")
+            row = Row(place, (), classes[index], values.difficulty(flags[index]))
+            parts = _separate(shape) if counts[index] > 1 else [shape]
+            shapes += parts
+            rows += (
+                [row]
+                if len(parts) == 1
+                else [row._replace(place=f"{place}, part {n + 1}") for n in range(len(parts))]
+            )
+    return np.array(shapes, object), rows
+
+
+def _separate(shape: shapely.Geometry) -> list[shapely.Geometry]:
+    """Return the objects in a multipart shape: each part, unless they are pieces of one."""
+    parts = shapely.get_parts(shape)
+    parts = parts[~shapely.is_empty(parts)]
+    if len(parts) <= _MOST_PIECES and shape.area:
+        largest = parts[[shapely.area(parts).argmax()]]
+        width = np.hypot(*np.diff(outlines.rectangles(largest)[0, :3], axis=0).T).min()
+        if (shapely.distance(largest, parts) < _PIECE_GAP * width).all():
+            return [shape]
+    return list(parts)

@@ -1,0 +1,180 @@
+"""Laying the labels of a vector file over rasters, in each raster's pixels."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+from rasterio import Affine
+from rasterio.crs import CRS
+
+from aerodet.errors import AerodetError
+from aerodet.formats import outlines, problems, values
+from aerodet.formats.choices import chosen
+from aerodet.formats.features import Shapes, projected
+from aerodet.formats.layers import Labels, read_labels
+from aerodet.formats.records import LabelledImage, labelled
+from aerodet.geometry.boxes import Floats, Indices
+from aerodet.scenes.georeference import Georeference
+from aerodet.scenes.raster import Raster
+
+# Boxes count as drawn upright if this share of them is, in one coordinate system or another.
+_NEARLY_ALL = 0.9
+# So do this many at one angle that grid convergence can explain, within half a degree.
+_MANY, _CONVERGENCE = 5, np.radians(4)
+
+
+class _Grid(NamedTuple):
+    georeference: Georeference
+    width: int
+    height: int
+
+
+def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
+    """Return the rasters that can be placed, each with the labels that lie on it."""
+    labels = read_labels(file)
+    if (points := shapely.get_dimensions(labels.shapes) == 0).any() and not chosen().point_size:
+        raise AerodetError(
+            f"{labels.rows[points.argmax()].place}: is a point. Give the objects' size with "
+            "--point-size, in metres on a georeferenced raster and else in pixels."
+        )
+    images, seen = [], np.zeros(len(labels.rows), bool)
+    trees: dict[CRS, shapely.STRtree] = {}
+    grids = _grids(rasters, labels, file)
+    for name, grid in grids.items():
+        crs = grid.georeference.crs
+        if crs not in trees:
+            trees[crs] = shapely.STRtree(
+                projected(labels.shapes, labels.crs, crs) if crs else labels.shapes
+            )
+        near, pixels = _on_grid(trees[crs], grid)
+        shapes = _corners(labels.shapes[near], pixels, grid)
+        # A map of the world holds every label, each in less than a pixel.
+        if shapes and len(grids) > 1 and not any(map(_fills_a_pixel, shapes)):
+            problems.warning(f"{rasters[name]}: its pixels are larger than the labels. Left out.")
+            continue
+        rows = [labels.rows[n]._replace(corners=s) for n, s in zip(near, shapes, strict=True)]
+        images.append(labelled(name, rasters[name], file, rows))
+        seen[near] = True
+    if labels.rows and not seen.any():
+        question = (
+            f"Are its coordinates really in {labels.crs.to_string():.200}?"
+            if labels.crs
+            else "It names no coordinate system. Save it with one; a Shapefile needs its .prj file."
+        )
+        raise AerodetError(
+            f"{file}: none of its labels lies on the rasters, such as {rasters[min(grids)]}. "
+            + question
+        )
+    if not seen.all():
+        problems.note(
+            f"{file}: {(~seen).sum()} of {len(seen)} labels lie off these rasters and are left "
+            f"out, such as {labels.rows[seen.argmin()].place.removeprefix(f'{file}, ')}."
+        )
+    return images
+
+
+def _fills_a_pixel(shape: list[float]) -> bool:
+    return (max(shape[::2]) - min(shape[::2])) * (max(shape[1::2]) - min(shape[1::2])) >= 1
+
+
+def _grids(rasters: Mapping[str, Path], labels: Labels, file: Path) -> dict[str, _Grid]:
+    """Return each raster's georeference and size, less any that has none."""
+    grids, faults = {}, []
+    for name, path in rasters.items():
+        try:
+            with Raster(path) as raster:
+                georeference = raster.georeference or (
+                    _in_pixels(labels.shapes, raster) if len(rasters) == 1 else None
+                )
+                if georeference is None:
+                    raise AerodetError(f"{path}: has no georeference to place {file.name} by.")
+                grids[name] = _Grid(georeference, raster.width, raster.height)
+        except AerodetError as error:
+            faults.append(error)
+    if not grids:
+        raise (
+            faults[0] if faults else AerodetError(f"{file}: no raster is beside it or in images/.")
+        )
+    for fault in faults:
+        problems.warning(f"{fault} It is left out.")
+    return grids
+
+
+def _in_pixels(shapes: Shapes, raster: Raster) -> Georeference | None:
+    """Place labels that are in a plain image's pixels. QGIS draws such an image below y = 0."""
+    points = shapely.get_coordinates(shapes)
+    if not len(points):
+        return Georeference(CRS(), Affine.identity())
+    sign = -1 if np.median(points[:, 1]) < 0 else 1
+    inside = (points * (1, sign) >= 0) & (points * (1, sign) <= (raster.width, raster.height))
+    # Longitudes and latitudes can be within an image's size too, but lie close together.
+    if inside.all(1).mean() >= 0.5 and np.ptp(points, axis=0).max() >= 2:
+        return Georeference(CRS(), Affine.scale(1, sign))
+    return None
+
+
+def _on_grid(tree: shapely.STRtree, grid: _Grid) -> tuple[Indices, Shapes]:
+    """Return the indices of the shapes that lie on a raster, and those shapes in its pixels."""
+    place = grid.georeference
+    frame = shapely.box(0, 0, grid.width, grid.height).segmentize(max(grid[1:]) / 8)
+    footprint = shapely.transform(frame, place.to_map)
+    found: dict[int, shapely.Geometry] = {}
+    # Longitudes that are 360° apart are the same.
+    for turn in (360, -360, 0) if place.crs.is_geographic else (0,):
+        shift = np.array([turn, 0])
+        near = tree.query(shapely.transform(footprint, shift.__add__), "intersects")
+        moved = shapely.transform(tree.geometries[near], (-shift).__add__)
+        found |= zip(near.tolist(), shapely.transform(moved, place.to_pixels), strict=True)
+    return np.array(sorted(found), np.intp), np.array([found[n] for n in sorted(found)], object)
+
+
+def _corners(written: Shapes, pixels: Shapes, grid: _Grid) -> list[list[float]]:
+    """Return x1 y1 x2 y2 ... of each shape, given as its file has it and in pixels."""
+    counts, points = shapely.get_num_coordinates(pixels), shapely.get_coordinates(pixels)
+    boxes = (counts == 5).repeat(counts)
+    if boxes.any():
+        drawn = shapely.get_coordinates(written[counts == 5]).reshape(-1, 5, 2)[:, :4]
+        corners = _unturned(points[boxes].reshape(-1, 5, 2)[:, :4], drawn, grid.georeference)
+        points[boxes] = corners[:, [0, 1, 2, 3, 0]].reshape(-1, 2)
+    flat, ends = points.ravel().tolist(), (2 * counts.cumsum()).tolist()
+    shapes = [flat[end - 2 * count : end] for count, end in zip(counts.tolist(), ends, strict=True)]
+    if (single := np.flatnonzero(counts == 1)).size:
+        centres = shapely.get_coordinates(pixels[single])
+        sizes = (chosen().point_size or 0) / _pixel_sizes(centres, grid.georeference)
+        for row, box in zip(single, np.hstack([centres - sizes / 2, sizes]).tolist(), strict=True):
+            shapes[row] = values.upright(*box)
+    return shapes
+
+
+def _pixel_sizes(centres: Floats, place: Georeference) -> Floats:
+    """Return the (N, 2) width and height of a pixel on the ground, or 1 for a plain image."""
+    if not place.crs:
+        return np.ones_like(centres)
+    sizes = []
+    for stretch in (1, 1e-3), (1e-3, 1):
+        sliver = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * stretch
+        metres = place.measure(centres[:, None] + sliver)[0]
+        # A site's own grid has no place on the Earth, so its units are taken for metres.
+        units = np.hypot(*(place.to_map(centres + sliver[2]) - place.to_map(centres)).T)
+        sizes.append(np.where(np.isfinite(metres), metres, units))
+    return np.column_stack(sizes)
+
+
+def _unturned(corners: Floats, drawn: Floats, place: Georeference) -> Floats:
+    """Straighten boxes that were drawn upright in a system whose north is not the raster's."""
+    pixel = place.to_map(np.array([[[0, 0], [1, 0], [1, 1], [0, 1.0]]]))
+    if not place.crs or not outlines.are_upright(pixel).all():
+        return corners  # the raster itself is turned
+    sides = (np.roll(corners, -1, 1) - corners) @ [1, 1j]
+    angles = (np.angle(sides) + np.pi / 4) % (np.pi / 2) - np.pi / 4
+    usual = np.median(angles)
+    upright = (np.abs(angles - usual) < np.radians(0.5)).all(1)
+    upright &= len(corners) >= _MANY and abs(usual) < _CONVERGENCE
+    for points in corners, drawn, place.to_lonlat(corners):
+        with np.errstate(invalid="ignore"):  # a corner may miss the Earth
+            upright |= outlines.are_upright(points)
+    # A box that is upright already keeps the order of its corners.
+    turned = upright & (np.abs(angles) > 1e-6).any(1) & (upright.mean() >= _NEARLY_ALL)
+    return np.where(turned[:, None, None], outlines.straightened(corners), corners)
