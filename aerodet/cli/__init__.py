@@ -5,6 +5,7 @@ import click
 from aerodet import __version__
 from aerodet.cli.check import check
 from aerodet.cli.console import reporting
+from aerodet.cli.count import count
 from aerodet.cli.demo import demo
 from aerodet.cli.evaluate import evaluate
 from aerodet.cli.export import export
@@ -17,7 +18,7 @@ from aerodet.cli.visualize import visualize
 
 
 @click.group(
-    commands=[demo, check, train, evaluate, predict, split, merge, score, visualize, export],
+    commands=[demo, check, train, evaluate, predict, count, split, merge, score, visualize, export],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__)

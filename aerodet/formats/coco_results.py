@@ -83,8 +83,10 @@ def write_results(
     return count
 
 
-def read_results(path: Path, read_ids: ReadIds | None = None) -> Detections:
-    """Read results. Those that give only numbers for images and classes need `read_ids`."""
+def read_results(
+    path: Path, read_ids: ReadIds | None = None, ids_as_names: bool = False
+) -> Detections:
+    """Read results. Those that give only numbers for classes need `read_ids` or `ids_as_names`."""
     entries = read_json(path)
     if not isinstance(entries, list):
         raise AerodetError(f"{path}: COCO results are a list of detections. Is this a label file?")
@@ -97,7 +99,7 @@ def read_results(path: Path, read_ids: ReadIds | None = None) -> Detections:
             if not isinstance(entry, dict):
                 raise AerodetError("expected an object with keys.")
             names.append(_image(entry, images))
-            classes.append(_category(entry, categories))
+            classes.append(_category(entry, categories, ids_as_names))
             box = values.numbers(entry["bbox"], limits.DETECTED_COORDINATE)
             outline = values.numbers(_outline(entry), limits.DETECTED_COORDINATE)
             score = values.number(entry["score"], limits.DETECTED_COORDINATE)
@@ -131,12 +133,14 @@ def _image(entry: dict[str, Any], known: Mapping[str, str]) -> str:
     return known.get(image, image)
 
 
-def _category(entry: dict[str, Any], known: Mapping[str, str]) -> str:
+def _category(entry: dict[str, Any], known: Mapping[str, str], ids_as_names: bool) -> str:
     if "category_name" in entry:
         return checked_name(values.member(entry, "category_name"))
     number = values.member(entry, "category_id")
     if number in known:
         return known[number]
+    if ids_as_names:
+        return checked_name(number)
     if known:
         raise AerodetError(
             f"the labels have no category_id {number:.100}, only {listing(known, len(known))}."

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from aerodet.errors import AerodetError
-from aerodet.formats import coco_results, features, maps, submission, task1
+from aerodet.formats import coco_results, features, map_reading, maps, submission, task1
 from aerodet.formats.coco_results import CocoIds, ReadIds
 from aerodet.formats.detection_set import Detections
 from aerodet.geometry.objects import Objects
@@ -12,7 +12,7 @@ from aerodet.outputs import AnyPath, check_output
 
 _CHOICES = (
     "a folder (DOTA's Task files), a .zip (DOTA submission), a .json (COCO results) or, for a map, "
-    "a .gpkg or .geojson"
+    "a .gpkg, .geojson, .shp or .csv"
 )
 
 
@@ -53,7 +53,9 @@ def check_destination(
         submission.check_ids(path, images)
     if is_map(path) and not on_map:
         raise AerodetError(f"{path}: only `aerodet predict` has the rasters that a map needs.")
-    if _format(path) == ".gpkg":
+    if _format(path) == ".shp" and path.suffix != ".shp":
+        raise AerodetError(f"{path}: a Shapefile's name must end in .shp, in lower case.")
+    if _format(path) in (".gpkg", ".shp"):
         features.check_gdal_path(path)
     sources = list(inputs)
     files = (task1.files_in(path) or [path / task1.file_name("any")]) if is_folder(path) else [path]
@@ -77,7 +79,7 @@ def write_detections(
     """
     check_destination(path, on_map=places is not None, overwrite=overwrite)
     if is_map(path):
-        return maps.write_map(path, detections, places or {}, upright, overwrite=overwrite)
+        return maps.write_map(path, detections, classes, places or {}, upright, overwrite=overwrite)
     match _format(path):
         case ".zip":
             return submission.write_submission(
@@ -91,11 +93,16 @@ def write_detections(
 
 
 def read_detections(
-    path: Path, read_ids: ReadIds | None = None, images: Mapping[str, Path] | None = None
+    path: Path,
+    read_ids: ReadIds | None = None,
+    images: Mapping[str, Path] | None = None,
+    *,
+    ids_as_names: bool = False,
 ) -> Detections:
     """Read a folder of Task files or one of them, a zip of them, COCO results or a map.
 
-    A map is read into the pixels of `images`, given by id.
+    A map is read into the pixels of `images`, given by id. `ids_as_names` lets the numbers in
+    COCO results stand for classes.
     """
     if not path.exists():
         raise AerodetError(f"{path}: no such file or folder.")
@@ -104,10 +111,10 @@ def read_detections(
     if is_map(path):
         if images is None:
             raise AerodetError(f"{path}: a map cannot be read without its rasters.")
-        return maps.read_map(path, images)
+        return map_reading.read_map(path, images)
     match _format(path):
         case ".zip":
             return submission.read_submission(path)
         case ".json":
-            return coco_results.read_results(path, read_ids)
+            return coco_results.read_results(path, read_ids, ids_as_names)
     return task1.read_paths(path.glob("*"), path)

@@ -1,13 +1,19 @@
-"""Detections on a map: GeoPackage in the rasters' own coordinates, and GeoJSON by RFC 7946."""
+"""Writing detections as a map.
+
+A GeoPackage or Shapefile is in the rasters' own coordinates. GeoJSON (by RFC 7946) and CSV are in
+longitude and latitude.
+"""
 
 import json
 import logging
 import re
 import sqlite3
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import shapely
@@ -16,10 +22,8 @@ from rasterio.crs import CRS
 
 from aerodet.checksums import open_unchanging
 from aerodet.errors import AerodetError
-from aerodet.formats import limits, values
-from aerodet.formats.class_names import checked_name
-from aerodet.formats.detection_set import Detections
-from aerodet.formats.features import Features, projected, read_layers
+from aerodet.formats import spreadsheets
+from aerodet.formats.features import Shapes
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.outputs import writing
@@ -28,13 +32,19 @@ from aerodet.scenes.raster import Raster
 
 logger = logging.getLogger(__name__)
 
-SUFFIXES = (".gpkg", ".geojson")
+SUFFIXES = (".gpkg", ".geojson", ".shp", ".csv")
+LONLAT = CRS.from_epsg(4326)
+LAYER_NAME = re.compile(r"detections(_\d+)?")
+"""Of the layers that `write_map` writes into a GeoPackage."""
 
+Columns = dict[str, NDArray[Any]]
 Places = Mapping[str, Georeference]
 """The georeference of each image, by id."""
 
 _LAYER = "detections"
-_NEEDED = ("class", "image", "score")
+_ATTRIBUTES = ("class", "score", "length_m", "width_m", "heading", "image")
+_CSV_COLUMNS = (*_ATTRIBUTES, "longitude", "latitude", "WKT")
+_DBF_BYTES = 254
 _HEADER = '{"type": "FeatureCollection", "features": ['
 # Opening a GeoPackage takes as long as writing a thousand rows, so small images wait for others.
 _ROWS_PER_WRITE = 20_000
@@ -47,7 +57,7 @@ def check_place(path: Path, raster: Raster) -> Georeference:
             f"{raster.path}: has no georeference, so its objects cannot go on a map. Give it one, "
             "or write pixel coordinates: --out with a folder or a .json file."
         )
-    if path.suffix.lower() == ".geojson" and raster.resolution is None:
+    if path.suffix.lower() in (".geojson", ".csv") and raster.resolution is None:
         raise AerodetError(
             f"{raster.path}: its centre has no longitude and latitude. Write a .gpkg file."
         )
@@ -60,31 +70,80 @@ def holds_only_detections(path: Path) -> bool:
         with path.open("rb") as file:
             header, first = file.readline(100), file.readline(10_000)
         return header.strip() == _HEADER.encode() and (b'"length_m"' in first or first == b"]}\n")
+    if path.suffix.lower() in (".shp", ".csv"):
+        table = path.with_suffix(".dbf") if path.suffix.lower() == ".shp" else path
+        if not table.is_file():
+            return False
+        with table.open("rb") as file:
+            header = file.read(300)
+        return all(name.encode() in header for name in _ATTRIBUTES)
     try:
         with closing(open_unchanging(path)) as file:
             tables = file.execute("SELECT table_name FROM gpkg_contents").fetchall()
     except (sqlite3.Error, UnicodeError):
         return False
-    return all(re.fullmatch(rf"{_LAYER}(_\d+)?", str(name)) for (name,) in tables)
+    return all(LAYER_NAME.fullmatch(str(name)) for (name,) in tables)
 
 
 def write_map(
     path: Path,
     detections: Iterable[tuple[str, Objects]],
+    classes: Sequence[str],
     places: Places,
     upright: bool,
     *,
     overwrite: bool = False,
 ) -> int:
     """Write the detections as the images come, and return their number."""
-    write = _write_geopackage if path.suffix.lower() == ".gpkg" else _write_geojson
+    suffix = path.suffix.lower()
+    if suffix == ".shp" and (
+        long := [n for n in (*classes, *places) if len(n.encode()) > _DBF_BYTES]
+    ):
+        raise AerodetError(
+            f"{path}: a Shapefile cannot hold a name as long as '{long[0]}'. Write a .gpkg file."
+        )
     with writing(path, overwrite=overwrite) as partial:
-        return write(partial, detections, places, upright)
+        if suffix == ".geojson":
+            return _write_geojson(partial, _in_lonlat(detections, places, upright))
+        if suffix == ".csv":
+            return _write_csv(partial, _in_lonlat(detections, places, upright), [*classes, *places])
+        return _write_layers(partial, detections, places, upright)
 
 
-def _attributes(
-    image: str, found: Objects, place: Georeference, upright: bool
-) -> dict[str, NDArray]:
+def write_layer(
+    path: Path,
+    name: str,
+    shapes: Shapes | None,
+    crs: CRS | None,
+    columns: Columns,
+    *,
+    kind: str = "Polygon",
+    append: bool = False,
+) -> None:
+    """Write a layer of a GeoPackage, or a Shapefile. Without shapes it is a plain table."""
+    import pyogrio.raw  # only here, as it is slow to import
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about wider fields and a missing system
+            pyogrio.raw.write(
+                path,
+                None if shapes is None else shapely.to_wkb(shapes),
+                [np.ma.getdata(column) for column in columns.values()],
+                list(columns),
+                field_mask=[getattr(column, "mask", None) for column in columns.values()],
+                layer=name,
+                driver="GPKG" if path.suffix.lower() == ".gpkg" else "ESRI Shapefile",
+                geometry_type=None if shapes is None else kind,
+                promote_to_multi=kind.startswith("Multi"),
+                crs=crs.to_wkt() if crs else None,
+                encoding="UTF-8",
+                append=append,
+            )
+    except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
+        raise AerodetError(f"{path.name}: could not be written: {error}") from None
+
+
+def _attributes(image: str, found: Objects, place: Georeference, upright: bool) -> Columns:
     length, width, heading = place.measure(found.corners)
     return {
         "class": found.classes.astype(object),
@@ -97,63 +156,87 @@ def _attributes(
     }
 
 
-def _write_geopackage(
+def _write_layers(
     path: Path, detections: Iterable[tuple[str, Objects]], places: Places, upright: bool
 ) -> int:
-    import pyogrio.raw  # only here, as it is slow to import
-
     systems = list(dict.fromkeys(place.crs for place in places.values()))
-    layers = {
-        crs: f"{_LAYER}_{n}" if len(systems) > 1 else _LAYER for n, crs in enumerate(systems, 1)
-    }
+    is_shapefile = path.suffix == ".shp"
+    to_lonlat = is_shapefile and len(systems) > 1
     if len(systems) > 1:
-        logger.info("The rasters have %d coordinate systems. Each gets a layer.", len(systems))
-    waiting: dict[CRS, list[dict[str, NDArray]]] = defaultdict(list)
+        outcome = "The Shapefile gets longitude and latitude" if to_lonlat else "Each gets a layer"
+        logger.info("The rasters have %d coordinate systems. %s.", len(systems), outcome)
+    waiting: dict[CRS, list[Columns]] = defaultdict(list)
     begun: set[CRS] = set()
 
     def flush() -> None:
         for crs, parts in waiting.items():
             columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-            shapes = shapely.to_wkb(columns.pop("shape"))
-            try:
-                pyogrio.raw.write(
-                    *(path, shapes, list(columns.values()), list(columns)),
-                    layer=layers[crs],
-                    driver="GPKG",
-                    geometry_type="Polygon",
-                    crs=crs.to_wkt(),
-                    append=crs in begun,
-                )
-            except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
-                raise AerodetError(f"The GeoPackage could not be written: {error}") from None
+            if is_shapefile:
+                name = path.stem
+            else:
+                name = f"{_LAYER}_{systems.index(crs) + 1}" if len(systems) > 1 else _LAYER
+            write_layer(path, name, columns.pop("shape"), crs, columns, append=crs in begun)
             begun.add(crs)
         waiting.clear()
 
+    def in_own_systems() -> Iterator[tuple[CRS, Floats, Columns]]:
+        for image, found in detections:
+            place = places[image]
+            yield place.crs, place.to_map(found.corners), _attributes(image, found, place, upright)
+
+    in_lonlat = ((LONLAT, *part) for part in _in_lonlat(detections, places, upright))
     count = written = 0
-    for image, found in detections:
-        place = places[image]
-        shapes = shapely.orient_polygons(shapely.polygons(place.to_map(found.corners)))
-        waiting[place.crs].append({"shape": shapes} | _attributes(image, found, place, upright))
-        count += len(found)
+    for crs, points, columns in in_lonlat if to_lonlat else in_own_systems():
+        waiting[crs].append({"shape": shapely.orient_polygons(shapely.polygons(points))} | columns)
+        count += len(points)
         if count - written >= _ROWS_PER_WRITE:
             flush()
             written = count
     flush()
+    if not begun:
+        raise AerodetError(f"{path.name}: a map needs at least one raster.")
     return count
 
 
-def _write_geojson(
-    path: Path, detections: Iterable[tuple[str, Objects]], places: Places, upright: bool
-) -> int:
+def _in_lonlat(
+    detections: Iterable[tuple[str, Objects]], places: Places, upright: bool
+) -> Iterator[tuple[Floats, Columns]]:
+    """Yield each image's corners and attributes. A box on the antimeridian reaches past ±180°."""
+    for image, found in detections:
+        points = places[image].to_lonlat(found.corners)
+        # A view from space has corners that miss the Earth.
+        if not (on_earth := np.isfinite(points).all((1, 2))).all():
+            logger.warning(
+                "%s: boxes without a longitude and latitude are left out: %d. A .gpkg keeps them.",
+                *(image, (~on_earth).sum()),
+            )
+        points = points[on_earth]
+        first = (points[:, :1, 0] + 180) % 360 - 180
+        points[..., 0] = first + (points[..., 0] - first + 180) % 360 - 180
+        yield points.round(11), _attributes(image, found[on_earth], places[image], upright)
+
+
+def _write_csv(path: Path, parts: Iterable[tuple[Floats, Columns]], names: Sequence[str]) -> int:
     count = 0
-    with path.open("w", encoding="utf-8") as file:
+    with spreadsheets.writing_rows(path, _CSV_COLUMNS, names) as write:
+        for points, columns in parts:
+            longitude, latitude = points.mean(1).T
+            columns |= {
+                "longitude": ((longitude + 180) % 360 - 180).round(9),
+                "latitude": latitude.round(9),
+                "WKT": shapely.to_wkt(shapely.orient_polygons(shapely.polygons(points)), 11),
+            }
+            write(zip(*(columns[name].tolist() for name in _CSV_COLUMNS), strict=True))
+            count += len(points)
+    return count
+
+
+def _write_geojson(path: Path, parts: Iterable[tuple[Floats, Columns]]) -> int:
+    count = 0
+    with path.open("w", encoding="utf-8", newline="\n") as file:
         file.write(_HEADER)
-        for image, found in detections:
-            points = places[image].to_lonlat(found.corners)
-            # A view from space has corners that miss the Earth.
-            on_earth = np.isfinite(points).all((1, 2))
-            shapes = shapely.to_geojson(_on_the_globe(points[on_earth]))
-            columns = _attributes(image, found[on_earth], places[image], upright)
+        for points, columns in parts:
+            shapes = shapely.to_geojson(_on_the_globe(points))
             lists = (column.tolist() for column in columns.values())
             for shape, *row in zip(shapes, *lists, strict=True):
                 known = {name: v if v == v else None for name, v in zip(columns, row, strict=True)}
@@ -168,11 +251,8 @@ def _write_geojson(
 
 def _on_the_globe(points: Floats) -> NDArray[np.object_]:
     """Return counter-clockwise polygons within ±180°, cut in two where they cross that meridian."""
-    longitudes = points[..., 0]
-    first = (longitudes[:, :1] + 180) % 360 - 180
-    longitudes = first + (longitudes - first + 180) % 360 - 180
-    shapes = shapely.polygons(np.stack([longitudes, points[..., 1]], -1).round(11))
-    for row in np.flatnonzero(np.abs(longitudes).max(1, initial=0) > 180):
+    shapes = shapely.polygons(points)
+    for row in np.flatnonzero(np.abs(points[..., 0]).max(1, initial=0) > 180):
         turns = (
             shapely.transform(shapes[row], lambda p, x=x: p + x)
             for x in ([0, 0], [360, 0], [-360, 0])
@@ -180,49 +260,3 @@ def _on_the_globe(points: Floats) -> NDArray[np.object_]:
         parts = (shapely.clip_by_rect(shape, -180, -90, 180, 90) for shape in turns)
         shapes[row] = shapely.multipolygons([part for part in parts if part.area])
     return shapely.orient_polygons(shapes)
-
-
-def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
-    """Read what `write_map` wrote about the given images, back into their pixels."""
-    layers = read_layers(path, (*_NEEDED, "heading")).values()
-    parts = [_read_layer(path, layer, images) for layer in layers if len(layer.shapes)]
-    found = {image: objects for part in parts for image, objects in part.images.items()}
-    classes = tuple(dict.fromkeys(name for part in parts for name in part.classes))
-    limits.check(path, len(classes), limits.CLASSES, "classes")
-    return Detections(found, classes, any(part.upright for part in parts))
-
-
-def _read_layer(path: Path, layer: Features, images: Mapping[str, Path]) -> Detections:
-    shapes, attributes, crs = layer
-    if missing := [name for name in _NEEDED if name not in attributes]:
-        raise AerodetError(f"{path}: has no attribute '{missing[0]}', so it holds no detections.")
-    boxes = np.flatnonzero(shapely.get_num_coordinates(shapes) == 5).tolist()
-    if len(boxes) < len(shapes):
-        logger.warning(
-            "%s: %d shapes are not boxes and are left out.", path, len(shapes) - len(boxes)
-        )
-    names, scores = np.empty(len(shapes), object), np.empty(len(shapes))
-    rows_of = defaultdict(list)
-    for row in boxes:
-        try:
-            names[row] = checked_name(values.text(attributes["class"][row]))
-            scores[row] = values.number(attributes["score"][row], limits.DETECTED_COORDINATE)
-        except AerodetError as error:
-            raise AerodetError(f"{path}, feature {row + 1}: {error}") from None
-        image = attributes["image"][row]
-        rows_of[image if isinstance(image, str) else values.text(image)].append(row)
-    found = {}
-    for image, rows in rows_of.items():
-        if image in images:
-            with Raster(images[image]) as raster:
-                place = check_place(path, raster)
-            placed = projected(shapes[rows], crs, place.crs)
-            if (lost := shapely.is_missing(placed)).any():
-                raise AerodetError(
-                    f"{path}, feature {rows[lost.argmax()] + 1}: has no place in the coordinate "
-                    f"system of {images[image]}."
-                )
-            corners = place.to_pixels(shapely.get_coordinates(placed).reshape(-1, 5, 2)[:, :4])
-            found[image] = Objects.from_corners(corners, names[rows], scores[rows])
-    upright = all(value is None or value != value for value in attributes.get("heading", [0]))
-    return Detections(found, tuple(dict.fromkeys(names[boxes])), upright)

@@ -74,7 +74,7 @@ def test_other_results_in_the_folder_are_refused(tmp_path):
         write_detections(tmp_path, [("a", SHIP)], ["ship"], upright=True)
 
 
-@pytest.mark.parametrize("name", ["found.gpkg", "found.geojson", "found.csv"])
+@pytest.mark.parametrize("name", ["found.gpkg", "found.geojson", "found.kml"])
 def test_other_formats_are_refused(tmp_path, name):
     with pytest.raises(AerodetError, match=r"not supported|rasters that a map needs"):
         write_detections(tmp_path / name, [("a", SHIP)], ["ship"])

@@ -1,0 +1,252 @@
+"""Counts and densities of detections, per class and zone."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+from rasterio.crs import CRS
+from tabulate import tabulate
+
+from aerodet.errors import AerodetError
+from aerodet.formats import features, maps, spreadsheets
+from aerodet.formats.detections import read_detections
+from aerodet.formats.map_reading import MapLayer, read_objects
+from aerodet.formats.patches import PATCH_NAME
+from aerodet.formats.zones import Zones
+from aerodet.geometry.boxes import Floats
+from aerodet.outputs import AnyPath, check_output, writing
+
+logger = logging.getLogger(__name__)
+
+NO_ZONE = "(no zone)"
+MIN_SCORE = 0.3
+"""For the pixel formats, which hold every faint detection that scoring needs."""
+
+_PRINTED_ROWS = 60
+_MAX_COLUMNS = 1990  # SQLite's limit, less some for the GeoPackage's own
+# A zone's attribute gets `zone_` before its name if the table or a GeoPackage needs that name.
+_RESERVED = ("zone", "class", "count", "area_ha", "per_ha", "fid", "geom")
+
+
+@dataclass(frozen=True, eq=False)
+class Counts:
+    """How many objects there are of K classes, in all and in Z zones. Printing it gives a table.
+
+    Attributes:
+        totals: the number of objects by class. Each counts once, even where zones overlap.
+        in_zones: (Z, K) objects whose centre lies in each zone.
+        outside: (K,) objects in no zone.
+        hectares: (Z,) the zones' areas on the ground.
+    """
+
+    totals: dict[str, int]
+    zones: Zones | None
+    in_zones: NDArray[np.int64]
+    outside: NDArray[np.int64]
+    hectares: Floats
+    inputs: tuple[Path, ...]
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Yield the rows of the CSV file: one per class, or one per zone and class."""
+        if self.zones is None:
+            yield from ({"class": name, "count": total} for name, total in self.totals.items())
+            return
+        columns, table, hectares = self._by_zone(self.zones)
+        for row, (counts, area) in enumerate(zip(table.tolist(), hectares.tolist(), strict=True)):
+            zone = {name: column[row] for name, column in columns.items()}
+            for name, number in zip(self.totals, counts, strict=True):
+                figures = {"area_ha": _rounded(area), "per_ha": _rounded(number / area)}
+                yield zone | {"class": name, "count": number} | figures
+
+    def save(self, path: AnyPath, *, overwrite: bool = False) -> None:
+        """Write a .csv table, or a .gpkg layer with one feature per zone."""
+        check_table(path := Path(path), self.inputs, overwrite=overwrite)
+        with writing(path, overwrite=overwrite) as partial:
+            (self._write_csv if path.suffix.lower() == ".csv" else self._write_layer)(partial)
+
+    def __str__(self) -> str:
+        totals = [*self.totals.items(), ("all", sum(self.totals.values()))]
+        text = _table(["class", "count"], totals)
+        if self.zones is None:
+            return text
+        header, length = ["zone", "class", "count", "area_ha", "per_ha"], len(self.totals)
+        length *= len(self.zones.names) + bool(self.outside.any())
+        shown = zip(range(_PRINTED_ROWS), self.rows(), strict=False)
+        lines = [_table(header, [[row[name] for name in header] for _, row in shown])]
+        if length > _PRINTED_ROWS:
+            lines.append(f"... and {length - _PRINTED_ROWS:,} more rows, which --out writes.")
+        outside = int(self.outside.sum())
+        inside = sum(self.totals.values()) - outside
+        lines += ["", text, "", f"In a zone: {inside}. In no zone: {outside}."]
+        if self.in_zones.sum() > inside:
+            lines.append("Some zones overlap. An object in several of them counts in each.")
+        return "\n".join(lines)
+
+    def _by_zone(self, zones: Zones) -> tuple[dict[str, list[Any]], NDArray[np.int64], Floats]:
+        """Return attributes, counts and areas, with a last row for any objects in no zone."""
+        columns: dict[str, list[Any]] = {"zone": list(zones.names)}
+        taken = {
+            *_RESERVED,
+            *(f"{a}_{b}".lower() for a in ("count", "per_ha") for b in self.totals),
+        }
+        for name, column in zones.attributes.items():
+            if name.lower() != "zone" or column != zones.names:
+                columns[_unused(name, taken)] = list(column)
+        hectares = np.where(self.hectares > 0, self.hectares, np.nan)
+        if not self.outside.any():
+            return columns, self.in_zones, hectares
+        for name, column in columns.items():
+            column.append(NO_ZONE if name == "zone" else None)
+        return columns, np.vstack([self.in_zones, self.outside]), np.append(hectares, np.nan)
+
+    def _write_csv(self, path: Path) -> None:
+        columns = self.zones.attributes.values() if self.zones else []
+        texts = [*self.totals, *(value for column in columns for value in column)]
+        with spreadsheets.writing_rows(path, list(next(self.rows())), texts) as write:
+            write(row.values() for row in self.rows())
+
+    def _write_layer(self, path: Path) -> None:
+        if self.zones is None:
+            names, totals = np.array(list(self.totals), object), np.array([*self.totals.values()])
+            maps.write_layer(path, "counts", None, None, {"class": names, "count": totals})
+            return
+        attributes, table, hectares = self._by_zone(self.zones)
+        columns = {name: _typed(column) for name, column in attributes.items()}
+        columns |= {"area_ha": hectares, "count": table.sum(1), "per_ha": table.sum(1) / hectares}
+        for name, counts in zip(self.totals, table.T, strict=True):
+            columns |= {f"count_{name}": counts, f"per_ha_{name}": counts / hectares}
+        if len(columns) > _MAX_COLUMNS:
+            raise AerodetError(f"A layer cannot have {len(columns):,} columns. Write a .csv file.")
+        shapes = np.full(len(table), None)
+        shapes[: len(self.in_zones)] = self.zones.shapes
+        maps.write_layer(path, "counts", shapes, self.zones.crs, columns, kind="MultiPolygon")
+
+
+def count(
+    detections: AnyPath,
+    zones: AnyPath | None = None,
+    *,
+    layer: str | None = None,
+    min_score: float | None = None,
+) -> Counts:
+    """Count the objects in a file of detections by class, and by zone if it is a map.
+
+    `layer` chooses among the layers of `zones`. Without `min_score`, all of a map is counted, and
+    of a pixel format the detections with a confidence of at least 0.3.
+    """
+    path = Path(detections)
+    if not path.exists():
+        raise AerodetError(f"{path}: no such file or folder.")
+    if min_score is not None and not 0 <= min_score <= 1:
+        raise AerodetError(f"The minimum confidence must be from 0 to 1, not {min_score}.")
+    if layer is not None and zones is None:
+        raise AerodetError("--layer chooses a layer of the zones, so it needs --zones.")
+    on_map = path.suffix.lower() in maps.SUFFIXES
+    if zones is not None and not on_map:
+        raise AerodetError(
+            f"{path}: is in pixels, so it cannot be laid over zones. Predict to a map, such as "
+            "--out found.gpkg."
+        )
+    layers = read_objects(path) if on_map else []
+    crs = layers[0].crs if layers else CRS()
+    polygons = None if zones is None else Zones(Path(zones), layer, crs)
+    names, scores, known = _listed(layers) if on_map else _read_pixel_format(path)
+    if min_score is None and not on_map:
+        min_score = MIN_SCORE
+    counted = np.ones(len(names), bool) if min_score is None else scores >= min_score
+    if min_score is not None:
+        logger.info(
+            "Counting the %d of %d detections with a confidence of at least %g (--min-score).",
+            *(counted.sum(), len(counted), min_score),
+        )
+    number = {name: n for n, name in enumerate(sorted(known) or ["object"])}
+    codes = np.fromiter(map(number.get, names), np.intp, len(names))[counted]
+    members = polygons.members(_centres(layers, polygons)[counted]) if polygons else []
+    outside = np.ones(len(codes), bool)
+    for rows in members:
+        outside[rows] = False
+    if polygons and len(codes) and outside.all():
+        logger.warning("No object lies in any zone. Is the coordinate system of %s right?", zones)
+    totals, elsewhere, *in_zones = (
+        np.bincount(codes[rows], minlength=len(number)) for rows in (slice(None), outside, *members)
+    )
+    return Counts(
+        dict(zip(number, totals.tolist(), strict=True)),
+        polygons,
+        np.array(in_zones, np.int64).reshape(-1, len(number)),
+        elsewhere,
+        polygons.hectares() if polygons else np.empty(0),
+        tuple(Path(file).absolute() for file in (path, zones) if file is not None),
+    )
+
+
+def check_table(path: Path, inputs: Iterable[AnyPath | None], *, overwrite: bool = False) -> None:
+    """Refuse, before any work is done, what `Counts.save` would refuse."""
+    if path.suffix.lower() not in (".csv", ".gpkg"):
+        raise AerodetError(f"{path}: counts are written as a .csv or a .gpkg file.")
+    if path.suffix.lower() == ".gpkg":
+        features.check_gdal_path(path)
+    check_output(path, inputs, overwrite=overwrite)
+
+
+def _listed(layers: list[MapLayer]) -> tuple[list[str], Floats, set[str]]:
+    """Return each object's class and score, and the classes."""
+    names = [name for layer in layers for name in layer.classes]
+    return names, np.concatenate([[], *(layer.scores for layer in layers)]), set(names)
+
+
+def _read_pixel_format(path: Path) -> tuple[list[str], Floats, set[str]]:
+    found = read_detections(path, ids_as_names=True)
+    if any(map(PATCH_NAME.fullmatch, found.images)):
+        raise AerodetError(
+            f"{path}: holds detections on patches, which repeat the objects where they overlap. "
+            "Join them with `aerodet merge` first."
+        )
+    parts = found.images.values()
+    names = [name for part in parts for name in part.classes.tolist()]
+    return names, np.concatenate([[], *(part.scores for part in parts)]), set(found.classes)
+
+
+def _centres(layers: list[MapLayer], zones: Zones) -> Floats:
+    """Return each object's centre in the zones' coordinates, not finite if it has none there."""
+    parts = (
+        features.projected(shapely.centroid(a.shapes), a.crs, zones.crs or a.crs) for a in layers
+    )
+    return shapely.bounds(np.concatenate([np.empty(0, object), *parts]))[:, :2]
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name.lower() in taken:
+        name = f"zone_{name}"
+    taken.add(name.lower())
+    return name
+
+
+def _typed(column: list[Any]) -> NDArray[Any]:
+    """Return an attribute as numbers if it holds only those, and otherwise as text."""
+    missing = [value is None or value != value for value in column]
+    present = [value for value, gap in zip(column, missing, strict=True) if not gap]
+    if present and (kind := np.array(present).dtype).kind in "bif":
+        filled = [0 if gap else value for value, gap in zip(column, missing, strict=True)]
+        return np.ma.array(filled, kind, mask=missing)
+    return np.array(
+        [None if gap else str(v) for v, gap in zip(column, missing, strict=True)], object
+    )
+
+
+def _rounded(value: float) -> float | None:
+    return float(f"{value:.7g}") if value == value else None
+
+
+def _table(header: list[str], rows: list[Any]) -> str:
+    """Names stay as they are, even those that look like numbers."""
+    cells = [
+        [f"{value:.6g}" if isinstance(value, float) else value for value in row] for row in rows
+    ]
+    sides = ["left" if name in ("zone", "class") else "right" for name in header]
+    return tabulate(cells, header, disable_numparse=True, colalign=sides)

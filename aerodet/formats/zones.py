@@ -1,0 +1,145 @@
+"""The polygons that objects are counted in, such as fields or car parks."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyproj
+import shapely
+from numpy.typing import NDArray
+from rasterio.crs import CRS
+
+from aerodet.errors import AerodetError
+from aerodet.formats import maps, values
+from aerodet.formats.class_names import listing
+from aerodet.formats.features import SUFFIXES, Shapes, is_vector_file, projected, read_layers
+from aerodet.geometry.boxes import Floats
+
+logger = logging.getLogger(__name__)
+
+_NAME_ATTRIBUTES = ("zone", "name", "label", "id")
+_EARTH = pyproj.Geod(ellps="WGS84")
+# An edge is straight in the zones' own system. For its area, an outline is cut into this many.
+_PIECES = 100
+# A point is tested about 0.1 mm off, in directions that borders are unlikely to have.
+_NUDGE_METRES, _NUDGE_DEGREES = 1e-4, 1e-9
+_DIRECTIONS = np.array([[0.92, 0.39], [-0.92, -0.39], [-0.39, 0.92], [0.39, -0.92]])
+
+
+class Zones:
+    """The features of one layer of a GeoJSON file, GeoPackage or Shapefile.
+
+    Attributes:
+        shapes: valid polygons in `crs`. A feature that has none gets an empty one.
+        names: a different one for each zone.
+        attributes: all the layer's columns, by their names.
+    """
+
+    def __init__(self, path: Path, layer: str | None, crs: CRS) -> None:
+        """Read a layer, or the only one. `crs` is the map's, for a file that names none."""
+        if not is_vector_file(path):
+            raise AerodetError(f"{path}: zones must be a {', '.join(SUFFIXES)} file.")
+        layers = read_layers(path, None)
+        # The zones may have been drawn into the map's own GeoPackage.
+        others = [name for name in layers if not maps.LAYER_NAME.fullmatch(name)] or list(layers)
+        if layer is None and len(others) == 1:
+            layer = others[0]
+        if layer not in layers:
+            raise AerodetError(
+                f"{path}: choose the zones with --layer, from: {listing(layers, len(layers))}."
+            )
+        features = layers[layer]
+        self.crs, self.attributes = features.crs or crs, features.attributes
+        if not features.crs:
+            logger.info("%s: names no coordinate system, so the map's is assumed.", path)
+        self.shapes = _repaired(features.shapes, self.crs.is_geographic)
+        self.names = _names(self.attributes, len(self.shapes))
+        if (empty := shapely.is_empty(self.shapes)).all():
+            raise AerodetError(f"{path}: holds no polygon, so it has no zones.")
+        if (
+            self.crs.is_geographic
+            and (np.abs(shapely.total_bounds(self.shapes)) > [360, 90] * 2).any()
+        ):
+            raise AerodetError(
+                f"{path}: its coordinates are not longitudes and latitudes. Save it with its "
+                "coordinate system."
+            )
+        if empty.any():
+            names = (self.names[row] for row in np.flatnonzero(empty))
+            logger.warning(
+                "%s: these zones have no polygon: %s.", path, listing(names, empty.sum())
+            )
+
+    def hectares(self) -> Floats:
+        """Return the areas on the WGS 84 ellipsoid, or NaN where a zone has no place on it."""
+        polygons, zones = shapely.get_parts(self.shapes, return_index=True)
+        rings, owners = shapely.get_rings(polygons, return_index=True)
+        if not self.crs:
+            return np.full(len(self.shapes), np.nan)
+        rings = shapely.segmentize(rings, shapely.length(rings) / _PIECES)
+        areas = [
+            np.nan
+            if ring is None
+            else _EARTH.polygon_area_perimeter(*shapely.get_coordinates(ring).T)[0]
+            for ring in projected(rings, self.crs, maps.LONLAT)
+        ]
+        signs = np.where(np.diff(owners, prepend=-1), 1, -1)  # a polygon's later rings are holes
+        return np.bincount(zones[owners], signs * np.abs(areas), len(self.shapes)) / 10_000
+
+    def members(self, points: Floats) -> list[NDArray[np.intp]]:
+        """Return the indices of the (N, 2) points, given in `crs`, that lie in each zone.
+
+        Moved by a hair, a point on a shared border lies in exactly one zone, even if the two
+        outlines differ by rounding. If it then lies in none, it is moved another way, so a point
+        on an outer border counts too.
+        """
+        nudge = _NUDGE_DEGREES if self.crs.is_geographic else _NUDGE_METRES
+        found: list[list[NDArray[np.intp]]] = [[] for _ in self.shapes]
+        owners = np.flatnonzero(np.isfinite(points).all(1))
+        if self.crs.is_geographic:  # either file may count longitudes past 180°
+            west, _, east, _ = shapely.total_bounds(self.shapes)
+            turned = np.concatenate([points[owners] + (turn, 0) for turn in (0, 360, -360)])
+            near = (west - nudge <= turned[:, 0]) & (turned[:, 0] <= east + nudge)
+            places, owners = turned[near], np.tile(owners, 3)[near]
+        else:
+            places = points[owners]
+        tree, outside = shapely.STRtree(shapely.points(places)), np.ones(len(points), bool)
+        frames = shapely.box(*(shapely.bounds(self.shapes) + np.array([-1, -1, 1, 1]) * nudge).T)
+        shapely.prepare(self.shapes)
+        for direction in _DIRECTIONS:
+            waiting = outside[owners]
+            if not waiting.any():
+                break
+            for shape, frame, inside in zip(self.shapes, frames, found, strict=True):
+                rows = tree.query(frame)
+                rows = rows[waiting[rows]]
+                hits = shapely.contains_xy(shape, places[rows] + nudge * direction)
+                inside.append(owners[rows[hits]])
+                outside[inside[-1]] = False
+        return [np.concatenate([owners[:0], *inside]) for inside in found]
+
+
+def _repaired(shapes: Shapes, geographic: bool) -> Shapes:
+    """Mend outlines that cross themselves, and those drawn across the antimeridian."""
+    shapes = np.where(shapely.is_missing(shapes), shapely.Polygon(), shapes)
+    if geographic:
+        west, _, east, _ = shapely.bounds(shapes).T
+        for row in np.flatnonzero((east - west > 180) & (east - west < 360) & (east <= 180)):
+            shifted = shapely.transform(shapes[row], lambda p: p + (p[:, :1] < 0) * [360, 0])
+            if shifted.bounds[2] - shifted.bounds[0] < 180:
+                shapes[row] = shifted
+    invalid = ~shapely.is_valid(shapes)
+    shapes[invalid] = shapely.make_valid(shapes[invalid], method="structure", keep_collapsed=False)
+    return shapes
+
+
+def _names(attributes: dict[str, list[Any]], count: int) -> list[str]:
+    """Take the first attribute that tells all the zones apart, or else number them from 1."""
+    likely = [key for name in _NAME_ATTRIBUTES for key in attributes if key.lower() == name]
+    textual = [key for key, column in attributes.items() if isinstance(column[0], str)]
+    for key in (*likely, *textual):
+        names = list(map(values.text, attributes[key]))
+        if all(names) and len(set(names)) == count:
+            return names
+    return [str(number) for number in range(1, count + 1)]
