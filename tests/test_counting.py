@@ -65,7 +65,8 @@ def test_counts_and_densities_by_hand(tmp_path, aerodet_command, name, zones, cr
     rows = read_csv(out)
     assert [(row["zone"], row["class"], row["count"]) for row in rows] == [
         *(("Süd", "car", "0"), ("Süd", "ship", "2"), ("007", "car", "1"), ("007", "ship", "0")),
-        *(("c", "car", "0"), ("c", "ship", "0"), ("(no zone)", "car", "1"), ("(no zone)", "ship", "0")),
+        *(("c", "car", "0"), ("c", "ship", "0")),
+        *(("(no zone)", "car", "1"), ("(no zone)", "ship", "0")),
     ]  # fmt: skip
     assert (rows[2]["Name"], rows[2]["zone_count"], rows[-1]["per_ha"]) == ("007", "8", "")
     # On its central meridian, UTM draws lengths at 0.9996 of their size.

@@ -16,8 +16,10 @@ from aerodet.formats import limits, maps, problems, spreadsheets, values
 from aerodet.formats.class_names import checked_name, distinct_names, name_key
 from aerodet.formats.detection_set import Detections
 from aerodet.formats.features import Features, Shapes, projected, read_layers
+from aerodet.formats.outlines import rectangles
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
+from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.raster import Raster
 
 logger = logging.getLogger(__name__)
@@ -184,7 +186,7 @@ def _owners(path: Path, names: set[str], images: Mapping[str, Path]) -> dict[str
     }
     if owners and not any(owners.values()):
         logger.info("%s names other rasters, so its boxes are placed by their location.", path)
-        owners = dict.fromkeys(owners, list(images))
+        owners = {name: list(images) for name in owners}
     return owners | {"": list(images)}
 
 
@@ -203,10 +205,25 @@ def _in_pixels(
     shapes = projected(layer.shapes[rows], layer.crs, place.crs)
     if ((lost := shapely.is_missing(shapes)) & named).any():
         raise AerodetError(f"{path}: a box has no place in the coordinate system of {file}.")
+    if lost.all():
+        return Objects.empty()
     rows, named = rows[~lost], named[~lost]
-    corners = np.reshape(
-        values.outlines(shapely.transform(shapes[~lost], place.to_pixels)), (-1, 4, 2)
-    )
+    corners = _corners(shapes[~lost], place, size)
     centres = corners.mean(1)
     kept = named | ((centres >= 0) & (centres < size)).all(1)
     return Objects.from_corners(corners, layer.classes[rows], layer.scores[rows])[kept]
+
+
+def _corners(shapes: Shapes, place: Georeference, size: tuple[int, int]) -> Floats:
+    """Return a quadrilateral's own corners, and any other polygon's minimum-area rectangle."""
+    points = shapely.get_coordinates(shapes)
+    if place.crs.is_geographic:  # the map and the raster may lie on two sides of the antimeridian
+        middle = place.to_map(np.divide([size], 2))[0, 0]
+        points[:, 0] -= 360 * np.round((points[:, 0] - middle) / 360)
+    points, counts = place.to_pixels(points), shapely.get_num_coordinates(shapes)
+    corners = points[(counts.cumsum() - counts)[:, None] + np.arange(4)]
+    other = counts != 5
+    corners[other] = rectangles(
+        shapely.set_coordinates(shapes[other], points[other.repeat(counts)])
+    )
+    return corners
