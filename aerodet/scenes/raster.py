@@ -1,5 +1,7 @@
 """The one image reader, for training, prediction and drawing alike."""
 
+import logging
+import math
 import re
 import threading
 import warnings
@@ -8,13 +10,14 @@ from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import cv2
 import numpy as np
 import rasterio
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 from rasterio._err import CPLE_BaseError
@@ -26,7 +29,15 @@ from rasterio.io import DatasetReader
 from aerodet.errors import AerodetError
 from aerodet.scenes import remote
 from aerodet.scenes.georeference import Georeference, read_georeference
+from aerodet.scenes.strips import RowCache
 from aerodet.scenes.tiles import Window
+from aerodet.scenes.value_range import Sample, ValueRange, is_for_bytes, measure_levels
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+Bounds = tuple[float, float, float, float]
+"""A window whose edges may lie within pixels: x0, y0, x1, y1."""
 
 Pixels = NDArray[np.uint8]
 """Rows x columns x (red, green, blue)."""
@@ -51,12 +62,19 @@ _GDAL_SETTINGS = {
     "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
     # This shortcut returns stale memory, and no error, for a file that was cut short.
     "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",
+    # Lifts GDAL's limit of 500 MB for a progressive JPEG. `_check_jpeg_size` has a higher one.
+    "JPEGMEM": "8000M",
 }
 # Or GDAL would shrink a JPEG by decoding less of it, which filters and shifts it in another way.
 _NO_OVERVIEWS = {"GDAL_OVERVIEW_OVERSAMPLING_THRESHOLD": 0}
 # GDAL finds the EXIF of a JPEG, but not of these.
 _EXIF_READERS = {"PNG": PngImageFile, "WEBP": WebPImageFile}
 _MIN_CACHE, _MAX_CACHE = 32 << 20, 2 << 30
+# A row of windows that takes more bytes than this is kept on disk.
+_MAX_ROW_IN_MEMORY = 256 << 20
+_MAX_PROGRESSIVE_PIXELS = 10**9
+_LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+_SAMPLE_SIDE, _SAMPLED_RASTERS = 1024, 64
 # Threads that change the warning filters at once would undo each other.
 _OPENING = threading.Lock()
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
@@ -67,21 +85,33 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
 
 
+def spread(items: Sequence[Item], count: int = _SAMPLED_RASTERS) -> list[Item]:
+    """Return at most `count` items, evenly spread."""
+    count = min(count, len(items))
+    return [items[n * len(items) // count] for n in range(count)]
+
+
+def sample_side(rasters: int) -> int:
+    """Return the side at which to sample each of several rasters."""
+    return max(_SAMPLE_SIDE // 4, int(_SAMPLE_SIDE / rasters**0.5))
+
+
 class Raster:
     """An image, read window by window as upright 8-bit RGB. Use it in a `with` block.
 
     Args:
         source: a file, an http(s) URL, or an open rasterio data set, which is left open.
         bands: the one or three bands to show as red, green and blue, counted from 1.
-        value_range: the values that become 0 and 255. By default 8-bit data stays as it is, and
-            deeper data is stretched between the 0.5th and 99.5th percentiles of the whole scene.
+        value_range: the values of 16-bit or float data that become 0 and 255. It is guessed from
+            the scene if it is not given, or if it would leave the scene black or white. 8-bit data
+            stays as it is, unless the range is two whole numbers from 0 to 255.
     """
 
     def __init__(
         self,
         source: "PathLike[str] | str | DatasetReader",
         bands: Sequence[int] = (),
-        value_range: tuple[float, float] | None = None,
+        value_range: ValueRange | None = None,
     ) -> None:
         self._borrowed = isinstance(source, DatasetReaderBase)
         self._url = str(source) if remote.is_url(source) else ""
@@ -104,17 +134,27 @@ class Raster:
                 location = f"/vsicurl/{self._url}" if self._url else self.path
                 self._file = DatasetReader(location, driver=_PLAIN_DRIVERS if plain else None)
                 orientation = self._exif_orientation()
+            self._check_jpeg_size()
         self._transposed, self._mirror_x, self._mirror_y = _ORIENTATIONS.get(
             orientation, (False, False, False)
         )
         self.height, self.width = self._file.shape[:: -1 if self._transposed else 1]
         self._bands = self._choose_bands(list(bands))
         self._given_range = value_range
+        self._rows: RowCache | None = None
+        self._has_been_read = False
+        self.sharing = 1
+        """How many rasters are read in turn. They share GDAL's cache."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._rows:
+            self._rows.close()
         if not self._borrowed:
             self._file.close()
 
@@ -134,7 +174,7 @@ class Raster:
 
     @cached_property
     def georeference(self) -> Georeference | None:
-        """Where the pixels lie, by the file's transform or else by its control points."""
+        """Where the pixels lie, by the file's transform, control points or RPCs."""
         with self._reading():
             return read_georeference(self._file)
 
@@ -149,8 +189,29 @@ class Raster:
 
         That holds where a window decodes whole rows, and for a data set that the caller opened.
         """
-        file = self._file
-        return self._borrowed or file.block_shapes[0][1] == file.width or file.driver == "VRT"
+        return self._borrowed or self._in_strips
+
+    @property
+    def deep(self) -> bool:
+        """Whether the values have more than 8 bits, and so need a value range."""
+        return self._file.dtypes[self._bands[0] - 1] != "uint8" and not self._paletted
+
+    @cached_property
+    def value_range(self) -> ValueRange | None:
+        """The values that `read` turns into 0 and 255; None if it leaves them as they are."""
+        given = self._given_range
+        if not self.deep:
+            return given if given and is_for_bytes(given) else None
+        if self._borrowed:
+            return self._choose_range()
+        if self._url:
+            source, version = self._url, str(self.version)
+        else:
+            source, version = (
+                str(Path(self.path).resolve()),
+                str(Path(self.path).stat().st_mtime_ns),
+            )
+        return _remembered_range(source, tuple(self._bands), given and (*given,), version)
 
     def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
         """Return a window, by default the whole image, `shrink` times smaller.
@@ -158,17 +219,64 @@ class Raster:
         Pixels without data are black.
         """
         window = window or Window(0, 0, self.width, self.height)
-        shape = window.shape(shrink)
-        paletted = self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette
-        values, valid = self._read_values(window, shape, smooth=not paletted)
-        if shrink != 1 and values.dtype.kind == "f" and not np.isfinite(values).all():
+        return self.resample(window, window.shape(shrink))
+
+    def resample(self, bounds: Bounds, shape: tuple[int, int]) -> Pixels:
+        """Return a part of the image at the given height and width."""
+        x0, y0, x1, y1 = bounds
+        window = Window(math.floor(x0), math.floor(y0), math.ceil(x1), math.ceil(y1))
+        # A single window is cheaper without a cache, and that is all that training reads at once.
+        repeated, self._has_been_read = self._has_been_read, True
+        if not (repeated and self._wants_row_cache(window)):
+            return self._decode(bounds, shape)
+        if self._rows is None or self._rows.rows < window.height:
+            if self._rows:
+                self._rows.close()
+            rows = window.height + 2  # windows with fractional edges differ in height
+            self._rows = RowCache(self.width, rows, lambda part: self._decode(part, part.shape(1)))
+        inner = x0 - window.x0, y0 - window.y0, x1 - window.x0, y1 - window.y0
+        return _resized(self._rows.read(window), shape, inner)
+
+    def sample(self, side: int = _SAMPLE_SIDE, window: Window | None = None) -> Sample:
+        """Return the raw values of a window, by default the whole image, at most `side` a side."""
+        window = window or Window(0, 0, self.width, self.height)
+        size = min(window.height, side), min(window.width, side)
+        values, valid = self._read_values(window, size)
+        return Sample(values, np.ones(size, bool) if valid is None else valid.all(2))
+
+    def verify(self) -> None:
+        """Raise an AerodetError if the file is cut short. An intact file is hardly read."""
+        if self._file.driver == "VRT":
+            with self._reading():
+                sources = [name for name in self._file.files[1:] if is_image(Path(name))]
+            for name in sources:
+                if not name.startswith("/vsi"):
+                    with Raster(name) as source:
+                        source.verify()
+        elif not self._ends_properly():
+            width, height = self._file.width, self._file.height
+            with self._reading():
+                for x, y in (0, 0), (width - 1, height - 1):
+                    self._file.read(window=((y, y + 1), (x, x + 1)), masked=True)
+
+    def _ends_properly(self) -> bool:
+        if self._borrowed or self._url or not (ending := _LAST_BYTES.get(self._file.driver)):
+            return False
+        with open(self.path, "rb") as file:  # noqa: PTH123
+            file.seek(-len(ending), 2)
+            return file.read() == ending
+
+    def _decode(self, bounds: Bounds, shape: tuple[int, int]) -> Pixels:
+        values, valid = self._read_values(bounds, shape, smooth=not self._paletted)
+        resized = shape != (bounds[3] - bounds[1], bounds[2] - bounds[0])
+        if resized and values.dtype.kind == "f" and not np.isfinite(values).all():
             # Smoothing spreads each NaN over all the pixels that it is averaged into.
-            nearest, valid = self._read_values(window, shape)
+            nearest, valid = self._read_values(bounds, shape)
             values = np.where(np.isfinite(values), values, nearest)
-        if paletted:
+        if self._paletted:
             values = self._palette[values[..., 0]]
-        elif self._value_range:
-            low, high = self._value_range
+        elif self.value_range:
+            low, high = self.value_range
             scaled = (values.astype(np.float32).clip(low, high) - low) * (255 / (high - low))
             values = np.nan_to_num(scaled).round().astype(np.uint8)
         if valid is not None:
@@ -203,6 +311,21 @@ class Raster:
             orientation = str(exif.get(ExifTags.Base.Orientation, 1))
         return "1" if orientation != "1" and self.georeference else orientation
 
+    def _check_jpeg_size(self) -> None:
+        """A progressive JPEG can only be decoded whole, in up to 6 bytes a pixel."""
+        if self._url or self._file.driver != "JPEG":
+            return
+        if self._file.width * self._file.height > _MAX_PROGRESSIVE_PIXELS:
+            with suppress(SyntaxError, OSError), JpegImageFile(self.path) as header:
+                if header.info.get("progressive"):
+                    raise AerodetError(
+                        f"{self.path}: a progressive JPEG may have {_MAX_PROGRESSIVE_PIXELS:,} "
+                        "pixels at most. Save it as a baseline JPEG or a tiled GeoTIFF."
+                    )
+
+    def _alpha_bands(self) -> list[int]:
+        return [n for n, kind in enumerate(self._file.colorinterp, 1) if kind == ColorInterp.alpha]
+
     def _choose_bands(self, bands: list[int]) -> list[int]:
         file = self._file
         if not file.count or file.dtypes[0].startswith("complex"):
@@ -213,7 +336,8 @@ class Raster:
         if not bands:
             if all(colour in file.colorinterp for colour in _RGB):
                 return [file.colorinterp.index(colour) + 1 for colour in _RGB]
-            return [1, 2, 3] if file.count >= 3 else [1]
+            shown = [n for n in file.indexes if n not in self._alpha_bands()] or [1]
+            return shown[:3] if len(shown) >= 3 else shown[:1]
         if len(bands) not in (1, 3) or not all(1 <= band <= file.count for band in bands):
             raise AerodetError(
                 f"{self.path}: give one or three of its bands 1 to {file.count}, not {bands}."
@@ -221,7 +345,7 @@ class Raster:
         return bands
 
     def _read_values(
-        self, window: Window, size: tuple[int, int], smooth: bool = False
+        self, window: Bounds, size: tuple[int, int], smooth: bool = False
     ) -> tuple[NDArray, NDArray | None]:
         """Return the upright values at a height and width, and which are data (None if all)."""
         x0, y0, x1, y1 = window
@@ -235,14 +359,19 @@ class Raster:
             return image[:: -1 if self._mirror_y else 1, :: -1 if self._mirror_x else 1]
 
         valid, method = None, Resampling.bilinear if smooth else Resampling.nearest
-        rows_needed = stored[0][1] - stored[0][0] if smooth else shape[1]
+        rows_needed = math.ceil(stored[0][1] - stored[0][0]) if smooth else shape[1]
         settings = _NO_OVERVIEWS if self._file.driver == "JPEG" else {}
         with self._reading(GDAL_CACHEMAX=self._cache_size(rows_needed), **settings):
             planes = self._file.read(self._bands, window=stored, out_shape=shape, resampling=method)
             values = upright(planes)
-            if MaskFlags.all_valid not in self._file.mask_flag_enums[self._bands[0] - 1]:
+            flags = self._file.mask_flag_enums[self._bands[0] - 1]
+            if not {MaskFlags.all_valid, MaskFlags.alpha} & set(flags):
                 masks = self._file.read_masks(self._bands, window=stored, out_shape=shape)
                 valid = upright(masks) > 0
+            # GDAL's masks follow alpha only in 2 or 4 bands of 8 or 16 bits, and without nodata.
+            for band in set(self._alpha_bands()) - set(self._bands):
+                alpha = self._file.read([band], window=stored, out_shape=(1, *shape[1:]))
+                valid = (upright(alpha) > 0) & (True if valid is None else valid)
         if values.dtype.kind == "f":
             valid = np.isfinite(values).all(2, keepdims=True) & (True if valid is None else valid)
         return values, valid
@@ -252,11 +381,39 @@ class Raster:
 
         A file in strips needs a whole row of windows kept, or each would decode the strips again.
         """
+        needed = self._row_bytes(rows)
+        if needed > _MAX_ROW_IN_MEMORY and not self._transposed:
+            return _MIN_CACHE  # `RowCache` keeps it
+        return max(_MIN_CACHE, min(self.sharing * needed, _MAX_CACHE))
+
+    def _row_bytes(self, rows: int) -> int:
+        """Return the bytes that are decoded for a row of windows; 0 for a tiled file."""
         file = self._file
         # A row of upright windows runs down a turned file.
         rows = file.height if self._transposed else rows
         row = file.width * (file.count * np.dtype(file.dtypes[0]).itemsize + 1)
-        return max(_MIN_CACHE, min(self.striped * rows * row, _MAX_CACHE))
+        return self._in_strips * rows * row
+
+    def _wants_row_cache(self, window: Window) -> bool:
+        large = self._row_bytes(window.height) > _MAX_ROW_IN_MEMORY
+        return large and window.width < self.width and not self._transposed
+
+    @cached_property
+    def _in_strips(self) -> bool:
+        """Whether reading a window decodes whole rows. For a VRT, some of its sources tell."""
+        if self._file.driver != "VRT":
+            return bool(self._file.block_shapes[0][1] == self._file.width)
+        with self._reading():
+            sources = [name for name in self._file.files[1:] if is_image(Path(name))]
+        for name in spread(sources, 4):
+            with suppress(AerodetError), Raster(name) as source:  # reading will report a bad one
+                if source._file.driver == "VRT" or source._in_strips:
+                    return True
+        return False
+
+    @cached_property
+    def _paletted(self) -> bool:
+        return bool(self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette)
 
     @cached_property
     def _palette(self) -> Pixels:
@@ -265,40 +422,46 @@ class Raster:
         table[list(colours)] = [colour[:3] for colour in colours.values()]
         return table
 
-    @cached_property
-    def _value_range(self) -> tuple[float, float] | None:
-        if self._given_range or self._file.dtypes[0] == "uint8":
-            return self._given_range
-        if self._borrowed or self._url:
-            return _percentiles(self.sample())
-        path = Path(self.path)
-        return _stretch(path.resolve(), tuple(self._bands), path.stat().st_mtime_ns)
-
-    def sample(self) -> NDArray:
-        """Return up to a million of the scene's values that hold data, evenly spread."""
-        size = min(self.height, 1024), min(self.width, 1024)
-        values, valid = self._read_values(Window(0, 0, self.width, self.height), size)
-        return values if valid is None else values[valid.all(2)]
+    def _choose_range(self) -> ValueRange:
+        given = self._given_range
+        if given:
+            # The first rows nearly always settle it, which saves a pass over the whole file.
+            values, valid = self.sample(64, Window(0, 0, self.width, min(self.height, 8)))
+            low, high = given
+            if valid.any() and low + (high - low) / 32 < np.median(values[valid]) < high:
+                return given
+        levels = measure_levels(sample := self.sample())
+        if given and (levels.fit(given) or not sample.valid.any()):
+            return given
+        if given:
+            logger.info(
+                "%s: its values (%.4g to %.4g) are in other units than the model's value range "
+                "(%.4g to %.4g), so it is scaled by its own.",
+                *(self.path, *levels.value_range, *given),
+            )
+        return levels.value_range
 
 
 @lru_cache(maxsize=4096)
-def _stretch(path: Path, bands: tuple[int, ...], _version: int) -> tuple[float, float]:
-    """Return a scene's value range. Training opens a scene once per tile, so it is remembered."""
-    with Raster(path, bands) as raster:
-        return _percentiles(raster.sample())
+def _remembered_range(
+    source: str, bands: tuple[int, ...], given: ValueRange | None, _version: str
+) -> ValueRange:
+    """Training opens a scene once per tile, and prediction once per thread."""
+    with Raster(source, bands, given) as raster:
+        return raster._choose_range()
 
 
-def _percentiles(sample: NDArray) -> tuple[float, float]:
-    low, high = np.percentile(sample, [0.5, 99.5]).tolist() if sample.size else (0, 0)
-    if high <= low and sample.size:  # nearly all of one value, such as a calm sea
-        low, high = float(sample.min()), float(sample.max())
-    return low, high if high > low else low + 1
+def _resized(pixels: Pixels, shape: tuple[int, int], bounds: Bounds | None = None) -> Pixels:
+    """Pillow's bilinear filter is GDAL's, so pixels from memory look as those from a file."""
+    if pixels.shape[:2] == shape and bounds in (None, (0, 0, *shape[::-1])):
+        return pixels
+    return np.array(Image.fromarray(pixels).resize(shape[::-1], Image.Resampling.BILINEAR, bounds))
 
 
 class ArrayRaster:
     """An image in memory, with the interface of `Raster`."""
 
-    striped = False
+    striped = deep = False
     path, georeference, resolution = "The array", None, None
 
     def __init__(self, pixels: NDArray) -> None:
@@ -323,21 +486,20 @@ class ArrayRaster:
     def __exit__(self, *_: object) -> None:
         pass
 
+    def close(self) -> None:
+        pass
+
     def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
         window = window or Window(0, 0, self.width, self.height)
         part = np.s_[window.y0 : window.y1, window.x0 : window.x1]
         pixels = self._pixels[part].copy()
         if self._alpha.size:
             pixels *= self._alpha[part] > 0
-        if shrink == 1:
-            return pixels
-        # Pillow's bilinear filter is GDAL's, so an array looks as its file would.
-        size = window.shape(shrink)[::-1]
-        return np.array(Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR))
+        return _resized(pixels, window.shape(shrink))
 
 
 def open_raster(
-    source: Any, bands: Sequence[int] = (), value_range: tuple[float, float] | None = None
+    source: Any, bands: Sequence[int] = (), value_range: ValueRange | None = None
 ) -> Raster | ArrayRaster:
     """Open a file, a URL, an open rasterio data set or an array of pixels."""
     if isinstance(source, str | PathLike | DatasetReaderBase):

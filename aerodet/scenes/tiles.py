@@ -36,6 +36,15 @@ def check_tiling(size: int, overlap: int) -> None:
         )
 
 
+def check_tile_count(width: int, height: int, size: int, overlap: int, name: Any) -> None:
+    check_tiling(size, overlap)
+    if max(1, width / (size - overlap)) * max(1, height / (size - overlap)) > MAX_TILES:
+        raise AerodetError(
+            f"{name}: {width} x {height} pixels make more than {MAX_TILES:,} tiles, the limit for "
+            "one scene. Take it in parts, or use a smaller overlap."
+        )
+
+
 def tile_origins(length: int, size: int, overlap: int) -> list[int]:
     """Return where the tiles start along one axis. The last one slides back to the edge."""
     check_tiling(size, overlap)
@@ -47,12 +56,7 @@ def tile_grid(
     width: int, height: int, size: int, overlap: int, name: Any = "A scene"
 ) -> list[Window]:
     """Return the windows row by row. They are smaller than `size` only if the scene is."""
-    check_tiling(size, overlap)
-    if max(1, width / (size - overlap)) * max(1, height / (size - overlap)) > MAX_TILES:
-        raise AerodetError(
-            f"{name}: {width} x {height} pixels make more than {MAX_TILES:,} tiles, the limit for "
-            "one scene. Take it in parts, or use a smaller overlap."
-        )
+    check_tile_count(width, height, size, overlap, name)
     return [
         Window(x, y, min(x + size, width), min(y + size, height))
         for y in tile_origins(height, size, overlap)

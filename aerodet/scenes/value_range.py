@@ -1,0 +1,149 @@
+"""Choosing the values of 16-bit or float data that become black and white.
+
+The range must show the ground and its objects in the same way, whatever else is in the scene. So
+fill and cloud are left out, and open water is not stretched until its noise looks like objects.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from aerodet.geometry.boxes import Floats
+
+ValueRange = tuple[float, float]
+Mask = NDArray[np.bool_]
+
+# Fill that is brighter than the data has a value such as 9999, 32767 or 65535.
+_HIGH_FILL = 9999
+# A cloud covers at least this many pixels of a sample.
+_CLOUD_PIXELS = 1000
+# This many bright pixels may be an object. Fewer are taken for faults of the sensor.
+_OBJECT_PIXELS = 10
+# Rare bright values raise the range to at most this multiple of the median, so glints stay out.
+_HEADROOM = 5
+
+
+class Sample(NamedTuple):
+    """A raster at a reduced size: rows x columns x bands, and which pixels hold data."""
+
+    values: NDArray
+    valid: Mask
+
+
+class Levels(NamedTuple):
+    """A scene's guessed range, with its 10th percentile, median and brightest object."""
+
+    value_range: ValueRange
+    dark: float
+    median: float
+    peak: float
+
+    def fit(self, value_range: ValueRange) -> bool:
+        """Whether a range shows the scene. One meant for other units leaves it black or white."""
+        low, high = value_range
+        black = self.peak < min(low + (high - low) / 32, high / 6)
+        white = self.dark > high and self.median > high + 3 * (high - low)
+        return not (black or white)
+
+
+def is_for_bytes(value_range: ValueRange) -> bool:
+    """Whether a range is meant for 8-bit data too, unlike one of reflectances or temperatures."""
+    low, high = value_range
+    return 0 <= low < low + 1 < high <= 255 and low % 1 == high % 1 == 0
+
+
+def measure_levels(sample: Sample) -> Levels:
+    """Return the levels of a scene's ground."""
+    return _levels(sample.values[ground_only(sample).valid])
+
+
+def ground_only(sample: Sample) -> Sample:
+    """Mark untagged fill and cloud as no data."""
+    values, valid = sample.values.astype(np.float64), sample.valid
+    for _ in range(2):  # a mosaic can have more than one fill value
+        valid = _without_fill(values, valid)
+    return Sample(values, _without_cloud(values, valid) if valid.any() else valid)
+
+
+def pool(samples: Sequence[Sample]) -> Sample:
+    """Join the ground of several rasters, less any whose units differ from those of most."""
+    parts = [part for part in map(ground_only, samples) if part.valid.any()]
+    if not parts:
+        return samples[0]
+    levels = [_levels(part.values[part.valid]) for part in parts]
+    usual = sorted(level.value_range[::-1] for level in levels)[len(levels) // 2][::-1]
+    parts = [part for part, level in zip(parts, levels, strict=True) if level.fit(usual)] or parts
+    width, bands = np.max([part.values.shape[1:] for part in parts], 0)
+    values, valid = [], []
+    for part in parts:
+        margins = (0, 0), (0, width - part.valid.shape[1])
+        values.append(np.pad(part.values, (*margins, (0, bands - part.values.shape[2])), "edge"))
+        valid.append(np.pad(part.valid, margins))
+    return Sample(np.concatenate(values), np.concatenate(valid))
+
+
+def _levels(pixels: Floats) -> Levels:
+    """Measure (N, bands) pixels."""
+    if not pixels.size:
+        return Levels((0, 1), 0, 0, 0)
+    low, dark, median, high = np.percentile(pixels, [0.5, 10, 50, 99.5]).tolist()
+    peak = _peak(pixels.max(1))
+    # Percentiles miss objects as rare as ships at sea.
+    high = max(high, min(peak, _HEADROOM * median))
+    if pixels.shape[1] > 1 and _is_featureless(pixels):
+        # In colour imagery zero is dark, so the level of empty water says how bright things can be.
+        high = max(high, 3 * median)
+    if high <= low:
+        low, high = float(pixels.min()), float(pixels.max())
+    return Levels((low, high if high > low else low + 1), dark, median, peak)
+
+
+def _peak(values: Floats) -> float:
+    rank = len(values) - 1 - min(_OBJECT_PIXELS, len(values) // 1000)
+    return float(np.partition(values, rank)[rank])
+
+
+def _is_featureless(pixels: Floats) -> bool:
+    """Whether nothing stands out of the noise, and the noise is small beside the brightness."""
+    brightness = pixels.mean(1)
+    median = np.median(brightness)
+    deviations = np.abs(brightness - median)
+    noise = np.median(deviations)
+    return bool(_peak(deviations) <= 10 * noise and noise <= 0.15 * median)
+
+
+def _without_fill(values: Floats, valid: Mask) -> Mask:
+    if not valid.any():
+        return valid
+    lowest, highest = values[valid].min(), values[valid].max()
+    fill = (values == lowest).any(2) & (lowest <= 0)
+    fill |= (values == highest).all(2) & (highest >= _HIGH_FILL)
+    rest = valid & ~_grown(fill & valid, 1)  # resampling blends fill into the next pixel
+    return rest if rest.any() and np.ptp(values[rest]) > 0 else valid
+
+
+def _without_cloud(values: Floats, valid: Mask) -> Mask:
+    """Cloud is large, smooth, the brightest thing in the scene, and far above all the rest."""
+    ground, level, top = np.percentile(values[valid].mean(1), [25, 99.5, 99.98])
+    if level <= ground or top - level > 0.5 * (level - ground):
+        return valid
+    # Brightness from 0 on dark ground to 1 in the supposed cloud.
+    height = np.zeros(valid.shape, np.float32)
+    height[valid] = ((values[valid].mean(1) - ground) / (level - ground)).clip(-2, 2)
+    _, regions, sizes, _ = cv2.connectedComponentsWithStats((height > 0.6).astype(np.uint8))
+    core = (sizes[:, cv2.CC_STAT_AREA] >= _CLOUD_PIXELS)[regions] & (regions > 0)
+    if not core.any() or np.median(np.abs(height - cv2.blur(height, (5, 5)))[core]) > 0.15:
+        return valid
+    # Its thin edges and its smaller puffs go with it.
+    _, regions = cv2.connectedComponents((height > 0.3).astype(np.uint8))
+    rest = valid & ~_grown(np.isin(regions, np.unique(regions[height > 0.6])), 3)
+    if not rest.any() or _is_featureless(values[rest]):
+        return valid  # then it may be the only land, or the objects themselves
+    return rest if level - ground > 1.5 * (_levels(values[rest]).value_range[1] - ground) else valid
+
+
+def _grown(mask: Mask, pixels: int) -> Mask:
+    return np.asarray(cv2.dilate(mask.astype(np.uint8), np.ones((2 * pixels + 1,) * 2)), bool)
