@@ -7,9 +7,9 @@ __version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:
-    """Resolve `aerodet.load` and `aerodet.geometry` on first use, so importing stays cheap."""
-    if name == "load":
-        return import_module("aerodet.api").load
+    """Resolve `load`, `train` and `geometry` on first use, so importing stays cheap."""
+    if name in ("load", "train"):
+        return getattr(import_module("aerodet.api"), name)
     if name == "geometry":
         return import_module("aerodet.geometry")
     raise AttributeError(f"module 'aerodet' has no attribute {name!r}")

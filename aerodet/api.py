@@ -1,62 +1,51 @@
-"""The Python interface: takes paths and names, and passes configs and data to the engine."""
+"""The commands as functions. PyTorch is imported only by what needs it, when it is first used."""
 
 import logging
+import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from importlib import import_module
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog, MetadataCatalog
-
-from aerodet.config import merge_overrides
-from aerodet.data import layouts
-from aerodet.data.benchmarks import BENCHMARKS
-from aerodet.data.catalog import register
-from aerodet.data.holdout import fingerprint, hold_out
-from aerodet.engine.devices import model_from_file
-from aerodet.engine.model_file import ModelFile
-from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.errors import AerodetError
-from aerodet.evaluation.report import Report
-from aerodet.formats.records import collect_images
-from aerodet.inference.job import Outcome, predict_files
+from aerodet.formats.records import Split, collect_images
+from aerodet.formats.sources import HORIZONTAL, ORIENTED
+from aerodet.inference.job import ALONE, Outcome, predict_files
 from aerodet.inference.predictor import Predictor
-from aerodet.model_zoo import (
-    MODELS,  # noqa: F401  (users list the names from here)
-    AnyPath,
-    default_config,  # noqa: F401
-    get_config,  # noqa: F401
-    saved_config,
-)
+from aerodet.inference.views import AnyArea, pixel_area
 from aerodet.progress import Progress, quietly
-from aerodet.training import is_registered, label_kind, train, use_folder  # noqa: F401
-from aerodet.visualization.insides import ModelView
-from igoformer.figures import igoformer_figures
-from qodetr.figures import qodetr_figures
+from aerodet.visualization.model_view import ModelView
+
+if TYPE_CHECKING:
+    from aerodet.evaluation.report import Report
 
 logger = logging.getLogger(__name__)
 
-for _benchmark in BENCHMARKS.values():
-    if _benchmark.name not in DatasetCatalog:  # a user's own set of that name stays
-        register(_benchmark.name, _benchmark.read, protocol=_benchmark.protocol)
+AnyPath = str | PathLike[str]
+
+_NEED_PYTORCH = {
+    "aerodet.model_zoo": ("MODELS", "default_config", "get_config", "load_weights"),
+    "aerodet.training": ("label_kind", "train", "use_folder"),
+}
+
+if "detectron2.data" in sys.modules:
+    import_module("aerodet.data.catalog")  # puts the benchmarks in Detectron2's catalog
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NEED_PYTORCH.items():
+        if name in names:
+            return getattr(import_module(module), name)
+    raise AttributeError(f"module 'aerodet.api' has no attribute {name!r}")
 
 
 def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()) -> Predictor:
-    """Open a model file, on the best device present unless one is given."""
-    file = ModelFile.open(Path(path))
-    cfg = saved_config(file)
-    merge_overrides(cfg, [*(["MODEL.DEVICE", str(device)] if device else []), *overrides])
-    return load_weights(cfg, file)
+    """Open a model file or a run folder, on the best device present unless one is given."""
+    from aerodet.model_zoo import load_model_file
 
-
-def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
-    """Build the model that `cfg` describes, with a model file's weights and classes."""
-    cfg = cfg.clone()
-    cfg.defrost()
-    cfg.MODEL.WEIGHTS, cfg.MODEL.NUM_CLASSES = str(file.path), len(file.classes)
-    cfg.freeze()
-    return Predictor(cfg, model_from_file(cfg, file, file.classes).eval(), file.classes)
+    return load_model_file(Path(path), device, overrides)
 
 
 def predict(
@@ -65,12 +54,18 @@ def predict(
     out: AnyPath,
     *,
     min_score: float | None = None,
+    area: AnyArea | None = None,
     progress: Progress = quietly,
 ) -> Outcome | None:
-    """Write the objects in images, or folders of them, in the format that `out` names."""
+    """Write the objects in images, or folders of them, in the format that `out` names.
+
+    With `area`, a file of polygons, only that part of the imagery is read.
+    """
     paths = [inputs] if isinstance(inputs, str | PathLike) else inputs
     images = collect_images([Path(path) for path in paths])
-    return predict_files(predictor, images, Path(out), min_score, progress)
+    # Only a process that has imported Detectron2 can be one of a group.
+    group: Any = sys.modules.get("detectron2.utils.comm", ALONE)
+    return predict_files(predictor, images, Path(out), min_score, progress, area=area, group=group)
 
 
 def evaluate(
@@ -81,34 +76,76 @@ def evaluate(
     format: str | None = None,
     names: str | None = None,
     scene_labels: AnyPath | None = None,
+    area: AnyArea | None = None,
     progress: Progress = quietly,
-) -> Report:
-    """Score a model on a folder or a registered data set, under its config's TEST.PROTOCOL.
+) -> "Report":
+    """Score a model on a folder or a registered data set, under its TEST.PROTOCOL.
 
     `names` declares the images as patches cut by `devkit` or `mmrotate` from the scenes that
-    `scene_labels` describes.
+    `scene_labels` describes. With `area`, only that part of the imagery is read and scored.
     """
-    name = str(data)
-    if not is_registered(data):
-        split = layouts.scoring_split(
-            Path(data), predictor.classes, kind=label_kind(predictor.cfg), format=format
-        )
-        if fingerprint(split.images) == predictor.cfg.TEST.HELD_OUT_FROM:
-            logger.info("The model was trained on this folder, so only its val scenes are scored.")
-            split = hold_out(split)[1] or split
-        name = str(Path(data).resolve())
-        register(name, lambda: split)
-    if names:
-        MetadataCatalog.get(name).set(patch_names=names, scene_labels=scene_labels)
-    evaluator = build_evaluator(predictor, name, iou)
-    if any(evaluator.labels.values()):
-        run_evaluator(predictor, evaluator, progress)
-    if evaluator.report is None:
-        raise AerodetError(f"{data} has no labelled objects to score against.")
-    return evaluator.report
+    from aerodet.evaluation.ground_truth import GroundTruth
+    from aerodet.inference.validation import predict_split
+
+    split, metadata = _registered_split(data) or (_folder_split(predictor, Path(data), format), {})
+    if area is not None:
+        split = _within(split, area)
+    if not names:
+        names, scene_labels = metadata.get("patch_names"), metadata.get("scene_labels")
+    scenes = Path(scene_labels) if scene_labels else None
+    truth = GroundTruth(split, predictor.classes, str(data), names, scenes)
+    if not truth.has_objects:
+        where = "" if area is None else " in the area"
+        raise AerodetError(f"{data} has no labelled objects{where} to score against.")
+    protocol = predictor.settings.protocol or metadata.get("protocol", "")
+    return predict_split(predictor.with_settings(protocol=protocol), truth, progress).score(iou=iou)
+
+
+def _registered_split(data: AnyPath) -> tuple[Split, dict[str, Any]] | None:
+    """Return a benchmark or a data set of Detectron2's catalog, with its metadata."""
+    from aerodet.data.benchmarks import get_benchmark
+
+    if "detectron2.data" in sys.modules and not Path(data).exists():
+        from aerodet.data import catalog
+
+        if str(data) in catalog.DatasetCatalog:
+            return catalog.load_split(str(data)), catalog.MetadataCatalog.get(str(data)).as_dict()
+    benchmark = get_benchmark(data)
+    return (benchmark.read(), {"protocol": benchmark.protocol}) if benchmark else None
+
+
+def _folder_split(predictor: Predictor, folder: Path, format: str | None) -> Split:
+    from aerodet.data import layouts
+    from aerodet.data.holdout import fingerprint, hold_out
+
+    settings = predictor.settings
+    kind = ORIENTED if settings.oriented else HORIZONTAL
+    split = layouts.scoring_split(folder, predictor.classes, kind=kind, format=format)
+    if fingerprint(split.images) == settings.held_out_from:
+        logger.info("The model was trained on this folder, so only its val scenes are scored.")
+        split = hold_out(split)[1] or split
+    return split
+
+
+def _within(split: Split, area: AnyArea) -> Split:
+    """Limit each image's labelled area to `area`, and drop the images that it misses."""
+    on, images = pixel_area(area), []
+    for image in split.images:
+        part = on(image.path) if image.area is None else on(image.path).intersection(image.area)
+        if part.area > 0:
+            images.append(replace(image, area=part))
+    if not images:
+        raise AerodetError("The area lies outside the images to score.")
+    return replace(split, images=images)
 
 
 def view(predictor: Predictor, title: str = "model", figures: Sequence[str] = ()) -> ModelView:
     """Return what draws a model's detections and insides: the named figures, or all that suit."""
-    offered = igoformer_figures(predictor.model) | qodetr_figures(predictor.model)
-    return ModelView(predictor, title, offered, figures)
+    if (model := getattr(predictor.backend, "model", None)) is None:
+        return ModelView(predictor, title, figures)
+
+    from aerodet.visualization.model_figures import FigureView
+    from igoformer.figures import igoformer_figures
+    from qodetr.figures import qodetr_figures
+
+    return FigureView(predictor, title, igoformer_figures(model) | qodetr_figures(model), figures)

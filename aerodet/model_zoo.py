@@ -1,4 +1,4 @@
-"""From a model's name, a YAML file or a model file to a config."""
+"""From a model's name, a YAML file or a model file to a config, and on to a predictor."""
 
 import logging
 from collections.abc import Sequence
@@ -9,9 +9,12 @@ from typing import Any
 from detectron2.config import CfgNode, get_cfg
 
 from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
+from aerodet.engine.devices import model_from_file
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.run_folder import RunFolder
+from aerodet.engine.torch_backend import build_predictor
 from aerodet.errors import AerodetError
+from aerodet.inference.predictor import Predictor
 from igoformer import add_igoformer_config
 from qodetr import add_qodetr_config
 
@@ -75,10 +78,27 @@ def saved_config(file: ModelFile) -> CfgNode:
     return cfg
 
 
+def load_model_file(path: Path, device: str | None, overrides: Sequence[Any]) -> Predictor:
+    """Return the predictor of a model file or a run folder."""
+    file = ModelFile.open(path)
+    cfg = saved_config(file)
+    merge_overrides(cfg, [*(["MODEL.DEVICE", str(device)] if device else []), *overrides])
+    return load_weights(cfg, file)
+
+
+def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
+    """Build the model that `cfg` describes, with a model file's weights and classes."""
+    cfg = cfg.clone()
+    cfg.defrost()
+    cfg.MODEL.WEIGHTS, cfg.MODEL.NUM_CLASSES = str(file.path), len(file.classes)
+    cfg.freeze()
+    return build_predictor(cfg, model_from_file(cfg, file, file.classes).eval(), file.classes)
+
+
 def fine_tuning_config(file: ModelFile) -> CfgNode:
     """Return a model file's config, without what training filled in from its data."""
     cfg, fresh = saved_config(file), default_config().SOLVER
-    cfg.INPUT.RESOLUTION = ()
+    cfg.INPUT.RESOLUTION = cfg.TEST.THRESHOLDS = cfg.TEST.COUNT_ERROR = ()
     for key in "MAX_ITER", "STEPS", "WARMUP_ITERS":
         cfg.SOLVER[key] = fresh[key]
     return cfg

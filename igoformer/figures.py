@@ -18,7 +18,7 @@ from aerodet.geometry.boxes import Floats, Indices, boxes_to_corners
 from aerodet.modeling.assignment import match
 from aerodet.modeling.structures import Predictions, Targets
 from aerodet.scenes.raster import Pixels
-from aerodet.visualization.insides import Drawer, Sample, inputs_of
+from aerodet.visualization.model_figures import Drawer, Sample, inputs_of
 from aerodet.visualization.sheet import Sheet, badge, outline
 from igoformer.detector import IGOFormer
 from igoformer.interaction import GeometryAugmentation

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from aerodet.geometry.boxes import envelopes_to_corners
 from aerodet.geometry.polygons import polygon_iou
-from aerodet.visualization.insides import Drawer, Sample, inputs_of
+from aerodet.visualization.model_figures import Drawer, Sample, inputs_of
 from aerodet.visualization.sheet import Sheet, badge, outline
 from qodetr.boxes import from_corners, generalised_iou, to_corners
 from qodetr.detector import QODETR

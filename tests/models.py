@@ -9,8 +9,8 @@ from aerodet import api
 from aerodet.data.catalog import to_instances
 from aerodet.data.mapper import to_tensor
 from aerodet.engine.devices import build_model
+from aerodet.engine.torch_backend import build_predictor
 from aerodet.geometry import Objects
-from aerodet.inference.predictor import Predictor
 
 TINY = {
     "MODEL.DEVICE": "cpu",
@@ -92,4 +92,4 @@ class Blobs(torch.nn.Module):
 def stand_in(model, classes=("a",), **more):
     """A predictor with tiles of 256 px around a stand-in detector."""
     usual = {"TILES__SIZE": 256, "TILES__OVERLAP": 32, "MODEL__WEIGHTS": __file__}
-    return Predictor(tiny_config("igoformer", **usual | more), model, classes)
+    return build_predictor(tiny_config("igoformer", **usual | more), model, classes)

@@ -28,7 +28,7 @@ from tabulate import tabulate
 from torch.utils.flop_counter import FlopCounterMode
 
 from aerodet import api
-from aerodet.engine.memory import reuse_freed_memory
+from aerodet.allocator import allow_tuning, reuse_freed_memory
 from aerodet.errors import AerodetError
 from aerodet.files import write_text
 from aerodet.modeling.precision import number_type
@@ -49,6 +49,7 @@ def measure(job: Job, name: str, steps: int | None) -> Measures:
     on_gpu = job.device.type == "cuda"
     # CUDA graphs are recorded, and compiled regions generalised, within the first few steps.
     first, steps = (8, steps or 20) if on_gpu else (1, steps or 3)
+    allow_tuning()
     reuse_freed_memory()  # for the peers too
     torch.manual_seed(0)
     network, step = contenders(job)[name](job)
@@ -125,7 +126,9 @@ def main() -> None:
     if args.out and args.out.is_dir():
         parser.error(f"--out takes a file, and {args.out} is a folder")
 
-    set_forkserver_preload(["aerodet.api", "torch._dynamo"])  # so that a row need not import them
+    set_forkserver_preload(
+        ["aerodet.training", "torch._dynamo"]
+    )  # so that a row need not import them
     device = torch.device(api.default_config().MODEL.DEVICE)
     cpu = f"{torch.get_num_threads()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
     machine = torch.cuda.get_device_name() if device.type == "cuda" else cpu

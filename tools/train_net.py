@@ -15,7 +15,7 @@ from detectron2.engine import default_argument_parser, launch
 from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 
-from aerodet import api
+from aerodet import allocator, api
 from aerodet.config import merge_overrides
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.processes import leave_group, torchrun_group
@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def main(args: argparse.Namespace) -> None:
+    allocator.allow_tuning()
     try:
         run(args)
     except (AerodetError, OSError) as error:

@@ -2,7 +2,7 @@
 
 import click
 
-from aerodet import __version__
+from aerodet import __version__, allocator
 from aerodet.cli.check import check
 from aerodet.cli.console import reporting
 from aerodet.cli.count import count
@@ -25,4 +25,5 @@ from aerodet.cli.visualize import visualize
 @click.pass_context
 def main(context: click.Context) -> None:
     """Find tiny and oriented objects in aerial images. Start with `aerodet demo --out DIR`."""
+    allocator.allow_tuning()
     context.with_resource(reporting())

@@ -18,6 +18,7 @@ from aerodet.cli.console import progress
 @options.report
 @options.names
 @click.option("--scene-labels", type=options.PATH, help="With --names: the uncut scenes' labels.")
+@click.option("--area", type=options.FILE, help="Polygons on the ground: score only inside them.")
 @options.device
 @options.batch
 @options.bands
@@ -32,6 +33,7 @@ def evaluate(
     report_folder: Path | None,
     names: str | None,
     scene_labels: Path | None,
+    area: Path | None,
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
@@ -60,14 +62,14 @@ def evaluate(
             format=label_format,
             names=names,
             scene_labels=scene_labels,
+            area=area,
             progress=show,
         )
     click.echo(report)
     if json_file:
         report.save(json_file)
     if report_folder:
-        from aerodet.data.mapper import raster_options
         from aerodet.visualization.page import write_report
 
-        title, reading = f"{model} on {data}", raster_options(predictor.cfg)
+        title, reading = f"{model} on {data}", predictor.settings.raster_options
         click.echo(f"Wrote {write_report(report, report_folder, title, **reading)}")

@@ -1,5 +1,8 @@
 """`aerodet predict`."""
 
+import math
+import os
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
 
@@ -22,8 +25,10 @@ from aerodet.cli.console import progress
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
-    help="Leave out fainter detections.  [default: 0.3 on a map; otherwise all that is scored]",
+    help="Minimum confidence score.  [default: on a map the model's thresholds, or 0.3; "
+    "otherwise all that is scored]",
 )
+@click.option("--area", type=options.FILE, help="Polygons on the ground: look only inside them.")
 @click.option(
     "--tile", type=click.IntRange(32), help="Tile size in pixels.  [default: the model's]"
 )
@@ -42,6 +47,7 @@ def predict(
     inputs: tuple[Path, ...],
     out: Path,
     min_score: float | None,
+    area: Path | None,
     tile: int | None,
     overlap: int | None,
     scales: tuple[float, ...],
@@ -59,7 +65,6 @@ def predict(
     aerodet predict runs/first/model.safetensors scene.tif --out found.gpkg
     """
     from aerodet import api
-    from aerodet.engine.processes import torchrun_group
 
     given = options.settings(
         TILES__SIZE=tile,
@@ -68,14 +73,40 @@ def predict(
         TEST__BATCH=batch,
         INPUT__BANDS=bands,
     )
-    with torchrun_group(device), progress() as show:
+    with _process_group(device), progress() as show:
         predictor = api.load(model, device, [*given, *chain(*overrides)])
-        outcome = api.predict(predictor, inputs, out, min_score=min_score, progress=show)
+        outcome = api.predict(predictor, inputs, out, min_score=min_score, area=area, progress=show)
     if outcome is None:  # another process has written the output
         return
     click.echo(f"Wrote {outcome.detections} detections to {outcome.path}")
+    basis = "the model's thresholds" if predictor.settings.thresholds else "confidence 0.3 or more"
+    basis = basis if min_score is None else f"confidence {min_score:g} or more"
+    click.echo(_counts(outcome.counts, basis, outcome.likely_total))
     if outcome.failures:
         raise click.ClickException(
             f"Images left out: {len(outcome.failures)}. After mending them, run the command again; "
             "the others will not be predicted twice."
         )
+
+
+def _process_group(device: str | None) -> AbstractContextManager[None]:
+    """Join the other processes of `torchrun`, if it started this one."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return nullcontext()
+
+    from aerodet.engine.processes import torchrun_group
+
+    return torchrun_group(device)
+
+
+def _counts(counts: dict[str, int], basis: str, likely: tuple[float, float] | None) -> str:
+    lines = [f"Objects found at {basis}: {sum(counts.values()):,}"]
+    lines += [f"  {name}: {count:,}" for name, count in counts.items() if count]
+    if likely and any(counts.values()):
+        low, high = likely
+        span = f"between {low:,} and {high:,}" if high < math.inf else f"at least {low:,}"
+        lines.append(
+            f"The true total is probably {span} (95% interval, from the model's error on "
+            "held-out labels; it holds for imagery like the training data)."
+        )
+    return "\n".join(lines)

@@ -27,7 +27,9 @@ from aerodet.cli.console import progress
 )
 @click.option("--out", type=options.FOLDER, required=True, help="The folder for the pictures.")
 @click.option(
-    "--min-score", type=click.FloatRange(0, 1), default=0.3, help="Hide fainter detections."
+    "--min-score",
+    type=click.FloatRange(0, 1),
+    help="Minimum confidence score.  [default: the thresholds of --model, or 0.3]",
 )
 @click.option("--protocol", metavar="NAME", default="default", help="The rules of what is a hit.")
 @click.option("--iou", type=options.OVERLAP, default=0.5, help="The IoU that a hit needs.")
@@ -42,7 +44,7 @@ def visualize(
     model: Path | None,
     figures: tuple[str, ...],
     out: Path,
-    min_score: float,
+    min_score: float | None,
     protocol: str,
     iou: float,
     device: str | None,

@@ -10,6 +10,7 @@ import torch
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import Boxes, BoxMode, Instances, RotatedBoxes
 
+from aerodet.data.benchmarks import BENCHMARKS
 from aerodet.errors import AerodetError
 from aerodet.formats import dota
 from aerodet.formats.coco_results import CocoIds
@@ -60,6 +61,28 @@ def load_dataset(name: str) -> tuple[list[Record], list[str]]:
     if classes is None:
         raise AerodetError(f"The data set '{name}' has no thing_classes in its metadata.")
     return records, list(classes)
+
+
+def load_split(name: str) -> Split:
+    """Return any data set in Detectron2's catalog as a split."""
+    records, classes = load_dataset(name)
+    images = [
+        LabelledImage(
+            str(record["image_id"]),
+            Path(record["file_name"]),
+            record_objects(record, classes),
+            area=record.get("labelled_area"),
+        )
+        for record in records
+    ]
+    metadata = MetadataCatalog.get(name)
+    # Detectron2's own COCO reader leaves the file's ids in this form.
+    numbers = metadata.get("thing_dataset_id_to_contiguous_id", {})
+    ids = metadata.get("coco_ids") or CocoIds(
+        {str(r["image_id"]): r["image_id"] for r in records} if numbers else {},
+        {classes[index]: number for number, index in numbers.items()},
+    )
+    return Split(images, tuple(classes), ids.images, ids.classes)
 
 
 def has_angles(name: str) -> bool:
@@ -134,13 +157,16 @@ def to_instances(
     )
 
 
-def predicted_objects(
-    instances: Instances, classes: Sequence[str], min_score: float = -np.inf
-) -> Objects:
-    """Return a model's rotated or upright detections, less any that are faint or not finite."""
+def predicted_objects(instances: Instances, classes: Sequence[str]) -> Objects:
+    """Return a model's rotated or upright detections, less any that are not finite."""
     instances = instances.to("cpu")
     boxes, scores = instances.pred_boxes.tensor.numpy(), instances.scores.float().numpy()
-    kept = np.isfinite(boxes).all(1) & np.isfinite(scores) & (scores >= np.float64(min_score))
+    kept = np.isfinite(boxes).all(1) & np.isfinite(scores)
     to_corners = boxes_to_corners if boxes.shape[1] == 5 else envelopes_to_corners
     names = np.array(classes, str)[instances.pred_classes.numpy()[kept]]
     return Objects.from_corners(to_corners(boxes[kept]), names, scores[kept])
+
+
+for _benchmark in BENCHMARKS.values():
+    if _benchmark.name not in DatasetCatalog:  # a user's own set of that name stays
+        register(_benchmark.name, _benchmark.read, protocol=_benchmark.protocol)

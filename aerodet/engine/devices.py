@@ -11,8 +11,8 @@ from detectron2.utils import comm
 from torch import nn
 
 import aerodet.modeling.rotated_rcnn  # noqa: F401  (registers the peer)
+from aerodet.allocator import reuse_freed_memory
 from aerodet.config import choice
-from aerodet.engine.memory import reuse_freed_memory
 from aerodet.engine.model_file import ModelFile
 from aerodet.errors import AerodetError
 from aerodet.formats.class_names import name_key

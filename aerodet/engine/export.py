@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from aerodet.data.generated import generate_scene
 from aerodet.data.mapper import to_tensor
+from aerodet.engine.torch_backend import TorchBackend
 from aerodet.errors import AerodetError
 from aerodet.files import replacing
 from aerodet.geometry.boxes import boxes_to_corners
@@ -57,10 +58,11 @@ def export_onnx(predictor: Predictor, path: Path) -> Agreement:
         import onnxscript  # noqa: F401
     except ImportError:
         raise AerodetError("Export needs: pip install onnx onnxruntime onnxscript") from None
-    if not isinstance(predictor.model, QueryDetector):
+    model = TorchBackend.of(predictor).model
+    if not isinstance(model, QueryDetector):
         raise AerodetError("Only IGOFormer and QO-DETR models can be exported.")
 
-    network, size = _Network(predictor.model).eval(), padded(predictor.cfg.TILES.SIZE)
+    network, size = _Network(model).eval(), padded(predictor.settings.tile)
     # The check uses other images than the trace does, and another batch size.
     scenes = [
         generate_scene(np.random.default_rng(n), size, size, size // 16)[0]
@@ -73,7 +75,7 @@ def export_onnx(predictor: Predictor, path: Path) -> Agreement:
     graph.model.metadata_props["classes"] = json.dumps(predictor.classes)
     layout = (
         "cx, cy, w, h, degrees counter-clockwise"
-        if predictor.cfg.MODEL.ORIENTED
+        if predictor.settings.oriented
         else "x0, y0, x1, y1"
     )
     graph.model.metadata_props["boxes"] = layout

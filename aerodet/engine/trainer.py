@@ -28,9 +28,9 @@ from aerodet.engine.model_file import ModelFile, save_model
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.stepping import Stepper
 from aerodet.engine.testing import build_evaluator, run_evaluator
+from aerodet.engine.torch_backend import build_predictor
 from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
-from aerodet.inference.predictor import Predictor
 from aerodet.progress import Progress, quietly
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class Trainer(TrainerBase):
         self._compiler = compiler_for(cfg, left / comm.get_world_size())
         self._steps_done, self._interrupt = self.start_iter, SaveOnInterrupt(self._save_to_stop)
 
-        self.predictor = Predictor(cfg, self.result, self.classes)
+        self.predictor = build_predictor(cfg, self.result, self.classes)
         self.evaluators = {
             name: build_evaluator(self.predictor, name, output_dir=self.folder.results(name))
             for name in cfg.DATASETS.TEST

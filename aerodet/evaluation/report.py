@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from tabulate import tabulate
 
@@ -37,6 +37,17 @@ class ClassScore:
         return self.more[name] if name in self.more else getattr(self, name)
 
 
+class Count(NamedTuple):
+    """All labelled objects, and the detections that reach the model's confidence thresholds."""
+
+    true: int
+    found: int
+
+    def __str__(self) -> str:
+        error = f" ({self.found / self.true - 1:+.1%})" if self.true else ""
+        return f"Count at the model's thresholds: {self.found} found, {self.true} labelled{error}"
+
+
 @dataclass(frozen=True)
 class Report:
     """A score, and what is needed to explain it.
@@ -54,6 +65,7 @@ class Report:
     upright: bool
     matcher: Matcher = field(compare=False, repr=False)
     files: Mapping[str, Sequence[tuple[Path, Patch]]] = field(compare=False, repr=False)
+    count: Count | None = None
 
     def mean(self, figure: str) -> float | None:
         """Return the mean of a `ClassScore` figure over the classes that have it."""
@@ -80,6 +92,7 @@ class Report:
             **{f"per_class_{figure}": self._column(figure) for figure in self._more},
             **({} if self.upright else {"per_class_angle_error": self._column("angle_error")}),
             "per_class_objects": self._column("objects"),
+            **({"count": self.count._asdict()} if self.count else {}),
         }
 
     def save(self, path: Path) -> None:
@@ -102,6 +115,9 @@ class Report:
         for path, patch in files:
             known[patch.scene].append((path, patch))
         return replace(self, files=known)
+
+    def with_count(self, true: int, found: int) -> "Report":
+        return replace(self, count=Count(true, found))
 
     def table(self) -> list[list[str]]:
         """Return the titles, a row for each class and the row of means."""
@@ -147,7 +163,7 @@ class Report:
         )
 
     def footnotes(self) -> list[str]:
-        """The class means that the table has no column for."""
+        """The class means that the table has no column for, and the count."""
         kinds = {
             "AP_": f"AP by size at IoU {self.iou_name}",
             "AR": f"Recall at IoU {self.iou_name}",
@@ -158,7 +174,7 @@ class Report:
             figures = [figure for figure in self._more if figure.startswith(prefix)]
             cells = [f"{f.split('_', 1)[-1]} {cell(self.mean(f))}" for f in figures]
             lines += [f"{title}: {', '.join(cells)}"] if cells else []
-        return lines
+        return [*lines, str(self.count)] if self.count else lines
 
     def _column(self, figure: str) -> dict[str, Any]:
         return {name: row.figure(figure) for name, row in self.classes.items()}

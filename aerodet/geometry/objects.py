@@ -1,7 +1,8 @@
 """The one record type for labels and detections."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,7 @@ class Objects:
 
     @classmethod
     def concatenate(cls, parts: Iterable["Objects"]) -> "Objects":
-        columns = zip(*(vars(part).values() for part in [cls.empty(), *parts]), strict=True)
+        columns = zip(*(_columns(part) for part in [cls.empty(), *parts]), strict=True)
         return cls(*map(np.concatenate, columns))
 
     @property
@@ -74,9 +75,18 @@ class Objects:
     def with_corners(self, corners: Floats) -> "Objects":
         return replace(self, corners=corners)
 
+    def confident(self, thresholds: Mapping[str, float]) -> "Objects":
+        """Return those whose score reaches their class's threshold."""
+        names, which = np.unique(self.classes, return_inverse=True)
+        return self[self.scores >= np.array([thresholds[name] for name in names.tolist()])[which]]
+
     def __len__(self) -> int:
         return len(self.corners)
 
     def __getitem__(self, rows: Any) -> "Objects":
         rows = [rows] if isinstance(rows, int | np.integer) else rows
-        return Objects(*(column[rows] for column in vars(self).values()))
+        return Objects(*(column[rows] for column in _columns(self)))
+
+
+# A subclass may have other fields besides.
+_columns = attrgetter(*(column.name for column in fields(Objects)))

@@ -1,1 +1,8 @@
-"""Prediction on whole scenes, for any model. Nothing here imports PyTorch or Detectron2."""
+"""Running any detector over scenes of any size. Nothing here needs PyTorch."""
+
+from aerodet.inference.backend import Backend, RawDetections
+from aerodet.inference.prediction import Prediction
+from aerodet.inference.predictor import Predictor
+from aerodet.inference.settings import Settings
+
+__all__ = ["Backend", "Prediction", "Predictor", "RawDetections", "Settings"]

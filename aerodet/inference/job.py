@@ -1,25 +1,22 @@
 """A prediction job, from image files to one output. It survives bad scenes and being stopped."""
 
 import logging
-from collections import deque
+import math
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from detectron2.utils import comm
-
-from aerodet.config import fraction
-from aerodet.engine.model_file import stored_config, with_defaults
 from aerodet.errors import AerodetError
 from aerodet.formats import maps
 from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
 from aerodet.geometry.objects import Objects
-from aerodet.inference.journal import Journal, file_state
-from aerodet.inference.predictor import CONFIDENT, Predictor, Result
+from aerodet.inference.journal import Journal
+from aerodet.inference.predictor import Predictor, Result
 from aerodet.inference.prefetch import ahead
-from aerodet.inference.views import View
+from aerodet.inference.views import AnyArea, View, pixel_area
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.raster import Raster
@@ -33,12 +30,36 @@ _LEAD = 256
 class Outcome(NamedTuple):
     """What was written where, and what went wrong with each image that is left out.
 
-    `path` is not the one asked for if images are left out and an earlier output is there.
+    Attributes:
+        path: not the one asked for if images are left out and an earlier output is there.
+        counts: the detections of each class that reach `min_score`, or else the model's thresholds.
+        likely_total: the 95% interval of the true number of objects, if the model has one for
+            those thresholds. Its upper end may be infinite.
     """
 
     path: Path
     detections: int
     failures: dict[str, str]
+    counts: dict[str, int]
+    likely_total: tuple[float, float] | None
+
+
+class Group:
+    """The processes that share a job, as in `detectron2.utils.comm`. This one is a group of one."""
+
+    def get_rank(self) -> int:
+        return 0
+
+    def get_world_size(self) -> int:
+        return 1
+
+    def gather(self, data: Any) -> list[Any]:
+        return [data]
+
+    all_gather = gather
+
+
+ALONE = Group()
 
 
 class _IncompleteError(Exception):
@@ -51,6 +72,9 @@ def predict_files(
     out: Path,
     min_score: float | None = None,
     progress: Progress = quietly,
+    *,
+    area: AnyArea | None = None,
+    group: Group = ALONE,
 ) -> Outcome | None:
     """Write the detections in `images`, given by id, in the format that `out` names.
 
@@ -58,13 +82,17 @@ def predict_files(
     processes, each takes its share of the batches; the first one writes and returns the outcome.
     """
     check_destination(out, images, on_map=True)
-    if min_score is None:
-        min_score = CONFIDENT if is_map(out) else 0.0
-    job = _Job(predictor, images, out, fraction("min_score", min_score), progress)
-    if comm.is_main_process():
+    job = _Job(predictor, images, out, min_score, progress, area, group)
+    if group.get_rank() == 0:
         return job.lead()
     job.help()
     return None
+
+
+def likely_total(found: int, low: float, high: float) -> tuple[float, float]:
+    """Return the range of the true total, given the range of (found - true) / true."""
+    least = math.floor(found / (1 + high)) if high > -1 else 0
+    return least, math.ceil(found / (1 + low)) if low > -1 else math.inf
 
 
 class _Job:
@@ -73,16 +101,27 @@ class _Job:
         predictor: Predictor,
         images: Mapping[str, Path],
         out: Path,
-        min_score: float,
+        min_score: float | None,
         progress: Progress,
+        area: AnyArea | None,
+        group: Group,
     ) -> None:
         self.predictor, self.images, self.out = predictor, images, out
-        self.min_score, self.progress = min_score, progress
+        self.progress, self.group, self.area_on = progress, group, pixel_area(area)
+        self.counted = predictor.thresholds(min_score)
+        everything = min_score is None and not is_map(out)
+        self.written = predictor.thresholds(0) if everything else self.counted
+        self.min_score = min(self.written.values())
+        calibrated = min_score is None and predictor.settings.thresholds
+        self.count_error = predictor.settings.count_error if calibrated else ()
+        self.counts: Counter[str] = Counter()
+        self.areas: dict[str, Any] = {}
+        self.outside: set[str] = set()
         self.failures: dict[str, str] = {}
         self.places: dict[str, Georeference] = {}
 
     def lead(self) -> Outcome:
-        batches = self.predictor.viewer.batches(self._plan())
+        batches = self.predictor.reader.batches(self._plan())
         self._stop_if_all_failed()
         journal = Journal(self._journal_path(), self._settings(), self.predictor.classes)
         finished = False
@@ -113,9 +152,11 @@ class _Job:
     def _write(self, path: Path, results: Iterator[Result]) -> Outcome:
         occupied = any(path.glob("Task[12]_*")) if is_folder(path) else path.exists()
         scenes = self._scenes(results, whole_or_nothing=occupied and path == self.out)
-        classes, upright = self.predictor.classes, not self.predictor.cfg.MODEL.ORIENTED
+        classes, upright = self.predictor.classes, not self.predictor.settings.oriented
         count = write_detections(path, scenes, classes, upright=upright, places=self.places)
-        return Outcome(path, count, self.failures)
+        counts = {name: self.counts[name] for name in classes}
+        likely = likely_total(self.counts.total(), *self.count_error) if self.count_error else None
+        return Outcome(path, count, self.failures, counts, likely)
 
     def help(self) -> None:
         for _ in self._shared_out([]):
@@ -127,16 +168,23 @@ class _Job:
                 if is_map(self.out):
                     with Raster(path) as raster:
                         self.places[name] = maps.check_place(self.out, raster)
-                yield from self.predictor.viewer.plan(name, path)
+                self.areas[name] = self.area_on(path)
+                if not (views := self.predictor.reader.plan(name, path, self.areas[name])):
+                    self.outside.add(name)
+                yield from views
             except AerodetError as error:
                 self._fail(name, str(error))
+        if len(self.outside) == len(self.images):
+            raise AerodetError("The area lies outside the imagery.")
+        if self.outside:
+            logger.info("Images outside the area are skipped: %d.", len(self.outside))
 
     def _shared_out(self, batches: list[list[View]]) -> Iterator[list[Result]]:
         """Run the first process's batches on all processes, and yield the results in order."""
-        batches, processes = comm.all_gather(batches)[0], comm.get_world_size()
-        own = self.predictor.run(batches[comm.get_rank() :: processes], self.min_score)
+        batches, processes = self.group.all_gather(batches)[0], self.group.get_world_size()
+        own = self.predictor.run(batches[self.group.get_rank() :: processes], self.min_score)
         for _ in range(0, len(batches), processes):
-            yield from (results for results in comm.gather(next(own, None)) if results)
+            yield from (results for results in self.group.gather(next(own, None)) if results)
 
     def _results(
         self, batches: list[list[View]], done: list[bool], journal: Journal
@@ -157,12 +205,15 @@ class _Job:
     def _scenes(
         self, results: Iterator[Result], whole_or_nothing: bool
     ) -> Iterator[tuple[str, Objects]]:
+        self.counts.clear()
         for name, group in groupby(results, lambda result: result.image_id):
             own = list(group)
             if error := next((result.error for result in own if result.error), ""):
                 self._fail(name, error)
             else:
-                yield name, self.predictor.merge(own, self.min_score)
+                detections = self.predictor.merge(own, self.written, self.areas[name])
+                self.counts.update(detections.confident(self.counted).classes.tolist())
+                yield name, detections
         self._stop_if_all_failed()
         if self.failures and whole_or_nothing:
             raise _IncompleteError
@@ -173,7 +224,7 @@ class _Job:
             logger.warning("%s It is left out.", error.rstrip(".") + ".")
 
     def _stop_if_all_failed(self) -> None:
-        if len(self.failures) == len(self.images):
+        if len(self.failures) + len(self.outside) == len(self.images):
             only = len(self.images) == 1
             raise AerodetError(min(self.failures.values()) if only else "No image could be used.")
 
@@ -182,9 +233,5 @@ class _Job:
         return out / ".progress" if is_folder(out) else out.with_name(f".{out.name}.progress")
 
     def _settings(self) -> dict[str, Any]:
-        model = self.predictor.cfg.MODEL
-        return with_defaults(stored_config(self.predictor.cfg)) | {
-            "The model file": file_state(Path(model.WEIGHTS)),
-            "The least score": self.min_score,
-            "The precision": [model.DEVICE.partition(":")[0], model.FAST_PATH, model.PRECISION],
-        }
+        predictor, least = self.predictor, {"The least score": self.min_score}
+        return predictor.backend.identity() | predictor.settings.stored() | least

@@ -20,6 +20,7 @@ import numpy as np
 
 from aerodet.errors import AerodetError
 from aerodet.geometry.objects import Objects
+from aerodet.inference.backend import file_state
 from aerodet.inference.predictor import Result
 from aerodet.inference.views import View
 from aerodet.scenes.raster import Raster
@@ -28,12 +29,6 @@ from aerodet.scenes.tiles import Window
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-
-
-def file_state(path: Path) -> list[Any]:
-    """Return what changes when a file does."""
-    status = path.stat()
-    return [path.name, status.st_size, status.st_mtime_ns]
 
 
 class Journal:

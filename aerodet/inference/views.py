@@ -5,29 +5,30 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import groupby, islice
+from itertools import compress, groupby, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from detectron2.config import CfgNode
+import shapely
 from numpy.typing import NDArray
 
-from aerodet.config import positive
-from aerodet.data.catalog import Record
-from aerodet.data.mapper import raster_options, to_tensor
 from aerodet.errors import AerodetError
+from aerodet.formats.areas import Area
+from aerodet.geometry.boxes import Floats
+from aerodet.inference.backend import Backend
 from aerodet.inference.prefetch import in_order
-from aerodet.modeling.detector import padded
+from aerodet.inference.settings import Settings
 from aerodet.scenes.raster import ArrayRaster, Pixels, Raster
-from aerodet.scenes.tiles import Window, check_tiling, tile_grid
+from aerodet.scenes.tiles import Window, tile_grid
 
 logger = logging.getLogger(__name__)
 
 Image = str | PathLike[str] | NDArray[np.uint8]
 """An image file, or pixels as rows x columns (x RGB)."""
+AnyArea = str | PathLike[str] | Area | shapely.Geometry
+"""A file of polygons on the ground, or a Shapely geometry in pixels."""
 
 # A model copes with this much change of scale, and resampling would only blur.
 _NEAR_ENOUGH = 1.1
@@ -53,47 +54,98 @@ class View(NamedTuple):
         return self.window.shape(1 / self.scale)
 
 
-class Viewer:
-    """Plans and reads the views of images, as a config asks for them."""
+class LoadedView(NamedTuple):
+    """A view's pixels as the model sees them, also in the back end's form; or a failed read."""
 
-    def __init__(self, cfg: CfgNode) -> None:
-        check_tiling(cfg.TILES.SIZE, cfg.TILES.OVERLAP)
-        self.size, self.overlap = cfg.TILES.SIZE, cfg.TILES.OVERLAP
-        self.scales = sorted({positive("Each of TEST.SCALES", s) for s in cfg.TEST.SCALES or [1]})
-        self.resolutions = [positive("INPUT.RESOLUTION", float(r)) for r in cfg.INPUT.RESOLUTION]
-        self.reading = raster_options(cfg)
-        on_cpu = cfg.MODEL.DEVICE == "cpu"
+    image_id: Any
+    window: Window
+    pixels: Pixels = np.zeros((0, 0, 3), np.uint8)
+    staged: Any = None
+    error: str = ""
+
+    @property
+    def zoom(self) -> Floats:
+        """The model's pixels per pixel of the image, in x and in y."""
+        return np.divide(self.pixels.shape[1::-1], (self.window.width, self.window.height))
+
+
+def open_image(image: Image, **options: Any) -> Raster | ArrayRaster:
+    """Open any image that `predict` takes. The options are those of `Raster`."""
+    if isinstance(image, str | PathLike):
+        return Raster(Path(image), **options)
+    return ArrayRaster(np.asarray(image))
+
+
+def pixel_area(area: AnyArea | None) -> Callable[[Image], Any]:
+    """Read an area, and return the function that gives it in an image's pixels, or gives None."""
+    if area is None or isinstance(area, shapely.Geometry):
+        return lambda _: area
+    polygons = area if isinstance(area, Area) else Area(Path(area))
+
+    def on(image: Image) -> shapely.Geometry:
+        with open_image(image) as raster:
+            if not isinstance(raster, Raster):
+                raise AerodetError(f"An array has no georeference to place {polygons.path} by.")
+            return polygons.on(raster)
+
+    return on
+
+
+def moved(part: Window, frame: Window) -> Window:
+    """Return a window of `frame` as a window of the image that `frame` lies in."""
+    return Window(part.x0 + frame.x0, part.y0 + frame.y0, part.x1 + frame.x0, part.y1 + frame.y0)
+
+
+class TileReader:
+    """Plans and reads the views of images."""
+
+    def __init__(self, settings: Settings, backend: Backend) -> None:
+        self.settings, self.backend = settings, backend
         # A CPU gains from batches only while they fit its cache.
-        self.batch = cfg.TEST.BATCH or (max(1, 640**2 // self.size**2) if on_cpu else 8)
-        positive("TEST.BATCH", self.batch)
-        queries = _CPU_QUERIES if on_cpu else _GPU_QUERIES
-        self._largest_batch = cfg.TEST.BATCH or queries // max(1, cfg.MODEL.NUM_QUERIES)
-        self.threads = max(1, cfg.DATALOADER.NUM_WORKERS)
-        self.gpu = None if on_cpu else torch.cuda.current_device()
+        self.batch = settings.batch or (max(1, 640**2 // settings.tile**2) if backend.on_cpu else 8)
+        queries = _CPU_QUERIES if backend.on_cpu else _GPU_QUERIES
+        self._largest_batch = settings.batch or queries // max(1, settings.queries)
+        self.threads = max(1, settings.workers)
         self._announced: set[int] = set()
 
     def open(self, image: Image) -> Raster | ArrayRaster:
-        if isinstance(image, str | PathLike):
-            return Raster(Path(image), **self.reading)
-        return ArrayRaster(np.asarray(image))
+        return open_image(image, **self.settings.raster_options)
 
-    def stage(self, pixels: Pixels) -> torch.Tensor:
-        """Return a model's image, in memory that a GPU can copy from without the host's help."""
-        if self.gpu is None:
-            return to_tensor(pixels)
-        with torch.cuda.device(self.gpu):
-            return to_tensor(pixels).pin_memory()
+    def scale(self, raster: Raster | ArrayRaster) -> float:
+        """Return how many times as large the model sees a raster, before TEST.SCALES."""
+        return self.settings.scale * self._enlargement(raster)
 
-    def plan(self, image_id: Any, image: Image) -> list[View]:
-        """Return the views of an image, scale by scale and row by row. No pixel is read."""
+    def plan(
+        self,
+        image_id: Any,
+        image: Image,
+        area: shapely.Geometry | None = None,
+        within: Window | None = None,
+    ) -> list[View]:
+        """Return the views of an image, scale by scale and row by row. No pixel is read.
+
+        Only those that touch `area`, in pixels, are kept. `within` is tiled in place of the image.
+        """
         with self.open(image) as raster:
-            width, height, enlargement = raster.width, raster.height, self._enlargement(raster)
-        views = []
-        for scale in (enlargement * scale for scale in self.scales):
-            size = max(2, round(self.size / scale))
-            overlap = min(round(self.overlap / scale), size - 1)
-            grid = tile_grid(width, height, size, overlap, image_id)
-            views += [View(image_id, image, window, self.size / size) for window in grid]
+            frame, base = Window(0, 0, raster.width, raster.height), self.scale(raster)
+        if within is not None:
+            x0, y0, x1, y1 = within
+            if not (0 <= x0 < x1 <= frame.x1 and 0 <= y0 < y1 <= frame.y1):
+                raise AerodetError(f"{within} is not inside the {frame.x1} x {frame.y1} image.")
+            frame = Window(*within)
+        views, tile = [], self.settings.tile
+        for scale in sorted({base * scale for scale in self.settings.test_scales or [1]}):
+            size = max(2, round(tile / scale))
+            overlap = min(round(self.settings.overlap / scale), size - 1)
+            grid = tile_grid(frame.width, frame.height, size, overlap, image_id)
+            grid = grid if within is None else [moved(window, frame) for window in grid]
+            if area is not None:
+                shapely.prepare(area)
+                grid = list(
+                    compress(grid, shapely.intersects(area, shapely.box(*np.array(grid).T)))
+                )
+            zoom = tile / size
+            views += [View(image_id, image, window, zoom) for window in grid]
         return views
 
     def batches(self, views: Iterable[View]) -> list[list[View]]:
@@ -102,15 +154,15 @@ class Viewer:
         Views that are smaller than a tile share the room of a batch of tiles.
         """
         batches: list[list[View]] = []
-        for (height, width), run in groupby(views, lambda view: tuple(map(padded, view.shape))):
-            fitting = self.batch * self.size**2 // (height * width)
+        for (height, width), run in groupby(views, lambda v: self.backend.input_shape(*v.shape)):
+            fitting = self.batch * self.settings.tile**2 // (height * width)
             count = max(self.batch, min(fitting, self._largest_batch))
             while batch := list(islice(run, count)):
                 batches.append(batch)
         return batches
 
-    def read(self, batches: Sequence[Sequence[View]]) -> Iterator[list[Record]]:
-        """Yield the batches as a model's inputs. A failed read has `error`, not `image`."""
+    def read(self, batches: Sequence[Sequence[View]]) -> Iterator[list[LoadedView]]:
+        """Yield the batches with their pixels."""
         runs = groupby((view for batch in batches for view in batch), lambda view: view.image_id)
         jobs = (job for _, views in runs for job in _Source(self, list(views)).jobs())
         lead = 2 * max([self.threads, *map(len, batches)])
@@ -120,9 +172,10 @@ class Viewer:
 
     def _enlargement(self, raster: Raster | ArrayRaster) -> float:
         """Return the factor that brings a raster to a resolution that the model has learnt."""
-        if not (self.resolutions and isinstance(raster, Raster) and (own := raster.resolution)):
+        resolutions = self.settings.resolution
+        if not (resolutions and isinstance(raster, Raster) and (own := raster.resolution)):
             return 1
-        learnt = min(max(own, min(self.resolutions)), max(self.resolutions))
+        learnt = min(max(own, min(resolutions)), max(resolutions))
         factor = own / learnt
         if 1 / _NEAR_ENOUGH <= factor <= _NEAR_ENOUGH:
             return 1
@@ -141,19 +194,22 @@ class Viewer:
 class _Source:
     """An image that several threads read views from. It is open from the first to the last."""
 
-    def __init__(self, viewer: Viewer, views: Sequence[View]) -> None:
-        self.viewer, self.views = viewer, views
+    def __init__(self, reader: TileReader, views: Sequence[View]) -> None:
+        self.reader, self.views = reader, views
         self._idle: list[Raster | ArrayRaster] = []
         self._files, self._lock = ExitStack(), threading.Lock()
         self._left, self._error = len(views), ""
 
-    def jobs(self) -> list[Callable[[], Record]]:
+    def jobs(self) -> list[Callable[[], LoadedView]]:
         return [partial(self._read, view) for view in self.views]
 
-    def _read(self, view: View) -> Record:
+    def _read(self, view: View) -> LoadedView:
         try:
             if not self._error:
-                return describe(view) | {"image": self.viewer.stage(self._pixels(view))}
+                pixels = self._pixels(view)
+                return LoadedView(
+                    view.image_id, view.window, pixels, self.reader.backend.stage(pixels)
+                )
         except AerodetError as error:
             self._error = str(error)
         finally:
@@ -161,12 +217,12 @@ class _Source:
                 self._left -= 1
                 if not self._left:
                     self._files.close()
-        return describe(view) | {"error": self._error}
+        return LoadedView(view.image_id, view.window, error=self._error)
 
     def _pixels(self, view: View) -> Pixels:
         with self._lock:
             if not self._idle:
-                self._idle.append(self.viewer.open(view.image))
+                self._idle.append(self.reader.open(view.image))
                 self._files.push(self._idle[-1])
             if self._idle[-1].striped:  # readers take turns, or each would decode the same strips
                 return self._idle[-1].read(view.window, 1 / view.scale)
@@ -174,14 +230,3 @@ class _Source:
         pixels = raster.read(view.window, 1 / view.scale)
         self._idle.append(raster)
         return pixels
-
-
-def describe(view: View) -> Record:
-    """Return a view's input, less the pixels. Detections come back in the window's own pixels."""
-    window = view.window
-    return {
-        "image_id": view.image_id,
-        "window": window,
-        "height": window.height,
-        "width": window.width,
-    }

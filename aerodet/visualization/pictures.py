@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from aerodet.errors import AerodetError
 from aerodet.evaluation.file_scoring import LabelFiles, respelled, spelling_of
@@ -13,10 +12,8 @@ from aerodet.formats.detections import read_detections
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import Raster
 from aerodet.visualization.drawing import save_picture
+from aerodet.visualization.model_view import ModelView
 from aerodet.visualization.scenes import Panel, draw_panels
-
-if TYPE_CHECKING:
-    from aerodet.visualization.insides import ModelView
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +25,8 @@ def draw_files(
     *,
     labels: LabelFiles | None = None,
     detections: Sequence[Path] = (),
-    model: "ModelView | None" = None,
-    min_score: float = 0.3,
+    model: ModelView | None = None,
+    min_score: float | None = None,
     bands: Sequence[int] = (),
     protocol: str = "default",
     iou: float = 0.5,
@@ -59,15 +56,18 @@ def draw_files(
     classes = sorted({*known, *spelling_of(names, known).values()})
     sources = list(zip(_titles(detections), found, results, strict=True))
 
+    least = 0.3 if min_score is None else min_score
+
     def panel(name: str, objects: Objects | None, title: str = "", upright: bool = False) -> Panel:
         if objects is not None:
-            objects = respelled(objects[objects.scores >= min_score], known)
+            objects = respelled(objects, known)
         return Panel(truth.get(upright, {}).get(name), objects, title, upright)
 
     def draw(name: str, path: Path) -> None:
         panels = [
-            panel(name, own.get(name, Objects.empty()), title, source.upright)
+            panel(name, part[part.scores >= least], title, source.upright)
             for title, source, own in sources
+            for part in [own.get(name, Objects.empty())]
         ]
         if model:
             predicted = model.predict(path, min_score)

@@ -13,7 +13,7 @@ from matplotlib.patches import Rectangle
 
 from aerodet.geometry.boxes import Floats
 from aerodet.visualization.crops import square_around
-from aerodet.visualization.insides import Sample
+from aerodet.visualization.model_figures import Sample
 
 # In inches.
 _GAP, _MARGIN, _TILE, _NAMES, _HEADINGS, _LINE = 0.05, 0.25, 3.6, 1.15, 0.55, 0.19

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 import aerodet
 from aerodet.engine import model_file
 from aerodet.engine.model_file import ModelFile, save_model
+from aerodet.engine.torch_backend import build_predictor
 from aerodet.errors import AerodetError
-from aerodet.inference.predictor import Predictor
 from tests.models import MODELS, tiny_config, tiny_model
 
 CLASSES = ["storage tank", "3", "自転車"]
@@ -36,8 +36,8 @@ def test_a_loaded_model_predicts_as_the_saved_one_did(tmp_path, name):
     save_model(tmp_path / "model.safetensors", model, cfg, CLASSES)
     loaded = aerodet.load(tmp_path, "cpu", ["MODEL.PRECISION", "fp32"])
     image = np.random.default_rng(0).integers(256, size=(70, 90, 3), dtype=np.uint8)
-    expected, found = (p.predict(image, 0) for p in (Predictor(cfg, model, CLASSES), loaded))
-    assert (loaded.classes, loaded.cfg.TEST.DETECTIONS_PER_IMAGE) == (CLASSES, 100)
+    expected, found = (p.predict(image, 0) for p in (build_predictor(cfg, model, CLASSES), loaded))
+    assert (loaded.classes, loaded.settings.max_detections) == (CLASSES, 100)
     assert len(found)
     np.testing.assert_array_equal(found.corners, expected.corners)
 

@@ -5,7 +5,7 @@ LEAVING = """
 import weakref
 import torch
 from detectron2.utils import comm
-import aerodet.api  # first, as in the commands: parts of PyTorch keep the group they see on import
+import aerodet.training  # first, as in training: parts of PyTorch keep the group they see on import
 from aerodet.engine.processes import torchrun_group
 
 with torchrun_group("cpu"):

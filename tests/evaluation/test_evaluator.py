@@ -41,7 +41,7 @@ def echo_labels(folder, options=None, **metadata):
     """Evaluate a detector that returns each image's own labels."""
     register_dota("echo", folder, **metadata)
     evaluator = SceneEvaluator("echo", **(options or {}))
-    for record in evaluator.records:
+    for record in load_dataset(name)[0]:
         labels = record_objects(record, evaluator.classes)
         boxes = envelopes(labels.corners) if evaluator.upright else labels.boxes
         classes = [evaluator.classes.index(name) for name in labels.classes]

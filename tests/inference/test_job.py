@@ -18,6 +18,8 @@ from PIL import Image
 from rasterio import Affine
 
 from aerodet import api
+from aerodet.data import layouts
+from aerodet.data.catalog import register
 from aerodet.engine.model_file import ModelFile, save_model
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
@@ -200,7 +202,7 @@ def test_training_records_the_resolution(tmp_path):
     (tmp_path / "labelTxt").mkdir()
     for name in "ab":
         (tmp_path / "labelTxt" / f"{name}.txt").write_text("80 40 120 40 120 60 80 60 ship")
-    api.register("two", lambda: api.layouts.scoring_split(tmp_path))
+    register("two", lambda: layouts.scoring_split(tmp_path))
     settings = {"DATASETS__TRAIN": ["two"], "SOLVER__MAX_ITER": 1, "SOLVER__IMS_PER_BATCH": 1}
     Trainer(tiny_config("igoformer", OUTPUT_DIR=str(tmp_path / "run"), **settings)).train()
     assert ModelFile.open(tmp_path / "run").config["INPUT.RESOLUTION"] == pytest.approx(
@@ -219,7 +221,7 @@ def test_a_huge_scene_is_planned_without_being_read_and_a_larger_one_refused(tmp
     def plan(side):
         profile = {"count": 3, "dtype": "uint8", "transform": NORTH_UP, "sparse_ok": True}
         rasterio.open(tmp_path / "a.tif", "w", "GTiff", side, side, **profile).close()
-        return stand_in(None, TILES__SIZE=1024, TILES__OVERLAP=200).viewer.plan(
+        return stand_in(None, TILES__SIZE=1024, TILES__OVERLAP=200).reader.plan(
             "a", tmp_path / "a.tif"
         )
 
@@ -318,7 +320,7 @@ def test_two_processes_give_the_same_detections(job, tmp_path, aerodet_command):
 
 def test_progress_is_kept_only_for_the_same_settings_and_files(tmp_path):
     predictor, scene = stand_in(Blobs()), write_scene(tmp_path / "a.tif")
-    views = predictor.viewer.plan("a", scene)
+    views = predictor.reader.plan("a", scene)
 
     def remembers(settings):
         journal = Journal(tmp_path / "progress", settings, ["a"])

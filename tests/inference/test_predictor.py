@@ -2,10 +2,9 @@ import cv2
 import numpy as np
 import pytest
 
+from aerodet.engine.torch_backend import build_predictor
 from aerodet.errors import AerodetError
 from aerodet.geometry import boxes_to_corners, corners_to_boxes, overlapping_pairs
-from aerodet.inference.predictor import Predictor
-from aerodet.inference.views import Viewer
 from aerodet.model_zoo import get_config
 from tests.models import Blobs, stand_in, tiny_config, tiny_model
 from tests.oracles import assert_same_boxes
@@ -47,7 +46,7 @@ def test_an_image_does_not_depend_on_those_beside_it(name):
         rng.integers(256, size=(*s, 3), dtype=np.uint8)
         for s in [(60, 90), (50, 70), (1, 1), (99, 33)]
     ]
-    many = Predictor(
+    many = build_predictor(
         tiny_config(name, TEST__BATCH=4), tiny_model(name, shaken=True).eval(), list("abc")
     )
     for image, found in zip(images, many.predict_many(images, 0), strict=True):
@@ -90,9 +89,10 @@ def test_a_duplicate_goes_and_an_overlapping_neighbour_stays(limit, kept):
     [(640, 0, [1] * 20), (320, 0, [4] * 5), (32, 0, [16, 4]), (32, 9, [9, 9, 2])],
 )
 def test_small_images_share_the_room_of_a_tile(side, asked, sizes):
-    viewer = Viewer(get_config("igoformer-small", ["MODEL.DEVICE", "cpu", "TEST.BATCH", asked]))
-    views = [view for n in range(20) for view in viewer.plan(n, np.ones((side, side), np.uint8))]
-    assert [len(batch) for batch in viewer.read(viewer.batches(views))] == sizes
+    cfg = get_config("igoformer-small", ["MODEL.DEVICE", "cpu", "TEST.BATCH", asked])
+    reader = build_predictor(cfg, None, ["a"]).reader
+    views = [view for n in range(20) for view in reader.plan(n, np.ones((side, side), np.uint8))]
+    assert [len(batch) for batch in reader.read(reader.batches(views))] == sizes
 
 
 def test_a_least_score_in_percent_is_refused():

@@ -7,14 +7,14 @@ from PIL import Image
 from aerodet import api
 from aerodet.data.catalog import to_instances
 from aerodet.data.generated import generate_scene
+from aerodet.engine.torch_backend import build_predictor
 from aerodet.errors import AerodetError
 from aerodet.geometry import Objects
-from aerodet.inference.predictor import Predictor
 from aerodet.modeling.assignment import identity_shift
 from aerodet.modeling.structures import Matches
 from aerodet.ops.pyramid import Pyramid
 from aerodet.ops.roi_align import roi_align_plain
-from aerodet.visualization.insides import Drawer, ModelView, Sample, inputs_of
+from aerodet.visualization.model_figures import Drawer, FigureView, Sample, inputs_of
 from igoformer.figures import matched_queries, roi_crop, turned_correlations
 from qodetr.figures import anchors_by_layer
 from tests.models import tiny_config, tiny_model
@@ -24,7 +24,9 @@ CLASSES = ["boat", "truck", "wagon"]
 
 def predictor(name, classes=CLASSES, **more):
     more |= {"TILES__SIZE": 96, "TILES__OVERLAP": 32, "TEST__MIN_SCORE": 0}
-    return Predictor(tiny_config(name, **more), tiny_model(name, True, **more).eval(), classes)
+    return build_predictor(
+        tiny_config(name, **more), tiny_model(name, True, **more).eval(), classes
+    )
 
 
 def sample(oriented=True):
@@ -69,7 +71,7 @@ def test_the_tile_with_the_most_objects_is_drawn(tmp_path, caplog):
     labels = Objects.from_boxes([(x, 40, 10, 6, 0) for x in (20, 180, 200)], "Boat")
     seen = []
     drawer = Drawer(lambda tile: seen.append(tile) or Figure((1, 1)))
-    view = ModelView(predictor("qodetr-small"), "m", {"f": drawer})
+    view = FigureView(predictor("qodetr-small"), "m", {"f": drawer})
     assert view.write_figures(image, tmp_path / "b", labels, labels[:1]) == [tmp_path / "b.f.png"]
     assert seen[0].name == "a.png, tile at 128, 0"
     assert seen[0].objects.boxes[:, 0].tolist() == [52, 72]

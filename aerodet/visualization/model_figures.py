@@ -14,19 +14,18 @@ from torch import nn
 
 from aerodet.data.catalog import to_instances
 from aerodet.data.cutting import cut_scene
-from aerodet.data.mapper import raster_options, to_tensor
+from aerodet.data.mapper import to_tensor
 from aerodet.errors import AerodetError
 from aerodet.evaluation.file_scoring import respelled
 from aerodet.files import replacing
 from aerodet.geometry.objects import Objects
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.structures import Predictions
-from aerodet.scenes.raster import Pixels, Raster
+from aerodet.scenes.raster import Pixels
+from aerodet.visualization.model_view import ModelView
 from aerodet.visualization.plotting import plain_style
 
 logger = logging.getLogger(__name__)
-
-DETECTIONS = "detections"
 
 
 class Sample(NamedTuple):
@@ -75,20 +74,15 @@ def inputs_of(module: nn.Module) -> Iterator[list[Any]]:
         yield arguments
 
 
-class ModelView:
-    """A `Predictor` with the figures that were asked of it; by default all that it offers."""
+class FigureView(ModelView):
+    """A PyTorch model, with the figures of its insides."""
 
     def __init__(
         self, predictor: Any, title: str, offered: Mapping[str, Drawer], asked: Sequence[str] = ()
     ) -> None:
-        names = [DETECTIONS, *offered]
-        for name in sorted(set(asked) - set(names)):
-            raise AerodetError(f"{title} has no figure '{name}'. It has: {', '.join(names)}.")
-        self.title, self.classes, self.predict = title, predictor.classes, predictor.predict
-        self.reading, self.upright = raster_options(predictor.cfg), not predictor.cfg.MODEL.ORIENTED
-        self.draws_detections = not asked or DETECTIONS in asked
+        super().__init__(predictor, title, asked, list(offered))
         self._drawers = {name: offered[name] for name in offered if not asked or name in asked}
-        self._tiles, self._device = predictor.cfg.TILES, predictor.model.device
+        self._reader, self._backend = predictor.reader, predictor.backend
 
     def write_figures(
         self, image: Path, stem: Path, labels: Objects | None, detections: Objects
@@ -114,15 +108,23 @@ class ModelView:
 
     def _busiest_tile(self, image: Path, objects: Objects, labelled: bool) -> Sample | None:
         objects = respelled(objects, self.classes)
-        objects, tiles = objects[np.isin(objects.classes, self.classes)], self._tiles
-        with Raster(image, **self.reading) as raster:
-            size = raster.width, raster.height
-            cut = cut_scene(image.name, size, objects, tiles.SIZE, tiles.OVERLAP, tiles.CUT_OBJECTS)
-            name, window, objects, *_ = max(cut, key=lambda tile: len(tile.objects))
-            if not len(objects):
+        objects, tiles = objects[np.isin(objects.classes, self.classes)], self._backend.cfg.TILES
+        with self._reader.open(image) as raster:
+            scale = self._reader.scale(raster)
+            side = max(2, round(tiles.SIZE / scale))
+            overlap, size = (
+                min(round(tiles.OVERLAP / scale), side - 1),
+                (raster.width, raster.height),
+            )
+            cut = cut_scene(image.name, size, objects, side, overlap, tiles.CUT_OBJECTS)
+            tile = max(cut, key=lambda tile: len(tile.objects))
+            if not len(tile.objects):
                 return None
-            pixels = raster.read(window)
+            name, window = image.name, tile.window
+            pixels = raster.read(window, side / tiles.SIZE)
+        zoom = np.divide(pixels.shape[1::-1], (window.width, window.height))
+        objects = tile.objects.with_corners(tile.objects.corners * zoom)
         name += f", tile at {window.x0}, {window.y0}" if len(cut) > 1 else ""
-        shape = window.height, window.width
+        shape = pixels.shape[0], pixels.shape[1]
         instances = to_instances(objects, self.classes, shape, not self.upright)
-        return Sample(name, pixels, objects, instances.to(self._device), labelled)
+        return Sample(name, pixels, objects, instances.to(self._backend.model.device), labelled)

@@ -1,0 +1,91 @@
+"""The PyTorch back end: any Detectron2 model, on a CPU or a GPU."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.evaluation import inference_context
+from detectron2.structures import Instances
+from torch import Tensor, nn
+
+from aerodet.compiling import compiled
+from aerodet.config import choice
+from aerodet.data.mapper import to_tensor
+from aerodet.engine.devices import compiler_for
+from aerodet.engine.memory import enough_memory
+from aerodet.engine.model_file import stored_config, with_defaults
+from aerodet.errors import AerodetError
+from aerodet.inference.backend import Backend, RawDetections, file_state
+from aerodet.inference.predictor import Predictor
+from aerodet.inference.settings import Settings
+from aerodet.modeling.detector import padded
+from aerodet.scenes.raster import Pixels
+
+
+def build_predictor(cfg: CfgNode, model: nn.Module, classes: Sequence[str]) -> Predictor:
+    """Return the predictor of a model that was built from `cfg`."""
+    choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB",))
+    return Predictor(TorchBackend(cfg, model), Settings.from_config(cfg), classes)
+
+
+class TorchBackend(Backend):
+    def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
+        self.cfg, self.model = cfg, model
+        self.on_cpu = cfg.MODEL.DEVICE == "cpu"
+        self._gpu = None if self.on_cpu else torch.cuda.current_device()
+        self._tiles_expected = 0
+
+    @staticmethod
+    def of(predictor: Predictor) -> "TorchBackend":
+        """Return a predictor's back end, for work that only a PyTorch model can do."""
+        if not isinstance(predictor.backend, TorchBackend):
+            raise AerodetError("This needs a run folder or a .safetensors model, not an ONNX one.")
+        return predictor.backend
+
+    def start(self, tiles: Sequence[Tensor]) -> Callable[[], list[RawDetections]]:
+        inputs = [{"image": t, "height": t.shape[1], "width": t.shape[2]} for t in tiles]
+        advice = f"Lower --batch or TEST.BATCH (now {len(tiles)}), or the tile size."
+        compiler = compiler_for(self.cfg, self._tiles_expected)
+        mode = inference_context(self.model) if self.model.training else nullcontext()
+        with mode, torch.no_grad(), compiled(compiler), enough_memory(advice):
+            outputs = [output["instances"] for output in self.model(inputs)]
+        done = None if self.on_cpu else torch.cuda.current_stream(self._gpu).record_event()
+        return partial(self._fetch, outputs, done)
+
+    def identity(self) -> dict[str, Any]:
+        model = self.cfg.MODEL
+        return with_defaults(stored_config(self.cfg)) | {
+            "The model file": file_state(Path(model.WEIGHTS)),
+            "The precision": [model.DEVICE.partition(":")[0], model.FAST_PATH, model.PRECISION],
+        }
+
+    def stage(self, pixels: Pixels) -> Tensor:
+        """For a GPU, use pinned memory, which it can copy from without the host's help."""
+        if self.on_cpu:
+            return to_tensor(pixels)
+        with torch.cuda.device(self._gpu):
+            return to_tensor(pixels).pin_memory()
+
+    def input_shape(self, height: int, width: int) -> tuple[int, int]:
+        return padded(height), padded(width)
+
+    def expect(self, tiles: int) -> None:
+        self._tiles_expected += tiles  # many short jobs repay compiling as one long job does
+
+    def _fetch(self, outputs: list[Instances], done: Any) -> list[RawDetections]:
+        """Wait for one batch, but not for those behind it."""
+        aside = None
+        if done is not None:
+            (aside := torch.cuda.Stream(self._gpu)).wait_event(done)
+        with torch.cuda.stream(aside) if aside else nullcontext():
+            on_host = [instances.to("cpu") for instances in outputs]
+        return [
+            RawDetections(
+                i.pred_boxes.tensor.numpy(), i.scores.float().numpy(), i.pred_classes.numpy()
+            )
+            for i in on_host
+        ]

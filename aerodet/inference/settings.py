@@ -1,0 +1,106 @@
+"""How a model sees a raster, and what becomes of its detections."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from aerodet.config_values import choice, flatten, fraction, merge_overrides, positive
+from aerodet.errors import AerodetError
+from aerodet.scenes.merge import STRATEGIES
+from aerodet.scenes.tiles import check_tiling
+
+DEFAULT_THRESHOLD = 0.3
+"""The minimum confidence for a model that has no thresholds of its own."""
+
+# These describe one machine or one run, so no file stores them.
+_LOCAL_KEYS = "TEST.BATCH", "DATALOADER.NUM_WORKERS", "TEST.PROTOCOL"
+
+
+def _key(name: str, default: Any) -> Any:
+    return field(default=default, metadata={"key": name})
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that inference reads from a config. `aerodet.config` explains each key.
+
+    Model files and ONNX files both store the values under these keys.
+    """
+
+    bands: tuple[int, ...] = _key("INPUT.BANDS", ())
+    value_range: tuple[float, ...] = _key("INPUT.VALUE_RANGE", ())
+    resolution: tuple[float, ...] = _key("INPUT.RESOLUTION", ())
+    scale: float = _key("INPUT.SCALE", 1.0)
+    test_scales: tuple[float, ...] = _key("TEST.SCALES", (1.0,))
+
+    tile: int = _key("TILES.SIZE", 1024)
+    overlap: int = _key("TILES.OVERLAP", 200)
+    subdivide: bool = _key("TILES.SUBDIVIDE", True)
+    merge: str = _key("TILES.MERGE", "seams")
+    nms_iou: float = _key("TILES.NMS_IOU", 0.1)
+
+    oriented: bool = _key("MODEL.ORIENTED", True)
+    queries: int = _key("MODEL.NUM_QUERIES", 500)
+    max_detections: int = _key("TEST.DETECTIONS_PER_IMAGE", 500)
+    best_class_only: bool = _key("TEST.BEST_CLASS_ONLY", True)
+    duplicate_iou: float = _key("TEST.DUPLICATE_IOU", 0.7)
+    min_score: float = _key("TEST.MIN_SCORE", 0.01)
+    thresholds: tuple[float, ...] = _key("TEST.THRESHOLDS", ())
+    count_error: tuple[float, ...] = _key("TEST.COUNT_ERROR", ())
+
+    held_out_from: str = _key("TEST.HELD_OUT_FROM", "")
+    provenance: str = _key("TEST.PROVENANCE", "")
+
+    batch: int = _key("TEST.BATCH", 0)
+    workers: int = _key("DATALOADER.NUM_WORKERS", 0)
+    protocol: str = _key("TEST.PROTOCOL", "")
+
+    def __post_init__(self) -> None:
+        check_tiling(self.tile, self.overlap)
+        choice("TILES.MERGE", self.merge, STRATEGIES)
+        positive("INPUT.SCALE", self.scale)
+        positive("TEST.DETECTIONS_PER_IMAGE", self.max_detections)
+        positive("TEST.BATCH", self.batch or 1)
+        for scale in self.test_scales:
+            positive("Each of TEST.SCALES", scale)
+        for resolution in self.resolution:
+            positive("INPUT.RESOLUTION", resolution)
+        for threshold in self.thresholds:
+            fraction("Each of TEST.THRESHOLDS", threshold)
+        if (ends := self.value_range) and (len(ends) != 2 or ends[0] >= ends[1]):
+            raise AerodetError(f"INPUT.VALUE_RANGE must be two rising values, not {ends}.")
+        if (ends := self.count_error) and (len(ends) != 2 or ends[0] > ends[1]):
+            raise AerodetError(f"TEST.COUNT_ERROR must be a low and a high value, not {ends}.")
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        """Read a `CfgNode`, or a mapping of dotted keys. Missing keys keep their defaults."""
+        values = dict(flatten(config))
+        given = {f.name: values.get(f.metadata["key"], f.default) for f in fields(cls)}
+        typed: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in given.items()}
+        return cls(**typed)
+
+    def stored(self) -> dict[str, Any]:
+        """Return what a file stores, by config key, as JSON gives it back."""
+        values = {f.metadata["key"]: getattr(self, f.name) for f in fields(self)}
+        kept = {key: value for key, value in values.items() if key not in _LOCAL_KEYS}
+        return {key: list(value) if type(value) is tuple else value for key, value in kept.items()}
+
+    def with_overrides(self, overrides: Sequence[Any]) -> Self:
+        """Return a copy with `KEY, VALUE, ...` pairs applied, as typed or as Python values."""
+        config: dict[str, dict[str, Any]] = {}
+        for setting in fields(self):
+            section, name = setting.metadata["key"].split(".")
+            config.setdefault(section, {})[name] = getattr(self, setting.name)
+        merge_overrides(config, overrides)
+        return self.from_config(config)
+
+    @property
+    def raster_options(self) -> dict[str, Any]:
+        """The arguments of `Raster` under which the model sees its images."""
+        return {"bands": self.bands, "value_range": self.value_range or None}
+
+    @property
+    def capacity(self) -> int:
+        """The most objects that one pass over a tile can find."""
+        return min(self.queries, self.max_detections)

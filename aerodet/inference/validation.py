@@ -1,0 +1,61 @@
+"""Predicting labelled images once, to merge and score the detections under several settings."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from aerodet.evaluation.ground_truth import GroundTruth, TileDetections
+from aerodet.evaluation.protocols import Protocol, get_protocol
+from aerodet.evaluation.report import Report
+from aerodet.formats.records import LabelledImage, Split
+from aerodet.geometry.objects import Objects
+from aerodet.inference.predictor import Predictor, without_duplicates
+from aerodet.progress import Progress, quietly
+
+
+def tile_detections(
+    predictor: Predictor, images: Iterable[LabelledImage], progress: Progress = quietly
+) -> Iterator[TileDetections]:
+    """Yield all detections of each tile that touches an image's labelled area."""
+    plan = predictor.reader.plan
+    views = (view for image in images for view in plan(image.id, image.path, image.area))
+    for result in predictor.predict_tiles(views, 0, progress):
+        for window, detections in result.parts:
+            yield result.image_id, window, detections
+
+
+@dataclass(frozen=True)
+class SplitPredictions:
+    """The detections of each tile of a split, before duplicates are dropped."""
+
+    predictor: Predictor
+    truth: GroundTruth
+    tiles: list[TileDetections]
+
+    def merged(self, duplicate_iou: float | None = None) -> dict[str, Objects]:
+        """Return each scene's detections. `duplicate_iou` stands in for TEST.DUPLICATE_IOU."""
+        settings = self.predictor.settings
+        iou = settings.duplicate_iou if duplicate_iou is None else duplicate_iou
+        tiles = ((image, window, without_duplicates(d, iou)) for image, window, d in self.tiles)
+        strategy = self._protocol.merge or settings.merge
+        return self.truth.merge(tiles, strategy, settings.nms_iou, not settings.oriented)
+
+    def score(self, duplicate_iou: float | None = None, iou: float | None = None) -> Report:
+        """Merge and score under TEST.PROTOCOL. `iou` is the threshold of mAP."""
+        upright, thresholds = not self.predictor.settings.oriented, self.predictor.thresholds()
+        return self.truth.score(
+            self.merged(duplicate_iou), self._protocol, iou, upright=upright, thresholds=thresholds
+        )
+
+    @property
+    def _protocol(self) -> Protocol:
+        return get_protocol(self.predictor.settings.protocol or "default")
+
+
+def predict_split(
+    predictor: Predictor, split: Split | GroundTruth, progress: Progress = quietly
+) -> SplitPredictions:
+    """Run the network over the labelled parts of a split's images."""
+    get_protocol(predictor.settings.protocol or "default")  # a wrong name fails before the work
+    truth = GroundTruth(split, predictor.classes) if isinstance(split, Split) else split
+    tiles = tile_detections(predictor.with_settings(duplicate_iou=1.0), truth.images, progress)
+    return SplitPredictions(predictor, truth, list(tiles))
