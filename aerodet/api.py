@@ -1,6 +1,5 @@
 """The commands as functions. PyTorch is imported only by what needs it, when it is first used."""
 
-import logging
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -10,18 +9,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aerodet.errors import AerodetError
+from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import Split, collect_images
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from aerodet.inference.job import ALONE, Outcome, predict_files
 from aerodet.inference.predictor import Predictor
 from aerodet.inference.views import AnyArea, pixel_area
 from aerodet.progress import Progress, quietly
+from aerodet.scenes.remote import is_url
 from aerodet.visualization.model_view import ModelView
 
 if TYPE_CHECKING:
     from aerodet.evaluation.report import Report
 
-logger = logging.getLogger(__name__)
 
 AnyPath = str | PathLike[str]
 
@@ -55,17 +55,27 @@ def predict(
     *,
     min_score: float | None = None,
     area: AnyArea | None = None,
+    overwrite: bool = False,
     progress: Progress = quietly,
 ) -> Outcome | None:
-    """Write the objects in images, or folders of them, in the format that `out` names.
+    """Write the objects in images, folders of them or URLs, in the format that `out` names.
 
     With `area`, a file of polygons, only that part of the imagery is read.
     """
     paths = [inputs] if isinstance(inputs, str | PathLike) else inputs
-    images = collect_images([Path(path) for path in paths])
+    images = collect_images([str(path) if is_url(path) else Path(path) for path in paths])
     # Only a process that has imported Detectron2 can be one of a group.
     group: Any = sys.modules.get("detectron2.utils.comm", ALONE)
-    return predict_files(predictor, images, Path(out), min_score, progress, area=area, group=group)
+    return predict_files(
+        predictor,
+        images,
+        Path(out),
+        min_score,
+        progress,
+        area=area,
+        overwrite=overwrite,
+        group=group,
+    )
 
 
 def evaluate(
@@ -74,6 +84,9 @@ def evaluate(
     *,
     iou: float | None = None,
     format: str | None = None,
+    point_size: float | None = None,
+    layer: str | None = None,
+    class_field: str | None = None,
     names: str | None = None,
     scene_labels: AnyPath | None = None,
     area: AnyArea | None = None,
@@ -84,12 +97,27 @@ def evaluate(
     `names` declares the images as patches cut by `devkit` or `mmrotate` from the scenes that
     `scene_labels` describes. With `area`, only that part of the imagery is read and scored.
     """
+    from aerodet.data.layouts import scoring_split
+    from aerodet.data.provenance import unseen_part
     from aerodet.evaluation.ground_truth import GroundTruth
     from aerodet.inference.validation import predict_split
 
-    split, metadata = _registered_split(data) or (_folder_split(predictor, Path(data), format), {})
+    settings, area_file = (
+        predictor.settings,
+        Path(area) if isinstance(area, str | PathLike) else None,
+    )
+    if registered := _registered_split(data):
+        split, metadata = registered
+    else:
+        options = LabelOptions(format, point_size, layer, class_field, area_file)
+        kind = ORIENTED if settings.oriented else HORIZONTAL
+        split, metadata = (
+            scoring_split(Path(data), predictor.classes, kind=kind, options=options),
+            {},
+        )
     if area is not None:
         split = _within(split, area)
+    split = unseen_part(split, settings.provenance, settings.held_out_from)
     if not names:
         names, scene_labels = metadata.get("patch_names"), metadata.get("scene_labels")
     scenes = Path(scene_labels) if scene_labels else None
@@ -97,7 +125,7 @@ def evaluate(
     if not truth.has_objects:
         where = "" if area is None else " in the area"
         raise AerodetError(f"{data} has no labelled objects{where} to score against.")
-    protocol = predictor.settings.protocol or metadata.get("protocol", "")
+    protocol = settings.protocol or metadata.get("protocol", "")
     return predict_split(predictor.with_settings(protocol=protocol), truth, progress).score(iou=iou)
 
 
@@ -112,19 +140,6 @@ def _registered_split(data: AnyPath) -> tuple[Split, dict[str, Any]] | None:
             return catalog.load_split(str(data)), catalog.MetadataCatalog.get(str(data)).as_dict()
     benchmark = get_benchmark(data)
     return (benchmark.read(), {"protocol": benchmark.protocol}) if benchmark else None
-
-
-def _folder_split(predictor: Predictor, folder: Path, format: str | None) -> Split:
-    from aerodet.data import layouts
-    from aerodet.data.holdout import fingerprint, hold_out
-
-    settings = predictor.settings
-    kind = ORIENTED if settings.oriented else HORIZONTAL
-    split = layouts.scoring_split(folder, predictor.classes, kind=kind, format=format)
-    if fingerprint(split.images) == settings.held_out_from:
-        logger.info("The model was trained on this folder, so only its val scenes are scored.")
-        split = hold_out(split)[1] or split
-    return split
 
 
 def _within(split: Split, area: AnyArea) -> Split:

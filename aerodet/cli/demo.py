@@ -34,6 +34,7 @@ def demo(
     from aerodet.data.generated import write_scenes
     from aerodet.engine.run_folder import RunFolder
     from aerodet.formats import dota
+    from aerodet.outputs import check_output
     from aerodet.scenes.raster import Raster
     from aerodet.visualization.drawing import save_picture
     from aerodet.visualization.scenes import draw_scene
@@ -41,6 +42,7 @@ def demo(
     cfg = api.get_config(model or "igoformer-tiny")
     merge_file(cfg, CONFIGS / "demo.yaml")
     run, scenes = RunFolder(out), out / "demo_scenes"
+    check_output(out / "demo.png", overwrite=overwrite)
     run.starting_point(resume=False, overwrite=overwrite)
     click.echo(f"Generating {_TRAIN_SCENES} + {_VAL_SCENES} labelled scenes in {scenes}")
     write_scenes(scenes / "train", _TRAIN_SCENES, seed=1)
@@ -53,5 +55,5 @@ def demo(
     predictor, scene = api.load(run.model, device), dota.read_split(scenes / "val").images[0]
     with Raster(scene.path) as raster:
         picture = draw_scene(raster, None, predictor.predict(scene.path, 0.5), predictor.classes)
-    save_picture(out / "demo.png", picture)
+    save_picture(out / "demo.png", picture, overwrite=overwrite)
     click.echo(f"Saved {run.model}, and its detections in an unseen scene as {out / 'demo.png'}")

@@ -6,10 +6,12 @@ import click
 
 from aerodet.cli import options
 from aerodet.cli.console import progress
+from aerodet.cli.label_options import with_label_options
+from aerodet.formats.choices import LabelOptions
 
 
 @click.command()
-@click.argument("model", type=options.PATH)
+@click.argument("model")
 @click.argument("data")
 @click.argument("overrides", nargs=-1, metavar="[KEY VALUE ...]")
 @options.protocol
@@ -22,9 +24,10 @@ from aerodet.cli.console import progress
 @options.device
 @options.batch
 @options.bands
-@options.label_format
+@options.overwrite
+@with_label_options
 def evaluate(
-    model: Path,
+    model: str,
     data: str,
     overrides: tuple[str, ...],
     protocol: str | None,
@@ -37,7 +40,8 @@ def evaluate(
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
-    label_format: str | None,
+    overwrite: bool,
+    label_options: LabelOptions,
 ) -> None:
     """Score MODEL on the whole images of DATA.
 
@@ -51,7 +55,10 @@ def evaluate(
         raise click.UsageError("--names and --scene-labels go together.")
 
     from aerodet import api
+    from aerodet.outputs import check_output
 
+    for output in json_file, report_folder and report_folder / "report.html":
+        check_output(output, [model, data, scene_labels, area], overwrite=overwrite)
     given = options.settings(TEST__PROTOCOL=protocol, TEST__BATCH=batch, INPUT__BANDS=bands)
     predictor = api.load(model, device, [*given, *overrides])
     with progress() as show:
@@ -59,17 +66,17 @@ def evaluate(
             predictor,
             data,
             iou=iou,
-            format=label_format,
             names=names,
             scene_labels=scene_labels,
-            area=area,
+            **vars(label_options) | {"area": area},
             progress=show,
         )
     click.echo(report)
     if json_file:
-        report.save(json_file)
+        report.save(json_file, overwrite=overwrite)
     if report_folder:
         from aerodet.visualization.page import write_report
 
         title, reading = f"{model} on {data}", predictor.settings.raster_options
-        click.echo(f"Wrote {write_report(report, report_folder, title, **reading)}")
+        page = write_report(report, report_folder, title, overwrite=overwrite, **reading)
+        click.echo(f"Wrote {page}")

@@ -13,14 +13,14 @@ from aerodet.cli.console import progress
 
 
 @click.command()
-@click.argument("model", type=options.PATH)
-@click.argument("inputs", nargs=-1, required=True, type=options.PATH, metavar="INPUT...")
+@click.argument("model")
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 @click.option(
     "--out",
     type=options.PATH,
     required=True,
-    help="A .gpkg or .geojson for a map, a folder for DOTA's Task files, a .zip for DOTA's "
-    "server, or a .json for COCO results.",
+    help="A .gpkg, .geojson, .shp or .csv for a map, a folder for DOTA's Task files, a .zip "
+    "for DOTA's server, or a .json for COCO results.",
 )
 @click.option(
     "--min-score",
@@ -42,9 +42,10 @@ from aerodet.cli.console import progress
 @options.device
 @options.batch
 @options.bands
+@options.overwrite
 def predict(
-    model: Path,
-    inputs: tuple[Path, ...],
+    model: str,
+    inputs: tuple[str, ...],
     out: Path,
     min_score: float | None,
     area: Path | None,
@@ -55,8 +56,11 @@ def predict(
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
+    overwrite: bool,
 ) -> None:
-    """Find objects in images, or folders of images, of any size.
+    """Find objects in images of any size: files, folders of them, or URLs.
+
+    MODEL is a run folder, a .safetensors or .onnx file, or hf://OWNER/NAME.
 
     A stopped job continues when the same command is run again. Images that cannot be used are left
     out, and the exit status is then 1.
@@ -75,7 +79,15 @@ def predict(
     )
     with _process_group(device), progress() as show:
         predictor = api.load(model, device, [*given, *chain(*overrides)])
-        outcome = api.predict(predictor, inputs, out, min_score=min_score, area=area, progress=show)
+        outcome = api.predict(
+            predictor,
+            inputs,
+            out,
+            min_score=min_score,
+            area=area,
+            overwrite=overwrite,
+            progress=show,
+        )
     if outcome is None:  # another process has written the output
         return
     click.echo(f"Wrote {outcome.detections} detections to {outcome.path}")

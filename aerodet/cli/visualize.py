@@ -6,6 +6,8 @@ import click
 
 from aerodet.cli import options
 from aerodet.cli.console import progress
+from aerodet.cli.label_options import with_label_options
+from aerodet.formats.choices import LabelOptions
 
 
 @click.command()
@@ -17,7 +19,7 @@ from aerodet.cli.console import progress
     multiple=True,
     help="What `aerodet predict` wrote. Give it several times to compare models side by side.",
 )
-@click.option("--model", type=options.PATH, help="A model file to run on the images.")
+@click.option("--model", metavar="MODEL", help="A model file to run on the images.")
 @click.option(
     "--figure",
     "figures",
@@ -36,12 +38,13 @@ from aerodet.cli.console import progress
 @options.device
 @options.batch
 @options.bands
-@options.label_format
+@options.overwrite
+@with_label_options
 def visualize(
     inputs: tuple[Path, ...],
     labels: Path | None,
     detections: tuple[Path, ...],
-    model: Path | None,
+    model: str | None,
     figures: tuple[str, ...],
     out: Path,
     min_score: float | None,
@@ -50,7 +53,8 @@ def visualize(
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
-    label_format: str | None,
+    overwrite: bool,
+    label_options: LabelOptions,
 ) -> None:
     """Draw labels, detections or a model's insides on images, or on folders of images.
 
@@ -75,19 +79,20 @@ def visualize(
         from aerodet import api
 
         given = options.settings(TEST__BATCH=batch, INPUT__BANDS=bands)
-        view = api.view(api.load(model, device, given), str(model), figures)
+        view = api.view(api.load(model, device, given), model, figures)
     with progress() as show:
         written, failed = draw_files(
             images,
             out,
             show,
-            labels=LabelFiles(labels, label_format) if labels else None,
+            labels=LabelFiles(labels, label_options) if labels else None,
             detections=detections,
             model=view,
             min_score=min_score,
             bands=bands,
             protocol=protocol,
             iou=iou,
+            overwrite=overwrite,
         )
     if not written:
         raise click.ClickException("There was nothing to draw.")

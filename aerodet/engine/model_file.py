@@ -3,16 +3,19 @@
 Its metadata has one entry, `aerodet`, a JSON object with `format_version`, `classes` and `config`
 (dotted keys). Weights are the tensors named `model/...`. A checkpoint is a model file that also
 has `training` in that object, and tensors named `optimizer/...` and perhaps `average/...`. The best
-model of a run has its step and score as `training`.
+model of a run has its step and score as `training`. `checksums`, which older files lack, has the
+CRC-32 of each group's tensors, in the order of their names.
 """
 
 import json
 import os
+import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, get_cfg
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -88,6 +91,10 @@ def save_model(
     header = {"format_version": FORMAT_VERSION, "classes": list(classes)}
     header |= {"config": stored_config(cfg)} | ({"training": training} if training else {})
     tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+    header["checksums"] = {
+        group: _checksum({name: tensors[f"{group}/{name}"] for name in own})
+        for group, own in groups.items()
+    }
     with replacing(path) as partial:
         partial.touch()
         mode = partial.stat().st_mode  # safetensors would make the file private to its owner
@@ -100,6 +107,21 @@ def save_model(
             os.fsync(written.fileno())
 
 
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    crc = 0
+    for name in sorted(tensors):
+        crc = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, crc)
+    return crc
+
+
+def _ends_in_zeros(path: Path, share: float) -> bool:
+    """Whether the last `share` of a file was never written, as after a download that broke off."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        file.seek(max(0, size - max(1 << 16, round(share * size))))
+        return not any(block.strip(b"\0") for block in iter(lambda: file.read(1 << 20), b""))
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """The header of a model file. The tensors are read when they are asked for."""
@@ -108,6 +130,7 @@ class ModelFile:
     classes: list[str]
     config: dict[str, Any]
     training: dict[str, Any] | None
+    checksums: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def open(cls, path: Path) -> "ModelFile":
@@ -123,8 +146,9 @@ class ModelFile:
                     f"{path} has format version {header['format_version']}, but this aerodet reads "
                     f"up to {FORMAT_VERSION}. Upgrade aerodet."
                 )
+            classes, config = list(header["classes"]), dict(header["config"])
             return cls(
-                path, list(header["classes"]), dict(header["config"]), header.get("training")
+                path, classes, config, header.get("training"), dict(header.get("checksums", {}))
             )
         except (SafetensorError, KeyError, TypeError, ValueError):
             raise AerodetError(
@@ -136,7 +160,17 @@ class ModelFile:
         """Return the tensors of `model`, `optimizer` or `average`."""
         with safe_open(self.path, "pt") as file:
             names = [name for name in file.keys() if name.startswith(f"{group}/")]  # noqa: SIM118
-            return {name.partition("/")[2]: file.get_tensor(name) for name in names}
+            tensors = {name.partition("/")[2]: file.get_tensor(name) for name in names}
+        if self.checksums:
+            damaged = _checksum(tensors) != self.checksums.get(group, 0)
+        else:  # an optimiser's state, which comes last, may hold many true zeros
+            damaged = _ends_in_zeros(self.path, 0.25 if self.training else 0.01)
+        if damaged:
+            raise AerodetError(
+                f"{self.path} is damaged: its weights are not those that were saved. Copy or "
+                "download it again."
+            )
+        return tensors
 
     def load_into(self, model: nn.Module, rows: Mapping[int, int] | None = None) -> list[str]:
         """Load the weights, all of which must fit, and return the class layers that were remade.

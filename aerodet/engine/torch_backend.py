@@ -36,6 +36,7 @@ class TorchBackend(Backend):
     def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
         self.cfg, self.model = cfg, model
         self.on_cpu = cfg.MODEL.DEVICE == "cpu"
+        self.path = Path(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
         self._gpu = None if self.on_cpu else torch.cuda.current_device()
         self._tiles_expected = 0
 

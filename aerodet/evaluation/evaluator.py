@@ -35,7 +35,7 @@ class SceneEvaluator(DatasetEvaluator):
         thresholds: each class's minimum confidence, at which the report also gives a count.
         output_dir: gets the merged detections as DOTA's Task files and the score as `score.json`;
             under COCO's rules also `coco_results.json`; under DOTA's, for a split without labels,
-            `submission.zip`.
+            `submission.zip`. Earlier files of those names are replaced.
     """
 
     def __init__(
@@ -60,7 +60,7 @@ class SceneEvaluator(DatasetEvaluator):
         self.iou, self.output_dir, self.upright = iou, output_dir, upright
         self.merge, self.nms_iou = self.protocol.merge or merge, nms_iou
         for path in self._outputs()[1:]:
-            check_destination(path, self.truth.labels)
+            check_destination(path, self.truth.labels, overwrite=True)
         self.reset()
 
     def reset(self) -> None:
@@ -91,7 +91,12 @@ class SceneEvaluator(DatasetEvaluator):
             self.output_dir.mkdir(parents=True, exist_ok=True)  # so that a dot in it is no suffix
         for path in self._outputs():
             write_detections(
-                path, detections.items(), self.classes, upright=self.upright, ids=self.truth.ids
+                path,
+                detections.items(),
+                self.classes,
+                upright=self.upright,
+                ids=self.truth.ids,
+                overwrite=True,
             )
         if not self.truth.has_objects:
             return {}
@@ -99,7 +104,7 @@ class SceneEvaluator(DatasetEvaluator):
             detections, self.protocol, self.iou, upright=self.upright, thresholds=self.thresholds
         )
         if self.output_dir:
-            self.report.save(self.output_dir / "score.json")
+            self.report.save(self.output_dir / "score.json", overwrite=True)
         return {self.protocol.name: self.report.metrics()}
 
     def _outputs(self) -> list[Path]:

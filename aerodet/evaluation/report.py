@@ -11,8 +11,8 @@ from tabulate import tabulate
 
 from aerodet.evaluation.matching import Matcher
 from aerodet.evaluation.protocols import Protocol
-from aerodet.files import write_text
 from aerodet.formats.patches import Patch
+from aerodet.outputs import write_output
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,9 @@ class Report:
             **({"count": self.count._asdict()} if self.count else {}),
         }
 
-    def save(self, path: Path) -> None:
-        write_text(path, json.dumps(self.to_json(), indent=2, ensure_ascii=False) + "\n")
+    def save(self, path: Path, *, overwrite: bool = False) -> None:
+        text = json.dumps(self.to_json(), indent=2, ensure_ascii=False) + "\n"
+        write_output(path, text, overwrite=overwrite)
 
     def metrics(self) -> dict[str, float]:
         """Return flat floats as Detectron2's hooks log them, with AP in percent."""

@@ -6,7 +6,7 @@ import shapely
 
 from aerodet.errors import AerodetError
 from aerodet.formats.features import SUFFIXES, is_vector_file, projected, read_layers
-from aerodet.scenes.raster import Raster
+from aerodet.scenes.raster import ArrayRaster, Raster
 
 
 class Area:
@@ -19,7 +19,7 @@ class Area:
         if not any((shapely.area(layer.shapes) > 0).any() for layer in self._layers):
             raise AerodetError(f"{path}: holds no polygon, so it marks no area.")
 
-    def on(self, raster: Raster) -> shapely.Geometry:
+    def on(self, raster: Raster | ArrayRaster) -> shapely.Geometry:
         """Return the part that lies on a raster, in its pixels. It may be empty."""
         if (place := raster.georeference) is None:
             raise AerodetError(f"{raster.path}: has no georeference to place {self.path} by.")

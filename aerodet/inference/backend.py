@@ -31,6 +31,8 @@ class Backend(Protocol):
     """
 
     on_cpu: bool = True
+    path: Path | None = None
+    """The model's file, which no output may replace."""
 
     def start(self, tiles: Sequence[Any]) -> Callable[[], list[RawDetections]]:
         """Begin a batch of staged tiles, and return a function that waits for its detections."""

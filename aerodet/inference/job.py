@@ -4,8 +4,9 @@ import logging
 import math
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import groupby
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,12 +69,13 @@ class _IncompleteError(Exception):
 
 def predict_files(
     predictor: Predictor,
-    images: Mapping[str, Path],
+    images: Mapping[str, Path | str],
     out: Path,
     min_score: float | None = None,
     progress: Progress = quietly,
     *,
     area: AnyArea | None = None,
+    overwrite: bool = False,
     group: Group = ALONE,
 ) -> Outcome | None:
     """Write the detections in `images`, given by id, in the format that `out` names.
@@ -81,8 +83,7 @@ def predict_files(
     By default a map gets the confident ones, and a format for scoring gets all. With several
     processes, each takes its share of the batches; the first one writes and returns the outcome.
     """
-    check_destination(out, images, on_map=True)
-    job = _Job(predictor, images, out, min_score, progress, area, group)
+    job = _Job(predictor, images, out, min_score, progress, area, overwrite, group)
     if group.get_rank() == 0:
         return job.lead()
     job.help()
@@ -99,15 +100,21 @@ class _Job:
     def __init__(
         self,
         predictor: Predictor,
-        images: Mapping[str, Path],
+        images: Mapping[str, Path | str],
         out: Path,
         min_score: float | None,
         progress: Progress,
         area: AnyArea | None,
+        overwrite: bool,
         group: Group,
     ) -> None:
         self.predictor, self.images, self.out = predictor, images, out
-        self.progress, self.group, self.area_on = progress, group, pixel_area(area)
+        self.progress, self.group, self.overwrite = progress, group, overwrite
+        self.area_on = pixel_area(area)
+        area_file = area if isinstance(area, str | PathLike) else getattr(area, "path", None)
+        self.inputs = [predictor.backend.path, area_file, *images.values()]
+        self.versions: dict[str, Any] = {}
+        self.last_views: dict[str, View] = {}
         self.counted = predictor.thresholds(min_score)
         everything = min_score is None and not is_map(out)
         self.written = predictor.thresholds(0) if everything else self.counted
@@ -117,13 +124,16 @@ class _Job:
         self.counts: Counter[str] = Counter()
         self.areas: dict[str, Any] = {}
         self.outside: set[str] = set()
+        self._check_destination(out)
         self.failures: dict[str, str] = {}
         self.places: dict[str, Georeference] = {}
 
     def lead(self) -> Outcome:
         batches = self.predictor.reader.batches(self._plan())
         self._stop_if_all_failed()
-        journal = Journal(self._journal_path(), self._settings(), self.predictor.classes)
+        self._check_destination(self.out)  # now that the sources of mosaics are known
+        classes = self.predictor.classes
+        journal = Journal(self._journal_path(), self._settings(), classes, self.versions)
         finished = False
         try:
             # A batch is run whole or not at all, since its size can change the last digits.
@@ -144,16 +154,24 @@ class _Job:
             beside = (
                 f"{out.name}_incomplete" if is_folder(out) else f"{out.stem}_incomplete{out.suffix}"
             )
+            self._check_destination(out.with_name(beside))
             outcome = self._write(out.with_name(beside), map(journal.get, views))
         finally:
             journal.close(keep=not finished)
         return outcome
 
+    def _check_destination(self, path: Path) -> None:
+        check_destination(
+            path, self.images, on_map=True, inputs=self.inputs, overwrite=self.overwrite
+        )
+
     def _write(self, path: Path, results: Iterator[Result]) -> Outcome:
         occupied = any(path.glob("Task[12]_*")) if is_folder(path) else path.exists()
         scenes = self._scenes(results, whole_or_nothing=occupied and path == self.out)
         classes, upright = self.predictor.classes, not self.predictor.settings.oriented
-        count = write_detections(path, scenes, classes, upright=upright, places=self.places)
+        count = write_detections(
+            path, scenes, classes, upright=upright, places=self.places, overwrite=self.overwrite
+        )
         counts = {name: self.counts[name] for name in classes}
         likely = likely_total(self.counts.total(), *self.count_error) if self.count_error else None
         return Outcome(path, count, self.failures, counts, likely)
@@ -165,11 +183,15 @@ class _Job:
     def _plan(self) -> Iterator[View]:
         for name, path in self.images.items():
             try:
-                if is_map(self.out):
-                    with Raster(path) as raster:
+                with Raster(path) as raster:
+                    self.versions[name] = raster.version
+                    self.inputs += raster.files
+                    if is_map(self.out):
                         self.places[name] = maps.check_place(self.out, raster)
                 self.areas[name] = self.area_on(path)
-                if not (views := self.predictor.reader.plan(name, path, self.areas[name])):
+                if views := self.predictor.reader.plan(name, path, self.areas[name]):
+                    self.last_views[name] = views[-1]
+                else:
                     self.outside.add(name)
                 yield from views
             except AerodetError as error:
@@ -194,13 +216,26 @@ class _Job:
         self.progress("Predicting", count, total)
         for batch, known in zip(batches, done, strict=True):
             if known:
-                yield from map(journal.get, batch)
-                continue
-            journal.put(batch, results := next(fresh))
-            count += len(batch)
-            self.progress("Predicting", count, total)
-            yield from results
+                results = list(map(journal.get, batch))
+            else:
+                journal.put(batch, results := next(fresh))
+                count += len(batch)
+                self.progress("Predicting", count, total)
+            for view, result in zip(batch, results, strict=True):
+                if view.window == self.last_views[view.image_id].window and (
+                    error := self._changed(view)
+                ):
+                    journal.forget(v for b in batches for v in b if v.image_id == view.image_id)
+                    result = result._replace(error=error)
+                yield result
         deque(fresh, 0)  # even with nothing to do, the other processes wait to hear so
+
+    def _changed(self, view: View) -> str:
+        """Return an error if a view's image is no longer the one that was planned and placed."""
+        with suppress(AerodetError), Raster(self.images[view.image_id]) as raster:
+            if raster.version != self.versions[view.image_id]:
+                return f"{raster.path}: was changed while it was being read."
+        return ""
 
     def _scenes(
         self, results: Iterator[Result], whole_or_nothing: bool

@@ -2,28 +2,30 @@
 
 It is an SQLite file whose `user_version` is the format version. `settings` holds one JSON object.
 `views` holds, by a key that names a view and its files' state, a NumPy `.npy` table with a row per
-detection: its window (4 columns), corners (8), score and class number.
+detection: its window (4 columns), corners (8), score and class number. The CRC-32 of the table's
+values may follow it.
 """
 
 import io
 import json
 import logging
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from aerodet.errors import AerodetError
+from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
-from aerodet.inference.backend import file_state
 from aerodet.inference.predictor import Result
 from aerodet.inference.views import View
-from aerodet.scenes.raster import Raster
 from aerodet.scenes.tiles import Window
 
 logger = logging.getLogger(__name__)
@@ -31,37 +33,40 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-class Journal:
-    """The results of views. What was found under other `settings` is dropped."""
+class _DamagedError(AerodetError):
+    """The file is not a sound progress file."""
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], classes: Sequence[str]) -> None:
+
+class Journal:
+    """The results of views. What was found under other `settings`, or is damaged, is dropped.
+
+    `versions` gives each image's `Raster.version`, by id.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        settings: Mapping[str, Any],
+        classes: Sequence[str],
+        versions: Mapping[Any, Any],
+    ) -> None:
         self.path, self.classes = path, list(classes)
         self._numbers = {name: number for number, name in enumerate(classes)}
-        self._states: dict[Any, str] = {}
+        self._states = {k: sha256(json.dumps(v).encode()).hexdigest() for k, v in versions.items()}
         path.parent.mkdir(parents=True, exist_ok=True)
-        with self._explained():
-            self._file = sqlite3.connect(path, timeout=0, check_same_thread=False)
-            # The lock keeps a second job off the same output until this one ends or is killed.
-            self._file.executescript(
-                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
-                "PRAGMA synchronous = NORMAL"
-            )
-            (version,) = self._file.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                self._file.close()
-                raise AerodetError(f"{path} is from a newer aerodet. Upgrade, or delete the file.")
-            self._file.executescript(
-                f"PRAGMA user_version = {FORMAT_VERSION};"
-                "CREATE TABLE IF NOT EXISTS settings (json TEXT);"
-                "CREATE TABLE IF NOT EXISTS views (key TEXT PRIMARY KEY, found BLOB)"
-            )
-            self._adopt(settings)
+        try:
+            self._open(settings)
+        except (_DamagedError, ValueError, TypeError):
+            logger.warning("%s is damaged, so the job starts from the beginning.", path)
+            self.close(keep=False)
+            self._open(settings)
 
     def has(self, view: View) -> bool:
         return self._fetch(view) is not None
 
     def get(self, view: View) -> Result:
-        table = np.load(io.BytesIO(self._fetch(view) or b""))
+        if (table := self._fetch(view)) is None:
+            raise AerodetError(f"{self.path} was damaged during the job. Run the command again.")
         names = np.array(self.classes)[table[:, 13].astype(int)]
         found = Objects.from_corners(table[:, 4:12], names, table[:, 12])
         windows = [Window(*edges) for edges in table[:, :4].astype(int).tolist()]
@@ -79,14 +84,43 @@ class Journal:
         with self._explained(), self._file:
             self._file.executemany("INSERT OR REPLACE INTO views VALUES (?, ?)", rows)
 
+    def forget(self, views: Iterable[View]) -> None:
+        keys = ([self._key(view)] for view in views)
+        with self._explained(), self._file:
+            self._file.executemany("DELETE FROM views WHERE key = ?", keys)
+
     def close(self, *, keep: bool) -> None:
         self._file.close()
         if not keep:
-            self.path.unlink()
+            for ending in "", "-wal":
+                Path(f"{self.path}{ending}").unlink(missing_ok=True)
+
+    def _open(self, settings: Mapping[str, Any]) -> None:
+        with self._explained():
+            self._file = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
+            # The lock keeps a second job off the same output until this one ends or is killed.
+            self._file.executescript(
+                "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL;"
+                "PRAGMA synchronous = NORMAL"
+            )
+            (version,) = self._file.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                self._file.close()
+                raise AerodetError(
+                    f"{self.path} is from a newer aerodet. Upgrade, or delete the file."
+                )
+            if self._file.execute("PRAGMA integrity_check(1)").fetchone() != ("ok",):
+                raise _DamagedError
+            self._file.executescript(
+                f"PRAGMA user_version = {FORMAT_VERSION};"
+                "CREATE TABLE IF NOT EXISTS settings (json TEXT);"
+                "CREATE TABLE IF NOT EXISTS views (key TEXT PRIMARY KEY, found BLOB)"
+            )
+            self._adopt(settings)
 
     def _adopt(self, settings: Mapping[str, Any]) -> None:
         for (text,) in self._file.execute("SELECT json FROM settings").fetchall():
-            before = json.loads(text)
+            before = dict(json.loads(text))
             if changed := [key for key in before if settings.get(key, before[key]) != before[key]]:
                 logger.info("%s changed since the stopped job, so it starts again.", changed[0])
                 self._file.execute("DELETE FROM views")
@@ -95,16 +129,21 @@ class Journal:
             self._file.execute("INSERT INTO settings VALUES (?)", [json.dumps(settings)])
 
     def _key(self, view: View) -> str:
-        if view.image_id not in self._states:
-            with Raster(str(view.image)) as raster:
-                states = json.dumps(sorted(map(file_state, raster.files)))
-            self._states[view.image_id] = sha256(states.encode()).hexdigest()
         return json.dumps([view.image_id, self._states[view.image_id], *view.window, *view.shape])
 
-    def _fetch(self, view: View) -> bytes | None:
+    def _fetch(self, view: View) -> Floats | None:
+        """Return a view's table, unless it is missing or damaged."""
         with self._explained():
             query = self._file.execute("SELECT found FROM views WHERE key = ?", [self._key(view)])
-            return next((found for (found,) in query), None)
+            row = query.fetchone()
+        if row is None:
+            return None
+        try:
+            table = np.lib.format.read_array(buffer := io.BytesIO(row[0]))
+        except (ValueError, TypeError, SyntaxError, TokenError, MemoryError):
+            return None
+        sound = table.shape[1:] == (14,) and buffer.read() in (b"", _checksum(table))
+        return table if sound else None
 
     def _encoded(self, result: Result) -> bytes:
         tables = [
@@ -118,14 +157,20 @@ class Journal:
             )
             for window, found in result.parts
         ]
-        np.save(buffer := io.BytesIO(), np.concatenate(tables))
-        return buffer.getvalue()
+        np.save(buffer := io.BytesIO(), table := np.concatenate(tables))
+        return buffer.getvalue() + _checksum(table)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
-            busy = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_BUSY
-            cause = "another job is writing this output" if busy else f"{error}"
-            raise AerodetError(f"{self.path}, which records the job's progress: {cause}.") from None
+            code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+            cause = "another job is writing this output" if code == sqlite3.SQLITE_BUSY else error
+            damaged = code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+            kind = _DamagedError if damaged else AerodetError
+            raise kind(f"{self.path}, which records the job's progress: {cause}.") from None
+
+
+def _checksum(table: Floats) -> bytes:
+    return zlib.crc32(table.tobytes()).to_bytes(4)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import shapely
 from numpy.typing import NDArray
+from rasterio.io import DatasetReader
 
 from aerodet.errors import AerodetError
 from aerodet.formats.areas import Area
@@ -20,13 +21,13 @@ from aerodet.geometry.boxes import Floats
 from aerodet.inference.backend import Backend
 from aerodet.inference.prefetch import in_order
 from aerodet.inference.settings import Settings
-from aerodet.scenes.raster import ArrayRaster, Pixels, Raster
+from aerodet.scenes.raster import ArrayRaster, Pixels, Raster, open_raster
 from aerodet.scenes.tiles import Window, tile_grid
 
 logger = logging.getLogger(__name__)
 
-Image = str | PathLike[str] | NDArray[np.uint8]
-"""An image file, or pixels as rows x columns (x RGB)."""
+Image = str | PathLike[str] | DatasetReader | NDArray[np.uint8]
+"""A file, a URL, an open rasterio data set, or pixels as rows x columns (x RGB or RGBA)."""
 AnyArea = str | PathLike[str] | Area | shapely.Geometry
 """A file of polygons on the ground, or a Shapely geometry in pixels."""
 
@@ -69,13 +70,6 @@ class LoadedView(NamedTuple):
         return np.divide(self.pixels.shape[1::-1], (self.window.width, self.window.height))
 
 
-def open_image(image: Image, **options: Any) -> Raster | ArrayRaster:
-    """Open any image that `predict` takes. The options are those of `Raster`."""
-    if isinstance(image, str | PathLike):
-        return Raster(Path(image), **options)
-    return ArrayRaster(np.asarray(image))
-
-
 def pixel_area(area: AnyArea | None) -> Callable[[Image], Any]:
     """Read an area, and return the function that gives it in an image's pixels, or gives None."""
     if area is None or isinstance(area, shapely.Geometry):
@@ -83,9 +77,7 @@ def pixel_area(area: AnyArea | None) -> Callable[[Image], Any]:
     polygons = area if isinstance(area, Area) else Area(Path(area))
 
     def on(image: Image) -> shapely.Geometry:
-        with open_image(image) as raster:
-            if not isinstance(raster, Raster):
-                raise AerodetError(f"An array has no georeference to place {polygons.path} by.")
+        with open_raster(image) as raster:
             return polygons.on(raster)
 
     return on
@@ -109,7 +101,7 @@ class TileReader:
         self._announced: set[int] = set()
 
     def open(self, image: Image) -> Raster | ArrayRaster:
-        return open_image(image, **self.settings.raster_options)
+        return open_raster(image, **self.settings.raster_options)
 
     def scale(self, raster: Raster | ArrayRaster) -> float:
         """Return how many times as large the model sees a raster, before TEST.SCALES."""
@@ -173,7 +165,7 @@ class TileReader:
     def _enlargement(self, raster: Raster | ArrayRaster) -> float:
         """Return the factor that brings a raster to a resolution that the model has learnt."""
         resolutions = self.settings.resolution
-        if not (resolutions and isinstance(raster, Raster) and (own := raster.resolution)):
+        if not (resolutions and (own := raster.resolution)):
             return 1
         learnt = min(max(own, min(resolutions)), max(resolutions))
         factor = own / learnt

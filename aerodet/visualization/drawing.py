@@ -10,9 +10,9 @@ import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from aerodet.files import replacing
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas
+from aerodet.outputs import writing
 from aerodet.scenes.raster import Pixels
 
 Colour = tuple[int, int, int]
@@ -106,6 +106,6 @@ def _strip_text_size(image: Pixels) -> int:
     return max(_TEXT_SIZE, image.shape[1] // 60)
 
 
-def save_picture(path: Path, image: Pixels) -> None:
-    with replacing(path) as partial:
+def save_picture(path: Path, image: Pixels, *, overwrite: bool = False) -> None:
+    with writing(path, overwrite=overwrite) as partial:
         Image.fromarray(image).save(partial, compress_level=1)

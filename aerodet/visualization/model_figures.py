@@ -17,10 +17,10 @@ from aerodet.data.cutting import cut_scene
 from aerodet.data.mapper import to_tensor
 from aerodet.errors import AerodetError
 from aerodet.evaluation.file_scoring import respelled
-from aerodet.files import replacing
 from aerodet.geometry.objects import Objects
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.structures import Predictions
+from aerodet.outputs import writing
 from aerodet.scenes.raster import Pixels
 from aerodet.visualization.model_view import ModelView
 from aerodet.visualization.plotting import plain_style
@@ -81,11 +81,17 @@ class FigureView(ModelView):
         self, predictor: Any, title: str, offered: Mapping[str, Drawer], asked: Sequence[str] = ()
     ) -> None:
         super().__init__(predictor, title, asked, list(offered))
-        self._drawers = {name: offered[name] for name in offered if not asked or name in asked}
+        self._drawers = {name: offered[name] for name in self.figures}
         self._reader, self._backend = predictor.reader, predictor.backend
 
     def write_figures(
-        self, image: Path, stem: Path, labels: Objects | None, detections: Objects
+        self,
+        image: Path,
+        stem: Path,
+        labels: Objects | None,
+        detections: Objects,
+        *,
+        overwrite: bool = False,
     ) -> list[Path]:
         """Write `<stem>.<figure>.png` for the tile with the most labels, or else detections."""
         labelled = labels is not None
@@ -102,7 +108,11 @@ class FigureView(ModelView):
         written = []
         for name, drawer in drawers.items():
             written.append(stem.with_name(f"{stem.name}.{name}.png"))
-            with torch.no_grad(), plain_style(), replacing(written[-1]) as partial:
+            with (
+                torch.no_grad(),
+                plain_style(),
+                writing(written[-1], overwrite=overwrite) as partial,
+            ):
                 drawer.draw(sample).savefig(partial)
         return written
 

@@ -22,10 +22,18 @@ class ModelView:
         self.title, self.classes, self.predict = title, predictor.classes, predictor.predict
         self.reading = predictor.settings.raster_options
         self.upright = not predictor.settings.oriented
+        self.path = predictor.backend.path
+        self.figures = [name for name in offered if not asked or name in asked]
         self.draws_detections = not asked or DETECTIONS in asked
 
     def write_figures(
-        self, image: Path, stem: Path, labels: Objects | None, detections: Objects
+        self,
+        image: Path,
+        stem: Path,
+        labels: Objects | None,
+        detections: Objects,
+        *,
+        overwrite: bool = False,
     ) -> list[Path]:
         """Write the figures of the network's insides. Only PyTorch models have any."""
         return []

@@ -10,7 +10,7 @@ import numpy as np
 
 from aerodet.evaluation.diagnosis import Curve, Diagnosis, SizeScore
 from aerodet.evaluation.report import Report, cell
-from aerodet.files import write_text
+from aerodet.outputs import write_output
 from aerodet.visualization.crops import draw_mistake
 from aerodet.visualization.curves import precision_recall_plot, threshold_plot
 from aerodet.visualization.markup import Html, document, image, table, tag
@@ -19,7 +19,9 @@ from aerodet.visualization.scenes import FALSE_ALARM, MISS
 _CROPS = 12
 
 
-def write_report(report: Report, folder: Path, title: str = "Score", **reading: Any) -> Path:
+def write_report(
+    report: Report, folder: Path, title: str = "Score", *, overwrite: bool = False, **reading: Any
+) -> Path:
     """Write `folder/report.html` and return that path. `reading` is passed to `Raster`."""
     diagnosis = Diagnosis(report)
     parts = [
@@ -30,7 +32,7 @@ def write_report(report: Report, folder: Path, title: str = "Score", **reading: 
         *_sizes(diagnosis),
         *_mistakes(diagnosis, reading),
     ]
-    write_text(path := folder / "report.html", document(title, parts))
+    write_output(path := folder / "report.html", document(title, parts), overwrite=overwrite)
     return path
 
 

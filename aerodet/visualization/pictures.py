@@ -10,6 +10,7 @@ from aerodet.evaluation.file_scoring import LabelFiles, respelled, spelling_of
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.formats.detections import read_detections
 from aerodet.geometry.objects import Objects
+from aerodet.outputs import check_output
 from aerodet.scenes.raster import Raster
 from aerodet.visualization.drawing import save_picture
 from aerodet.visualization.model_view import ModelView
@@ -30,12 +31,17 @@ def draw_files(
     bands: Sequence[int] = (),
     protocol: str = "default",
     iou: float = 0.5,
+    overwrite: bool = False,
 ) -> tuple[list[Path], list[str]]:
     """Write `out/<id>.png` and the model's `out/<id>.<figure>.png`.
 
     Return those paths, and the ids of any images among several that could not be drawn.
     """
     _check_folder(images, out)
+    inputs = [*images.values(), *detections, labels and labels.path, model and model.path]
+    for ending in ["png", *(f"{figure}.png" for figure in (model.figures if model else ()))]:
+        for name in images:
+            check_output(out / f"{name}.{ending}", inputs, overwrite=overwrite)
     rules = get_protocol(protocol)
     found = [read_detections(path, labels.ids if labels else None, images) for path in detections]
     kinds = [source.upright for source in found] + ([model.upright] if model else [])
@@ -73,12 +79,14 @@ def draw_files(
             predicted = model.predict(path, min_score)
             live = panel(name, predicted, model.title, model.upright)
             panels += [live] if model.draws_detections else []
-            written.extend(model.write_figures(path, out / name, live.labels, predicted))
+            written.extend(
+                model.write_figures(path, out / name, live.labels, predicted, overwrite=overwrite)
+            )
         if panels or not model:
             with Raster(path, **(model.reading if model else {"bands": bands})) as raster:
                 picture = draw_panels(raster, panels or [panel(name, None)], classes, rules, iou)
             written.append(out / f"{name}.png")
-            save_picture(written[-1], picture)
+            save_picture(written[-1], picture, overwrite=overwrite)
 
     written: list[Path] = []
     failed = []

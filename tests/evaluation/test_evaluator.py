@@ -10,7 +10,7 @@ import torch
 from detectron2.structures import Boxes, Instances, RotatedBoxes
 from pytest import approx
 
-from aerodet.data.catalog import record_objects, register, register_dota
+from aerodet.data.catalog import load_dataset, record_objects, register, register_dota
 from aerodet.data.layouts import scoring_split
 from aerodet.errors import AerodetError
 from aerodet.evaluation.evaluator import SceneEvaluator
@@ -41,7 +41,7 @@ def echo_labels(folder, options=None, **metadata):
     """Evaluate a detector that returns each image's own labels."""
     register_dota("echo", folder, **metadata)
     evaluator = SceneEvaluator("echo", **(options or {}))
-    for record in load_dataset(name)[0]:
+    for record in load_dataset("echo")[0]:
         labels = record_objects(record, evaluator.classes)
         boxes = envelopes(labels.corners) if evaluator.upright else labels.boxes
         classes = [evaluator.classes.index(name) for name in labels.classes]

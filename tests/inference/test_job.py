@@ -323,11 +323,13 @@ def test_progress_is_kept_only_for_the_same_settings_and_files(tmp_path):
     views = predictor.reader.plan("a", scene)
 
     def remembers(settings):
-        journal = Journal(tmp_path / "progress", settings, ["a"])
+        with Raster(scene) as raster:
+            versions = {"a": raster.version}
+        journal = Journal(tmp_path / "progress", settings, ["a"], versions)
         known = journal.has(views[0])
         journal.put(views, next(predictor.run([views], 0)))
         with pytest.raises(AerodetError, match="another job"):
-            Journal(tmp_path / "progress", settings, ["a"])
+            Journal(tmp_path / "progress", settings, ["a"], versions)
         journal.close(keep=True)
         return known
 

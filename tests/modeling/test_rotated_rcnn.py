@@ -5,6 +5,7 @@ import torch
 from detectron2.structures import RotatedBoxes
 
 from aerodet import api
+from aerodet.engine.model_file import ModelFile
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from tests.models import sample, tiny_config, tiny_model
@@ -79,11 +80,11 @@ def test_it_trains_saves_and_scores_like_our_models(scenes, tmp_path, settings):
     api.use_folder(cfg, scenes)
     (report,) = Trainer(cfg).train().values()
     loaded = api.load(tmp_path, "cpu", ["MODEL.PRECISION", cfg.MODEL.PRECISION])
-    assert loaded.model.roi_heads.num_classes == 3
+    assert loaded.backend.model.roi_heads.num_classes == 3
     assert sum(row.detections for row in report.classes.values()) > 0
     assert api.evaluate(loaded, scenes).classes == report.classes
     with pytest.raises(AerodetError, match="cannot be fine-tuned"):
-        api.ModelFile.open(tmp_path).load_into(loaded.model, {0: 1})
+        ModelFile.open(tmp_path).load_into(loaded.backend.model, {0: 1})
 
 
 def test_detectron2s_own_operators_train_in_bf16(events):
