@@ -24,6 +24,7 @@ _CLOUD_PIXELS = 1000
 _OBJECT_PIXELS = 10
 # Rare bright values raise the range to at most this multiple of the median, so glints stay out.
 _HEADROOM = 5
+_FOOTROOM = 0.12
 
 
 class Sample(NamedTuple):
@@ -98,6 +99,8 @@ def _levels(pixels: Floats) -> Levels:
         high = max(high, 3 * median)
     if high <= low:
         low, high = float(pixels.min()), float(pixels.max())
+    # Shadows keep some tone, as they do in 8-bit imagery.
+    low = max(low - _FOOTROOM * (high - low), 0 if low >= 0 else -np.inf)
     return Levels((low, high if high > low else low + 1), dark, median, peak)
 
 
