@@ -15,8 +15,9 @@ from aerodet.errors import AerodetError
 from aerodet.formats import coco, dota, problems, voc
 from aerodet.formats.class_names import DOTA_V1_CLASSES, DOTA_V2_CLASSES, DOTA_V15_CLASSES
 from aerodet.formats.folders import child, read_pairs
+from aerodet.formats.image_paths import split_of
 from aerodet.formats.records import Split, visible_files
-from aerodet.formats.sources import HORIZONTAL, ORIENTED, Source, with_classes
+from aerodet.formats.sources import HORIZONTAL, ORIENTED, Source
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import is_image
 
@@ -67,7 +68,7 @@ class Benchmark:
 
     def read_labels(self) -> dict[str, Objects]:
         """Return the labels by image id. The images need not be present."""
-        return with_classes(self.source().parse(), self.classes).labels
+        return self.source().read_labels(self.classes).labels
 
 
 def get_benchmark(data: str | os.PathLike[str]) -> Benchmark | None:
@@ -145,7 +146,7 @@ def _ai_tod(version: str, split: str, root: Path) -> Source:
         files = [
             file
             for file in sorted(base.glob("annotations/[!.]*.json"))
-            if coco.split_of(file) == split
+            if split_of(file) == split
             and (base == own or ("v2" in file.name.lower()) == (version == "v2"))
         ]
         files = [file for file in files if file.name == usual] or files

@@ -5,8 +5,10 @@ best, and `options` can allow only those of one format.
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from aerodet.data.holdout import hold_out
@@ -15,14 +17,17 @@ from aerodet.formats import problems
 from aerodet.formats.choices import LabelOptions
 from aerodet.formats.class_names import name_key
 from aerodet.formats.folders import split_folders
-from aerodet.formats.records import Split
+from aerodet.formats.records import Split, visible_files
 from aerodet.formats.registry import FORMATS, find_sources
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, Source, with_classes
 from aerodet.geometry.objects import Objects
+from aerodet.scenes.raster import is_image
 
 logger = logging.getLogger(__name__)
 
 _SPLIT_ORDER = ("train", "trainval", "all", "val", "test")
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+_FILES_LOOKED_AT, _KINDS_SHOWN = 100_000, 15
 
 
 class NoLabelsError(AerodetError):
@@ -53,13 +58,30 @@ def find_splits(
         found += [(name, replace(source, split=split)) for name, source in inside]
     if not found:
         raise NoLabelsError(
-            f"{root}: no labels found (formats tried: {', '.join(formats)}). Expected, for "
-            "example, images/ and labelTxt/ in it, or in its train/ and val/ folders."
+            f"{root}: no labels found (formats tried: {', '.join(formats)}). {_contents(root)}"
+            "Expected, for example, images/ and labelTxt/ in it, or in its train/ and val/ folders."
             + (f" Try {root.parent}." if root.name.lower() == "images" else "")
         )
     if any(source.split == "train" for _, source in found):
         found = [pair for pair in found if pair[1].split not in ("all", "trainval")]
     return _choose(root, found, kind)
+
+
+def _contents(root: Path) -> str:
+    """Say which files are at a path, by folder and suffix, and what to do about an archive."""
+    groups: dict[tuple[Path, str], list[Path]] = defaultdict(list)
+    for file in [root] if root.is_file() else islice(visible_files(root), _FILES_LOOKED_AT):
+        name = file.relative_to(root.parent if root.is_file() else root)
+        # Images are many and alike, but the name of any other file may be the clue.
+        single = not is_image(file) and len(name.parts) == 1
+        groups[name if single else name.parent, name.suffix.lower()].append(name)
+    shown = [
+        f"{first}{f' and {len(rest)} more' if rest else ''}"
+        for first, *rest in islice(groups.values(), _KINDS_SHOWN)
+    ]
+    archives = [files[0] for (_, suffix), files in groups.items() if suffix in _ARCHIVES]
+    text = f"It has {', '.join(shown) or 'no files'}{', ...' * (len(groups) > len(shown))}. "
+    return text + (f"Unpack {archives[0]} first. " if archives else "")
 
 
 def _sources(path: Path, formats: Sequence[str], options: LabelOptions) -> list[tuple[str, Source]]:
@@ -173,9 +195,7 @@ def read_labels(
 
     Only YOLO and vector labels need their images, for the size and the georeference.
     """
-    return with_classes(
-        scoring_source(path, kind=kind, format=format, options=options).parse()
-    ).labels
+    return scoring_source(path, kind=kind, format=format, options=options).read_labels().labels
 
 
 def scoring_source(

@@ -1,6 +1,8 @@
 """Scoring any detector's files against labels."""
 
 import logging
+import os
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +15,14 @@ from aerodet.errors import AerodetError
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.evaluation.scoring import score
-from aerodet.formats import maps
 from aerodet.formats.choices import LabelOptions
 from aerodet.formats.class_names import name_key
 from aerodet.formats.coco_results import CocoIds
-from aerodet.formats.detections import read_detections
+from aerodet.formats.detection_set import Detections
+from aerodet.formats.detections import is_map, read_detections
 from aerodet.formats.patches import PATCH_NAME, Patch
 from aerodet.formats.records import Split
-from aerodet.formats.sources import HORIZONTAL, ORIENTED, with_classes
+from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from aerodet.geometry.objects import Objects
 
 logger = logging.getLogger(__name__)
@@ -45,10 +47,48 @@ class LabelFiles:
     def ids(self, upright: bool) -> CocoIds:
         return CocoIds(self.split(upright).image_ids, self.split(upright).class_ids)
 
+    def read_detections(self, path: Path) -> Detections:
+        """Read detections, with each image under the id that the labels give it."""
+        rasters = None
+        if is_map(path):
+            paths = _paths(split := self.split(False))
+            rasters = {name: paths[image] for name, image in _aliases(split).items()}
+        found = read_detections(path, self.ids, rasters)
+        split = self.split(found.upright)
+        if rasters and found.classes and not found.images:
+            raise AerodetError(
+                f"{path}: none of its detections is of a labelled image, such as "
+                f"'{split.images[0].id}'. Its attribute 'image' names the image of each."
+            )
+        aliases = {} if found.images.keys() <= split.labels.keys() else _aliases(split)
+        parts = defaultdict(list)
+        for name, objects in found.images.items():
+            if (image := aliases.get(name, name)) not in split.unlabelled:
+                parts[image].append(objects)
+        return found._replace(images={i: Objects.concatenate(part) for i, part in parts.items()})
+
     def _read(self, kind: str) -> Split:
         if benchmark := get_benchmark(self.path):
-            return with_classes(benchmark.source().parse(), benchmark.classes)
-        return with_classes(scoring_source(self.path, kind=kind, options=self.options).parse())
+            return benchmark.source().read_labels(benchmark.classes)
+        return scoring_source(self.path, kind=kind, options=self.options).read_labels()
+
+
+def _paths(split: Split) -> dict[str, Path]:
+    return {image.id: image.path for image in split.images} | dict(split.unlabelled)
+
+
+def _aliases(split: Split) -> dict[str, str]:
+    """Return the images' ids by every name that `predict` may have given just one of them.
+
+    That name is an image's path from whichever folder was predicted, such as `images/a`.
+    """
+    owners = defaultdict(set)
+    for image, path in _paths(split).items():
+        parts = [*Path(os.path.normpath(path.absolute())).parent.parts[1:], image.split("/")[-1]]
+        for name in f"images/{image}", *("/".join(parts[n:]) for n in range(len(parts))):
+            owners[name].add(image)
+    unique = {name: images.pop() for name, images in owners.items() if len(images) == 1}
+    return unique | {image: image for image in _paths(split)}
 
 
 def score_files(
@@ -68,12 +108,7 @@ def score_files(
     rules = get_protocol(protocol or (benchmark.protocol if benchmark else "default"))
 
     source = LabelFiles(labels, options or format)
-    rasters = (
-        {i.id: i.path for i in source.split(False).images}
-        if detections.suffix.lower() in maps.SUFFIXES
-        else None
-    )
-    found = read_detections(detections, source.ids, rasters)
+    found = source.read_detections(detections)
     split = source.split(found.upright)
     truth = source.ids(found.upright).in_order(split.labels)
     if not any(truth.values()):

@@ -6,6 +6,7 @@ import shapely
 
 from aerodet.errors import AerodetError
 from aerodet.formats.features import SUFFIXES, is_vector_file, projected, read_layers
+from aerodet.formats.layers import area_likeness
 from aerodet.scenes.raster import ArrayRaster, Raster
 
 
@@ -15,7 +16,10 @@ class Area:
     def __init__(self, path: Path) -> None:
         if not is_vector_file(path):
             raise AerodetError(f"{path}: an area must be a {', '.join(SUFFIXES)} file.")
-        self.path, self._layers = path, list(read_layers(path, ()).values())
+        layers = read_layers(path, ())
+        # One GeoPackage often holds both the labels and the area.
+        named = [layer for name, layer in layers.items() if area_likeness(name)]
+        self.path, self._layers = path, named or list(layers.values())
         if not any((shapely.area(layer.shapes) > 0).any() for layer in self._layers):
             raise AerodetError(f"{path}: holds no polygon, so it marks no area.")
 

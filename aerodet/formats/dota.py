@@ -11,6 +11,8 @@ from aerodet.formats import problems, values
 from aerodet.formats.folders import Pairing, child, find_pairings
 from aerodet.formats.records import LabelledImage, Row, Split, find_images, labelled, renamed
 from aerodet.formats.sources import ORIENTED, Source
+from aerodet.formats.ucas_aod import is_ucas_aod
+from aerodet.formats.yolo_lines import is_yolo, sample_lines
 from aerodet.geometry.objects import Objects
 
 LABEL_FOLDERS = ("labelTxt", "annfiles")
@@ -35,9 +37,11 @@ def _holds_dota(pairing: Pairing) -> bool:
     for text in pairing.samples():
         for line in text.split("\n"):
             fields = values.fields(line)
-            if values.are_fractions(fields):
+            if values.are_fractions(fields) or any(map(is_yolo, sample_lines([line]))):
                 return False
             numbers = [bool(_NUMBER.fullmatch(field)) for field in fields]
+            if is_ucas_aod(fields):
+                return False
             # Nine numbers could as well be a class and its corners.
             if len(fields) > 8 and all(numbers[:8]) and numbers[8:] != [True]:
                 return True

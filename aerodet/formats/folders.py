@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -13,8 +13,9 @@ from aerodet.formats import problems
 from aerodet.formats.records import LabelledImage, Split, by_id, find_images, visible_files
 from aerodet.formats.sources import SPLIT_NAMES
 from aerodet.geometry.objects import Objects
+from aerodet.scenes.raster import is_image
 
-IMAGE_FOLDERS = ("images", "JPEGImages")
+IMAGE_FOLDERS = ("images", "JPEGImages", "AllImages", "imgs", "img")
 
 Parser = Callable[[str, Path, Path], LabelledImage]
 """Takes an image's id, the image's path and its label file."""
@@ -71,12 +72,7 @@ class Pairing(NamedTuple):
         )
 
     def samples(self) -> Iterator[str]:
-        """Yield the start of the first few files that hold text, to recognise their format by."""
-        filled = (path for path in self.files() if path.is_file() and path.stat().st_size)
-        for path in islice(filled, _SAMPLE_FILES):
-            # Reading the labels reports these errors.
-            with suppress(UnicodeError, OSError), path.open(encoding="utf-8-sig") as file:
-                yield file.read(_SAMPLE_LENGTH)
+        return samples(self.files())
 
     def read(self, parse: Parser) -> Split:
         if self.labels.is_file():
@@ -91,6 +87,15 @@ class Pairing(NamedTuple):
             # The splits share one folder, so an image without a file here is another split's.
             return Split([image for image in split.images if image.origin])
         return split
+
+
+def samples(files: Iterable[Path]) -> Iterator[str]:
+    """Yield the start of the first few files that hold text, to recognise their format by."""
+    filled = (path for path in files if path.is_file() and path.stat().st_size)
+    for path in islice(filled, _SAMPLE_FILES):
+        # Reading the labels reports these errors.
+        with suppress(UnicodeError, OSError), path.open(encoding="utf-8-sig") as file:
+            yield file.read(_SAMPLE_LENGTH)
 
 
 def read_pairs(
@@ -114,19 +119,36 @@ def find_pairings(path: Path, label_folders: Sequence[str], suffix: str) -> list
     if path.is_file():
         images = images_beside(path.parent, label_folders)
         return [Pairing(path, suffix, images)] if path.suffix.lower() == suffix else []
-    for labels in (*(child(path, name) for name in (*label_folders, *IMAGE_FOLDERS)), path):
-        if labels is None:
-            continue
-        parts = split_folders(labels)
-        if parts and labels == path and folded(path.name) not in map(folded, label_folders):
-            break  # each of these is a data set of its own, with its own folders
-        pairings = [
-            Pairing(folder, suffix, images_beside(folder, label_folders), split)
-            for split, folder in (parts or {"all": labels}).items()
-        ]
-        if found := [pairing for pairing in pairings if any(pairing.files())]:
+    for labels in filter(None, (child(path, name) for name in (*label_folders, *IMAGE_FOLDERS))):
+        if found := _pairings_in(labels, label_folders, suffix):
             return found
-    return []
+    if found := _pairings_by_names(path, suffix):
+        return found
+    if split_folders(path) and folded(path.name) not in map(folded, label_folders):
+        return []  # each of these is a data set of its own, with its own folders
+    return _pairings_in(path, label_folders, suffix)
+
+
+def _pairings_in(labels: Path, label_folders: Sequence[str], suffix: str) -> list[Pairing]:
+    pairings = [
+        Pairing(folder, suffix, images_beside(folder, label_folders), split)
+        for split, folder in (split_folders(labels) or {"all": labels}).items()
+    ]
+    return [pairing for pairing in pairings if any(pairing.files())]
+
+
+def _pairings_by_names(path: Path, suffix: str) -> list[Pairing]:
+    """Return the folders beside `images/`, of any name, whose files are named after its images."""
+    if not (images := child(path, *IMAGE_FOLDERS)):
+        return []
+    pairings = [
+        pairing
+        for folder in sorted(path.glob("[!.]*/"))
+        if folder.name.lower() not in SPLIT_NAMES and not images.is_relative_to(folder)
+        for pairing in _pairings_in(folder, [folder.name], suffix)
+    ]
+    stems = {folded(file.stem) for file in visible_files(images)} if pairings else set()
+    return [p for p in pairings if any(folded(file.stem) in stems for file in p.files())]
 
 
 def images_beside(labels: Path, label_folders: Sequence[str]) -> Path:
@@ -137,4 +159,7 @@ def images_beside(labels: Path, label_folders: Sequence[str]) -> Path:
     for folder in (full, *full.parents[:2]):
         if folded(folder.name) in names and (images := child(folder.parent, *IMAGE_FOLDERS)):
             return (folder != full and child(images, full.name)) or images
-    return child(labels, *IMAGE_FOLDERS) or labels
+    if images := child(labels, *IMAGE_FOLDERS):
+        return images
+    beside = child(full.parent, *IMAGE_FOLDERS)
+    return beside if beside and not any(map(is_image, visible_files(labels))) else labels

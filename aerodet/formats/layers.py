@@ -50,7 +50,7 @@ def label_files(files: Sequence[Path], rasters: Collection[str]) -> list[Path]:
             return -1
         if options.area and options.area.resolve() == file.resolve():
             return 4
-        by_name = 0 if folded(file.stem) in stems else _doubt(file.stem)
+        by_name = 0 if folded(file.stem) in stems else area_likeness(file.stem)
         return max(by_name, 2 * holds_only_detections(file))
 
     doubts = {file: doubt(file) for file in files}
@@ -60,7 +60,7 @@ def label_files(files: Sequence[Path], rasters: Collection[str]) -> list[Path]:
     return [file for file in files if doubts[file] == least]
 
 
-def _doubt(name: str) -> int:
+def area_likeness(name: str) -> int:
     """Return 3 for a name like `study_area`, 1 for one like `area_north`, and else 0."""
     return 3 if _AREA_NAME.search(folded(name)) else bool(_PART_OF_AREA_NAME.search(folded(name)))
 
@@ -89,7 +89,7 @@ def _label_layers(file: Path, layers: dict[str, Features]) -> dict[str, Features
         return named
     if wanted and folded(wanted) != folded(file.stem):
         raise AerodetError(f"{file}: has no layer '{wanted}'. Its layers are: {names}.")
-    doubts = {name: _doubt(name) if any(f.shapes) else 2 for name, f in layers.items()}
+    doubts = {name: area_likeness(name) if any(f.shapes) else 2 for name, f in layers.items()}
     likely = {name: f for name, f in layers.items() if doubts[name] == min(doubts.values())}
     if len(likely) > 1 and not all(map(_OUR_LAYER.fullmatch, likely)):
         raise AerodetError(

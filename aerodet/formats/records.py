@@ -1,11 +1,12 @@
 """What every label reader returns, and the checks that they all share."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from pathlib import Path
-from typing import NamedTuple
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import shapely
@@ -19,6 +20,9 @@ from aerodet.formats.outlines import Outlines, fit
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, untangle
 from aerodet.scenes.raster import is_image
+from aerodet.scenes.remote import is_url, public_url
+
+Input = TypeVar("Input", bound=Path | str)
 
 _MIN_AREA = 1e-6
 
@@ -51,14 +55,14 @@ class Split:
     """The images of one split, with the class names in the order that a model would learn.
 
     `image_ids` and `class_ids` give a COCO file's own ids, by our image id and class name.
-    `unlabelled` has the ids of rasters that were left out because no label lies on them.
+    `unlabelled` has, by id, the rasters that were left out because no label lies on them.
     """
 
     images: list[LabelledImage]
     classes: tuple[str, ...] = ()
     image_ids: Mapping[str, int | str] = field(default_factory=dict)
     class_ids: Mapping[str, int | str] = field(default_factory=dict)
-    unlabelled: tuple[str, ...] = ()
+    unlabelled: Mapping[str, Path] = field(default_factory=dict)
 
     @property
     def labels(self) -> dict[str, Objects]:
@@ -118,7 +122,28 @@ def find_images(folder: Path, below: bool = True) -> dict[str, Path]:
     return by_id(filter(is_image, files), folder)
 
 
-def collect_images(inputs: Sequence[Path]) -> dict[str, Path]:
+def collect_images(inputs: Sequence[Input]) -> dict[str, Path | Input]:
+    """Return the given images and URLs, and the images in the given folders, by id.
+
+    A URL's id is its file's name or, if that is taken, its host and path.
+    """
+    images: dict[str, Path | Input] = {}
+    images |= _collect_files([Path(source) for source in inputs if not is_url(source)])
+    urls = {url: public_url(str(url)).partition("://")[2] for url in inputs if is_url(url)}
+    stems = Counter([*images, *(PurePosixPath(path).stem for path in urls.values())])
+    for url, path in urls.items():
+        stem = PurePosixPath(path).stem
+        name = (
+            stem
+            if stems[stem] == 1
+            else path.removesuffix(PurePosixPath(path).suffix).replace(":", "_")
+        )
+        if images.setdefault(name, url) != url:
+            raise AerodetError(f"Two inputs would share the id '{name}'. Predict them separately.")
+    return images
+
+
+def _collect_files(inputs: Sequence[Path]) -> dict[str, Path]:
     """Return the given images and those in the given folders, by id.
 
     If two would share an id, every id becomes the path from the folder that they all are in.

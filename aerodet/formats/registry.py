@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from aerodet.formats.sources import Source
 
 # Where several formats suit a folder equally well, the earliest is taken.
-FORMATS = ("dota", "yolo", "voc", "coco", "vector")
+FORMATS = ("dota", "yolo", "voc", "coco", "vector", "ucas-aod")
 
 
 def find_sources(name: str, path: Path, options: LabelOptions | None = None) -> "list[Source]":
@@ -26,5 +26,6 @@ def find_sources(name: str, path: Path, options: LabelOptions | None = None) -> 
     if name not in FORMATS:
         raise AerodetError(f"Unknown label format '{name}'. Choose from: {', '.join(FORMATS)}.")
     options = options or LabelOptions()
-    sources = options.apply(partial(import_module(f"aerodet.formats.{name}").find, path))
+    module = import_module(f"aerodet.formats.{name.replace('-', '_')}")
+    sources = options.apply(partial(module.find, path))
     return [replace(source, parse=partial(options.apply, source.parse)) for source in sources]

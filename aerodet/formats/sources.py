@@ -11,6 +11,7 @@ import numpy as np
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, outlines, problems
 from aerodet.formats.class_names import KnownClasses, distinct_names, name_key
+from aerodet.formats.exif import turned_with_photo
 from aerodet.formats.records import LabelledImage, Split, renamed
 from aerodet.geometry.boxes import envelopes_to_corners
 from aerodet.scenes.raster import Raster
@@ -25,6 +26,7 @@ SPLIT_NAMES = {
     "validation": "val",
     "test": "test",
 }
+_TURNED = " The sides are swapped, so the labelling tool may have ignored its EXIF orientation."
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,13 @@ class Source:
 
     def read(self, classes: Sequence[str] | None = None) -> Split:
         """Read the labels, and make sure that they belong to the images."""
-        split = with_images(with_classes(self.parse(), classes), self.path)
+        split = with_images(self.read_labels(classes), self.path)
         return replace(split, images=[image for image in split.images if _fits(image)])
+
+    def read_labels(self, classes: Sequence[str] | None = None) -> Split:
+        """Read the labels, whether or not their images are present."""
+        split = with_classes(self.parse(), classes)
+        return replace(split, images=list(map(turned_with_photo, split.images)))
 
 
 def with_classes(split: Split, classes: Sequence[str] | None = None) -> Split:
@@ -105,10 +112,26 @@ def with_images(split: Split, place: Path) -> Split:
     bare = [image for image in images if image.origin is None]
     if 0 < len(bare) < len(images):
         problems.warning(
-            f"{place}: {len(bare)} of {len(images)} images have no label file and count as empty, "
+            f"{place}: {len(bare)} of {len(images)} images have no label file, "
             f"such as {bare[0].path.name}."
         )
     return replace(split, images=images)
+
+
+def without_unlabelled(split: Split) -> Split:
+    """Leave out the images without a label file if they are the majority, for training.
+
+    A few such images are background by convention. Many mean that labelling is unfinished.
+    """
+    bare = {image.id: image.path for image in split.images if image.origin is None}
+    if not len(split.images) / 2 < len(bare) < len(split.images):
+        return split
+    problems.note(
+        f"{len(bare)} of {len(split.images)} images have no label file, so they are taken for "
+        "unlabelled and not trained on. An empty label file marks an image as background."
+    )
+    images = [image for image in split.images if image.id not in bare]
+    return replace(split, images=images, unlabelled={**split.unlabelled, **bare})
 
 
 def _fits(image: LabelledImage) -> bool:
@@ -121,7 +144,7 @@ def _fits(image: LabelledImage) -> bool:
             raise AerodetError(
                 f"{image.origin}: labels for a {width:g}x{height:g} image, but {image.path} "
                 f"is {raster.width}x{raster.height}. Use the image that was labelled, or correct "
-                "the size."
+                "the size." + (_TURNED if (raster.height, raster.width) == (width, height) else "")
             )
         return True
     return False

@@ -108,6 +108,18 @@ def turned_as_in_cvat(x0: float, y0: float, w: float, h: float, clockwise: Any) 
     return rotated(x0 + w / 2, y0 + h / 2, w, h, -degrees) if degrees else upright(x0, y0, w, h)
 
 
+def between(corners: Sequence[float], clockwise: Any = 0) -> list[float]:
+    """Return the box with two opposite corners x0 y0 x1 y1, then `turned_as_in_cvat`."""
+    x0, y0, x1, y1 = corners
+    return turned_as_in_cvat(min(x0, x1), min(y0, y1), abs(x1 - x0), abs(y1 - y0), clockwise)
+
+
+def rotated_by_radians(cx: float, cy: float, w: float, h: float, clockwise: float) -> list[float]:
+    if abs(clockwise) > 2 * math.pi + 1e-3:
+        raise AerodetError(f"the angle {clockwise:g} is not in radians, as this format's are.")
+    return rotated(cx, cy, w, h, -math.degrees(clockwise))
+
+
 def _check_sides(width: float, height: float) -> None:
     if width < 0 or height < 0:
         raise AerodetError(f"the box has a negative size, {width:g} by {height:g}.")

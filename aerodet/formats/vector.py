@@ -102,8 +102,8 @@ def _without(images: list[LabelledImage], bare: list[LabelledImage], source: Pat
             f"{source}: {len(bare)} of {len(images)} rasters have no label and are left out, such "
             f"as {bare[0].path.name}. To use them as background, cover them with --area."
         )
-    ids = dict.fromkeys(image.id for image in bare)
-    return Split([image for image in images if image.id not in ids], unlabelled=tuple(ids))
+    ids = {image.id: image.path for image in bare}
+    return Split([image for image in images if image.id not in ids], unlabelled=ids)
 
 
 def _is_in(area: Area, image: LabelledImage) -> bool:

@@ -1,19 +1,16 @@
 """XML labels, one file per image: Pascal VOC and DIOR, and the oriented roLabelImg and DIOR-R."""
 
-import math
 import re
-from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from xml.etree.ElementTree import Element
 
 from aerodet.errors import AerodetError
-from aerodet.files import MAX_DEPTH, reading, too_deep
-from aerodet.formats import limits, problems, values
+from aerodet.formats import problems, values
 from aerodet.formats.folders import IMAGE_FOLDERS, Pairing, child, find_pairings, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, by_id, find_images, labelled
-from aerodet.formats.sources import HORIZONTAL, ORIENTED, Source
+from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
+from aerodet.formats.xml_tree import child_numbers, place_of, read_xml
 
 DIOR_FOLDERS = {ORIENTED: "Oriented Bounding Boxes", HORIZONTAL: "Horizontal Bounding Boxes"}
 
@@ -24,6 +21,12 @@ _DIOR_CORNERS = [
     for axis in "xy"
 ]
 _ROOT = re.compile(r"<annotation[\s>/]", re.IGNORECASE)
+_FAIR1M = re.compile(r"<possibleresult", re.IGNORECASE)
+_TURNED = re.compile(
+    r"<(robndbox|rotated_bndbox|polygon|x3)\b|>rotation</name>\s*+<value>[-0.]*+[1-9]",
+    re.IGNORECASE,
+)
+_SHAPES = ("robndbox", "rotated_bndbox", "polygon", "bndbox")
 
 
 def find(path: Path) -> list[Source]:
@@ -36,9 +39,9 @@ def find(path: Path) -> list[Source]:
     sources = []
     for pairing in pairings:
         texts = list(pairing.samples())
-        if texts and not any(map(_ROOT.search, texts)):
+        if (texts and not any(map(_ROOT.search, texts))) or any(map(_FAIR1M.search, texts)):
             continue
-        kind = ORIENTED if any("<robndbox" in text.lower() for text in texts) else HORIZONTAL
+        kind = ORIENTED if any(map(_TURNED.search, texts)) else HORIZONTAL
         lists = image_sets(path) if pairing.split == "all" else {}
         sources += [
             Source(pairing.labels, kind, partial(read_listed, path, pairing.labels, file), split)
@@ -51,8 +54,12 @@ def image_sets(root: Path) -> dict[str, Path]:
     """Return the files that list the images of each split."""
     sets = child(root, "ImageSets") or root
     folder = child(sets, "Main") or sets
-    files = {split: folder / f"{split}.txt" for split in ("train", "trainval", "val", "test")}
-    return {split: file for split, file in files.items() if file.is_file() and folder != root}
+    files: dict[str, Path] = {}
+    for file in sorted(folder.glob("*")) if folder != root else ():
+        split = SPLIT_NAMES.get(file.name.lower().removesuffix(".txt"))
+        if split and file.is_file() and files.setdefault(split, file) != file:
+            raise AerodetError(f"Both {files[split]} and {file} list a {split} split. Keep one.")
+    return files
 
 
 def read_listed(root: Path, labels: Path, listing: Path) -> Split:
@@ -70,11 +77,9 @@ def read_listed(root: Path, labels: Path, listing: Path) -> Split:
 
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
-    root, rows = _parse(file), []
-    if root.tag != "annotation":
-        raise AerodetError(f"{file}: expected <annotation>, not <{root.tag:.100}>.")
+    root, rows = read_xml(file, "annotation"), []
     for element in root.iter("object"):
-        place = f"{file}:{element.get('line')}"
+        place = place_of(element, file)
         with problems.skippable(place):
             if not (label := element.findtext("name", "").strip()):
                 raise AerodetError("the object has no <name>.")
@@ -84,61 +89,44 @@ def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     return labelled(name, image, file, rows, size)
 
 
-def _parse(file: Path) -> Element:
-    """Return the tree, with its tags in lower case and the `line` of each object."""
-    with reading(file, limits.LABEL_BYTES):
-        data = file.read_bytes()  # XML states its own encoding
-    skipped, depth = data.count(b"\n", 0, len(data) - len(data.lstrip())), 0
-    builder, parser = TreeBuilder(), expat.ParserCreate()
-
-    def start(tag: str, _: object) -> None:
-        nonlocal depth
-        if (depth := depth + 1) > MAX_DEPTH:
-            raise too_deep(file)
-        element = builder.start(tag.lower(), {})
-        if element.tag == "object":
-            element.set("line", str(parser.CurrentLineNumber + skipped))
-
-    def end(tag: str) -> None:
-        nonlocal depth
-        depth -= 1
-        builder.end(tag.lower())
-
-    def refuse(*_: object) -> None:
-        """Entities can name other files, and both can make a small file expand without bound."""
-        line = parser.CurrentLineNumber + skipped
-        raise AerodetError(f"{file}:{line}: a label file may not declare entities or attributes.")
-
-    parser.StartElementHandler, parser.EndElementHandler = start, end
-    parser.EntityDeclHandler = parser.AttlistDeclHandler = refuse
-    parser.CharacterDataHandler, parser.buffer_text = builder.data, True
-    try:
-        parser.Parse(data.lstrip(), True)
-    except expat.ExpatError as error:
-        cause = expat.ErrorString(error.code)
-        raise AerodetError(f"{file}:{error.lineno + skipped}: not valid XML: {cause}.") from None
-    except (ValueError, LookupError) as error:
-        raise AerodetError(f"{file}:1: {error!s:.100}. Save the file as UTF-8.") from None
-    return builder.close()
-
-
-def _numbers(box: Element, tags: Sequence[str]) -> list[float]:
-    texts = {element.tag: element.text for element in box}
-    if missing := [tag for tag in tags if not texts.get(tag)]:
-        raise AerodetError(f"<{box.tag}> has no <{missing[0]}>.")
-    return [values.number(texts[tag]) for tag in tags]
-
-
 def _corners(element: Element) -> list[float]:
-    if (box := element.find("robndbox")) is None:
-        if (box := element.find("bndbox")) is None:
-            raise AerodetError("the object has neither <bndbox> nor <robndbox>.")
-        x0, y0, x1, y1 = _numbers(box, ("xmin", "ymin", "xmax", "ymax"))
-        turn = element.findtext("attributes/attribute[name='rotation']/value")
-        return values.turned_as_in_cvat(min(x0, x1), min(y0, y1), abs(x1 - x0), abs(y1 - y0), turn)
+    """Return the object's most exact shape. Many files have an upright box beside another."""
+    for shape in (shape for tag in _SHAPES for shape in element.findall(tag) if len(shape)):
+        if points := _points(shape):
+            return points
+        match shape.tag:
+            case "robndbox":
+                return _robndbox(shape)
+            case "rotated_bndbox":
+                tags = [f"rotated_bbox_{part}" for part in ("cx", "cy", "w", "h", "theta")]
+                cx, cy, width, height, clockwise = child_numbers(shape, tags)
+                return values.rotated(cx, cy, width, height, -clockwise)
+            case "bndbox":
+                return _bndbox(shape, element)
+        raise AerodetError("<polygon> needs three or more points, as <x1>, <y1> and so on.")
+    raise AerodetError(f"the object has none of <{'>, <'.join(_SHAPES)}>.")
+
+
+def _points(shape: Element) -> list[float]:
+    """Return the corners given as <x1>, <y1>, ... or as LabelMe's <pt>, if there are three."""
+    tags = [f"{axis}{e.tag[1:]}" for e in shape if re.fullmatch(r"x\d+", e.tag) for axis in "xy"]
+    points = [value for point in shape.findall("pt") for value in child_numbers(point, "xy")]
+    points = points or child_numbers(shape, tags)
+    return points if len(points) >= 6 else []
+
+
+def _bndbox(box: Element, element: Element) -> list[float]:
+    for angle in (e for e in (*element, *box) if e.tag in ("angle", "theta", "rotation")):
+        if (angle.text or "").strip(" \t\n-0."):
+            raise AerodetError(
+                f"<bndbox> comes with <{angle.tag}>, whose unit and direction differ between "
+                "tools. Export the corners as <polygon>, or the labels in DOTA's format."
+            )
+    corners = child_numbers(box, ("xmin", "ymin", "xmax", "ymax"))
+    return values.between(corners, element.findtext("attributes/attribute[name='rotation']/value"))
+
+
+def _robndbox(box: Element) -> list[float]:
     if box.find("cx") is None:
-        return _numbers(box, _DIOR_CORNERS)
-    cx, cy, width, height, clockwise = _numbers(box, ("cx", "cy", "w", "h", "angle"))
-    if abs(clockwise) > 2 * math.pi + 1e-3:
-        raise AerodetError(f"the angle {clockwise:g} is not in radians, as roLabelImg's are.")
-    return values.rotated(cx, cy, width, height, -math.degrees(clockwise))
+        return child_numbers(box, _DIOR_CORNERS)
+    return values.rotated_by_radians(*child_numbers(box, ("cx", "cy", "w", "h", "angle")))

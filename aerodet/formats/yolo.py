@@ -3,6 +3,7 @@
 A line is `class cx cy w h`, or `class x1 y1 x2 y2 ...` for an oriented box or a polygon.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,88 +12,57 @@ from pathlib import Path
 from typing import Any
 
 from aerodet.errors import AerodetError
-from aerodet.files import MAX_YAML_BYTES, checked_path, parse_yaml, read_text
-from aerodet.formats import limits, problems, values
-from aerodet.formats.class_names import listing, tidy
-from aerodet.formats.folders import Pairing, child, find_pairings, read_pairs
+from aerodet.files import MAX_YAML_BYTES, checked_path, read_text
+from aerodet.formats import problems, values
+from aerodet.formats.class_names import listing
+from aerodet.formats.folders import Pairing, child, find_pairings, read_pairs, samples
 from aerodet.formats.records import LabelledImage, Row, Split, collect_images, labelled
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
+from aerodet.formats.yolo_lines import LAYOUT, LineForm, is_yolo, line_form, sample_lines
+from aerodet.formats.yolo_names import Names, data_file, listed_names, load, names_near
 from aerodet.scenes.raster import Raster
 
-Names = dict[int, str]
-
-_NAMES_KEY = re.compile(r"""^[ \t"']*+(names|nc)["']?[ \t]*:""", re.MULTILINE | re.IGNORECASE)
-_INDEX = r"\d{1,18}"
-_LAYOUT = "Expected 'class cx cy w h' or 'class x1 y1 ... x4 y4', in fractions of the image."
+_SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=(.*)$", re.MULTILINE)
 
 
 def find(path: Path) -> list[Source]:
-    if (file := _data_file(path)) and (sources := _described(file)):
+    if file := data_file(path):
+        document = load(file)
+        if sources := _described(file, document, listed_names(document, file)):
+            return sources
+    if sources := _darknet_splits(path):
         return sources
     pairings = find_pairings(path, ("labels",), ".txt")
-    if not any(values.are_fractions(fields) for p in pairings for fields in _first_lines(p)):
+    if not any(is_yolo(line) for p in pairings for line in sample_lines(p.samples())):
         return []
     return [Source(p.labels, _kind([p]), partial(_read_undescribed, p), p.split) for p in pairings]
 
 
-def _first_lines(pairing: Pairing) -> list[list[str]]:
-    return [values.fields(text.strip().partition("\n")[0]) for text in pairing.samples()]
+def _kind(pairings: Sequence[Pairing], keypoint_values: int = 0) -> str:
+    lines = sample_lines(text for pairing in pairings for text in pairing.samples())
+    return HORIZONTAL if line_form(lines, keypoint_values).upright else ORIENTED
 
 
-def _kind(pairings: Sequence[Pairing]) -> str:
-    lines = [fields for pairing in pairings for fields in _first_lines(pairing)]
-    return HORIZONTAL if lines and max(map(len, lines)) <= 5 else ORIENTED
+def _darknet_splits(path: Path) -> list[Source]:
+    """Return the splits of Darknet's `obj.data`, if it lists several."""
+    for file in sorted(path.glob("[!.]*.data")):
+        settings = _SETTING.findall(read_text(file, MAX_YAML_BYTES))
+        document = {key.lower(): value.strip() for key, value in settings}
+        if len(document.keys() & SPLIT_NAMES) > 1:
+            return _described(file, document, names_near(path.absolute()))
+    return []
 
 
-def _data_file(path: Path) -> Path | None:
-    files = [
-        file
-        for file in ([path] if path.is_file() else sorted(path.glob("[!.]*")))
-        if file.suffix.lower() in (".yaml", ".yml")
-        and _NAMES_KEY.search(read_text(file, limits.LABEL_BYTES))
-    ]
-    files = [file for file in files if file.stem.lower() == "data"] or files
-    if len(files) > 1:
-        raise AerodetError(f"Both {files[0]} and {files[1]} list classes. Give the path of one.")
-    return files[0] if files else None
+def _keypoint_values(document: dict[str, Any], file: Path) -> int:
+    """Return how many numbers follow each box in a data set of poses."""
+    with problems.at(f"{file}: 'kpt_shape'"):
+        shape = values.numbers(document.get("kpt_shape") or [0])
+    return max(0, int(math.prod(shape[:2])))
 
 
-def _load(file: Path) -> dict[str, Any]:
-    # Untyped, so that `no` and `007` stay names.
-    document = parse_yaml(read_text(file, MAX_YAML_BYTES).expandtabs(2), file, typed=False)
-    if not isinstance(document, dict):
-        raise AerodetError(f"{file}: expected the keys train, val and names.")
-    return {key.lower(): value for key, value in document.items() if value not in ("null", "~")}
-
-
-def _names(document: dict[str, Any], file: Path) -> Names:
-    listed, count = document.get("names"), document.get("nc")
-    if count and not (isinstance(count, str) and re.fullmatch(_INDEX, count)):
-        raise AerodetError(f"{file}: 'nc' must be the number of classes.")
-    limits.check(file, int(count or 0), limits.CLASSES, "classes")
-    if not listed:
-        return {index: f"class_{index}" for index in range(int(count or 0))}
-    if isinstance(listed, list):
-        listed = {str(index): name for index, name in enumerate(listed)}
-    if not isinstance(listed, dict) or not all(
-        re.fullmatch(_INDEX, key) and isinstance(name, str) for key, name in listed.items()
-    ):
-        raise AerodetError(f"{file}: 'names' must be a list, or a map from 0, 1, ... to names.")
-    if count and int(count) != len(listed):
-        raise AerodetError(f"{file}: 'nc' is {count}, but 'names' has {len(listed)} classes.")
-    return _tidied({int(key): name for key, name in listed.items()}, file)
-
-
-def _tidied(names: Names, file: Path) -> Names:
-    limits.check(file, len(names), limits.CLASSES, "classes")
-    with problems.at(file):
-        return {index: tidy(names[index]) for index in sorted(names)}
-
-
-def _described(file: Path) -> list[Source]:
+def _described(file: Path, document: dict[str, Any], names: Names) -> list[Source]:
     """Return the splits that a `data.yaml` lists."""
-    document, sources = _load(file), []
-    names = _names(document, file)
+    sources, extra = [], _keypoint_values(document, file)
     for key in filter(document.get, SPLIT_NAMES):
         entries = document[key] if isinstance(document[key], list) else [document[key]]
         root = document.get("path", "")
@@ -101,8 +71,8 @@ def _described(file: Path) -> list[Source]:
         with problems.at(file):
             paths = [_locate(file, root, entry) for entry in dict.fromkeys(entries)]
         if key != "test" or paths[0].exists():  # exports list a test split even without one
-            kind = _kind([_pairing(path) for path in paths if path.is_dir()])
-            read = partial(_read_described, file, paths, names)
+            kind = _kind([_pairing(path) for path in paths if path.is_dir()], extra)
+            read = partial(_read_described, file, paths, names, extra)
             sources.append(Source(file, kind, read, SPLIT_NAMES[key]))
     return sources
 
@@ -116,7 +86,15 @@ def _locate(file: Path, root: str, entry: str) -> Path:
     root, entry = _path(root), _path(entry)
     roots = file.parent / root, file.parent, file.absolute().parent.parent / root
     paths = [base / name for base in roots for name in (entry.removeprefix("../"), entry)]
+    # Darknet's paths start at the program's own folder, as in `data/train.txt`.
+    paths += _shortened(file.parent, entry) if entry.lower().endswith(".txt") else []
     return next((path for path in paths if path.exists()), file.parent / entry)
+
+
+def _shortened(folder: Path, written: str) -> list[Path]:
+    """Return where a path may be in `folder`, without ever more of its first names."""
+    parts = [part for part in written.split("/") if part not in ("", ".", "..")]
+    return [folder.joinpath(*parts[start:]) for start in range(len(parts))]
 
 
 def _pairing(images: Path) -> Pairing:
@@ -127,13 +105,12 @@ def _pairing(images: Path) -> Pairing:
     return Pairing(child(images, "labels") or images, ".txt", child(images, "images") or images)
 
 
-def _read_described(file: Path, paths: Sequence[Path], names: Names) -> Split:
-    parse = partial(_read_image, names)
+def _read_described(file: Path, paths: Sequence[Path], names: Names, extra: int) -> Split:
     for path in paths:
         if not path.exists():
             raise AerodetError(f"{file}: it lists {path}, which does not exist.")
     if len(paths) == 1 and paths[0].is_dir():
-        return _with_names(_pairing(paths[0]).read(parse), names)
+        return _read_pairing(_pairing(paths[0]), names, extra)
     inputs = [
         found
         for path in paths
@@ -143,6 +120,7 @@ def _read_described(file: Path, paths: Sequence[Path], names: Names) -> Split:
     labels = {folder: _pairing(folder).labels for folder in {p.parent for p in images.values()}}
     files = {name: labels[path.parent] / f"{path.stem}.txt" for name, path in images.items()}
     present = {name: path for name, path in files.items() if path.is_file()}
+    parse = partial(_read_image, names, line_form(sample_lines(samples(present.values())), extra))
     return _with_names(read_pairs(images, present, parse, file.parent), names)
 
 
@@ -150,7 +128,9 @@ def _listed(list_file: Path, file: Path) -> list[Path]:
     images = []
     for place, line in values.lines(list_file):
         with problems.skippable(place):
-            paths = [base / _path(line) for base in (list_file.parent, file.parent)]
+            bases = list_file.parent, file.parent
+            paths = [base / _path(line) for base in bases]
+            paths += [path for base in bases for path in _shortened(base, _path(line))]
             if not (path := next(filter(Path.is_file, paths), None)):
                 raise AerodetError(f"the image {paths[0]} is missing.")
             images.append(path)
@@ -158,27 +138,19 @@ def _listed(list_file: Path, file: Path) -> list[Path]:
 
 
 def _read_undescribed(pairing: Pairing) -> Split:
-    names = _names_near(pairing.labels.absolute())
-    return _with_names(pairing.read(partial(_read_image, names)), names)
+    return _read_pairing(pairing, names_near(pairing.labels.absolute()))
 
 
-def _names_near(labels: Path) -> Names:
-    """Look for `data.yaml` or `classes.txt` from the labels up to the top of their data set."""
-    for folder in (labels, *labels.parents)[labels.is_file() :]:
-        if file := _data_file(folder):
-            return _names(_load(file), file)
-        for file in folder.glob("[Cc]lasses.txt"):
-            return _tidied(dict(enumerate(line for _, line in values.lines(file))), file)
-        if folder.name.lower() not in ("labels", "images", *SPLIT_NAMES):
-            break
-    return {}
+def _read_pairing(pairing: Pairing, names: Names, extra: int = 0) -> Split:
+    form = line_form(sample_lines(pairing.samples()), extra)
+    return _with_names(pairing.read(partial(_read_image, names, form)), names)
 
 
 def _with_names(split: Split, names: Names) -> Split:
     return replace(split, classes=tuple(dict.fromkeys(names.values())))
 
 
-def _read_image(names: Names, name: str, image: Path, file: Path) -> LabelledImage:
+def _read_image(names: Names, form: LineForm, name: str, image: Path, file: Path) -> LabelledImage:
     lines = list(values.lines(file))
     if not lines:
         return labelled(name, image, file, [])
@@ -192,27 +164,15 @@ def _read_image(names: Names, name: str, image: Path, file: Path) -> LabelledIma
     for place, line in lines:
         with problems.skippable(place):
             numbers = tuple(values.numbers(values.fields(line)))
-            row = Row(place, _corners(numbers[1:], size), _class(numbers[0], names))
+            row = Row(place, form.corners(numbers[1:], size), _class(numbers[0], names))
             rows.setdefault(numbers, row)  # as in YOLO, a repeated line is one object
     return labelled(name, image, file, list(rows.values()))
 
 
 def _class(index: float, names: Names) -> str:
     if index < 0 or not index.is_integer():
-        raise AerodetError(f"'{index:g}' is not a class number. {_LAYOUT}")
+        raise AerodetError(f"'{index:g}' is not a class number. {LAYOUT}")
     if names and index not in names:
         known = listing((f"{number} {name}" for number, name in names.items()), len(names))
         raise AerodetError(f"unknown class {index:g}. The known classes are: {known}.")
     return names.get(int(index), f"class_{index:.0f}")
-
-
-def _corners(numbers: Sequence[float], size: tuple[int, int]) -> list[float]:
-    if len(numbers) < 4 or len(numbers) % 2:
-        raise AerodetError(f"{len(numbers) + 1} fields. {_LAYOUT}")
-    if not values.are_fractions([0, *numbers]):
-        raise AerodetError(f"{max(numbers, key=abs):g} is far outside the image. {_LAYOUT}")
-    pixels = [value * size[index % 2] for index, value in enumerate(numbers)]
-    if len(pixels) > 4:
-        return pixels
-    x, y, width, height = pixels
-    return values.upright(x - width / 2, y - height / 2, width, height)

@@ -48,7 +48,7 @@ def test_a_polygon_or_its_bbox_as_suits_the_model(tmp_path):
 def test_ids_crowds_and_areas_are_kept(tmp_path, file_name):
     write_image(tmp_path / "images" / "a.png")
     crowd = {"bbox": [1, 1, 5, 5], "iscrowd": 1, "area": 12}
-    write(tmp_path / "x.json", coco(crowd, file_name=file_name))
+    write(tmp_path / "x.json", coco(crowd, {"bbox": [9, 9, 5, 5]}, file_name=file_name))
     assert scoring_split(tmp_path).classes == ("ship", "storage_tank")
     split = scoring_split(tmp_path, ["Storage Tank"])
     assert (split.image_ids, split.class_ids) == ({"a": 17}, {"Storage Tank": 10})
