@@ -57,8 +57,9 @@ def find_splits(
             problems.warning(f"{folder}: no labels found, so it is not used.")
         found += [(name, replace(source, split=split)) for name, source in inside]
     if not found:
+        wanted = f" of the format {options.format}" if options.format else ""
         raise NoLabelsError(
-            f"{root}: no labels found (formats tried: {', '.join(formats)}). {_contents(root)}"
+            f"{root}: no labels found{wanted}. {_contents(root)}"
             "Expected, for example, images/ and labelTxt/ in it, or in its train/ and val/ folders."
             + (f" Try {root.parent}." if root.name.lower() == "images" else "")
         )

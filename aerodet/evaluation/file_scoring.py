@@ -49,17 +49,11 @@ class LabelFiles:
 
     def read_detections(self, path: Path) -> Detections:
         """Read detections, with each image under the id that the labels give it."""
-        rasters = None
-        if is_map(path):
-            paths = _paths(split := self.split(False))
-            rasters = {name: paths[image] for name, image in _aliases(split).items()}
+        rasters = _paths(self.split(False)) if is_map(path) else None
         found = read_detections(path, self.ids, rasters)
         split = self.split(found.upright)
         if rasters and found.classes and not found.images:
-            raise AerodetError(
-                f"{path}: none of its detections is of a labelled image, such as "
-                f"'{split.images[0].id}'. Its attribute 'image' names the image of each."
-            )
+            raise AerodetError(f"{path}: none of its boxes lies on the rasters of {self.path}.")
         aliases = {} if found.images.keys() <= split.labels.keys() else _aliases(split)
         parts = defaultdict(list)
         for name, objects in found.images.items():

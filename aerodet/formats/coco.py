@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Spli
     classes = _categories(document, file)
     images = _images(document, file, folders or image_folders(file))
     rows: dict[str, list[Row]] = {key: [] for key in images}
-    angles, entries = [], list(_entries(document, "annotations", file))
+    angles, entries = [], list(values.entries(document, "annotations", file))
     all_crowds = all(entry.get("iscrowd") for _, entry in entries)
     for place, entry in entries:
         with problems.skippable(place):
@@ -102,21 +102,9 @@ def _without_parents(classes: dict[str, Entry], used: set[str]) -> dict[str, Ent
     return {key: e for key, e in classes.items() if e["name"] in used or e["name"] not in parents}
 
 
-def _entries(document: Entry, section: str, file: Path) -> Iterator[tuple[str, Entry]]:
-    entries = document.get(section) or []
-    if not isinstance(entries, list):
-        raise AerodetError(f"{file}: '{section}' must be a list.")
-    for index, entry in enumerate(entries):
-        place = f"{file}, {section}[{index}]"
-        if isinstance(entry, dict):
-            yield place, entry
-        else:
-            problems.error(f"{place}: expected an object with keys.")
-
-
 def _categories(document: Entry, file: Path) -> dict[str, Entry]:
     classes: dict[str, Entry] = {}
-    for place, entry in _entries(document, "categories", file):
+    for place, entry in values.entries(document, "categories", file):
         with problems.skippable(place):
             key, name = values.member(entry, "id"), tidy(values.member(entry, "name"))
             if classes.setdefault(key, entry | {"name": name})["name"] != name:
@@ -130,7 +118,7 @@ def _images(document: Entry, file: Path, folders: Sequence[Path]) -> dict[str, E
 
     images: dict[str, Entry] = {}
     names, finder = set(), ImageFinder(folders)
-    for place, entry in _entries(document, "images", file):
+    for place, entry in values.entries(document, "images", file):
         with problems.skippable(place):
             key = values.member(entry, "id")
             written = (

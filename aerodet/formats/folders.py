@@ -4,6 +4,7 @@ import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from aerodet.errors import AerodetError
 from aerodet.formats import problems
 from aerodet.formats.records import LabelledImage, Split, by_id, find_images, visible_files
-from aerodet.formats.sources import SPLIT_NAMES
+from aerodet.formats.sources import ORIENTED, SPLIT_NAMES, Source
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import is_image
 
@@ -127,6 +128,17 @@ def find_pairings(path: Path, label_folders: Sequence[str], suffix: str) -> list
     if split_folders(path) and folded(path.name) not in map(folded, label_folders):
         return []  # each of these is a data set of its own, with its own folders
     return _pairings_in(path, label_folders, suffix)
+
+
+def find_marked(
+    path: Path, label_folders: Sequence[str], suffix: str, marks: Sequence[str], parse: Parser
+) -> list[Source]:
+    """Return the oriented labels of a format whose files are known by holding all of `marks`."""
+    return [
+        Source(pairing.labels, ORIENTED, partial(pairing.read, parse), pairing.split)
+        for pairing in find_pairings(path, label_folders, suffix)
+        if any(all(mark in text for mark in marks) for text in pairing.samples())
+    ]
 
 
 def _pairings_in(labels: Path, label_folders: Sequence[str], suffix: str) -> list[Pairing]:

@@ -34,10 +34,13 @@ class Outlines(NamedTuple):
         return Outlines(*(column[rows] for column in self))
 
 
-def fit(shapes: Sequence[Sequence[float]]) -> tuple[Floats, Outlines | None]:
+def fit(
+    shapes: Sequence[Sequence[float]], squaring: Floats | None = None
+) -> tuple[Floats, Outlines | None]:
     """Return (N, 4, 2) corners for shapes given as x1 y1 x2 y2 ..., and `Outlines` if any is one.
 
-    Four corners stay as they are. Any other shape gets its minimum-area rectangle.
+    Four corners stay as they are. Any other shape gets its minimum-area rectangle, on the ground if
+    `squaring` gives the matrix that makes the pixels square there.
     """
     shapes = [s[:8] if len(s) == 10 and list(s[:2]) == list(s[8:]) else s for s in shapes]
     other = np.array([len(shape) != 8 for shape in shapes], bool)
@@ -47,12 +50,14 @@ def fit(shapes: Sequence[Sequence[float]]) -> tuple[Floats, Outlines | None]:
     polygons = [shape for shape in shapes if len(shape) != 8]
     counts = np.array([len(polygon) // 2 for polygon in polygons])
     points, owners = np.concatenate(polygons).reshape(-1, 2), np.arange(len(counts)).repeat(counts)
-    lines = shapely.linestrings(points, indices=owners)
-    corners[other] = rectangles(lines)
-
     bounds, gain, aspect = of_boxes(corners)
-    bounds[other] = shapely.bounds(lines)
-    sides = np.diff(corners[other][:, :3], axis=1) @ [1, 1j]
+    bounds[other] = shapely.bounds(shapely.linestrings(points, indices=owners))
+    squaring = np.eye(2) if squaring is None else squaring
+    points = points @ squaring.T
+    fitted = rectangles(shapely.linestrings(points, indices=owners))
+    corners[other] = fitted @ np.linalg.inv(squaring).T
+
+    sides = np.diff(fitted[:, :3], axis=1) @ [1, 1j]
     turned = (points @ [1, 1j]) * np.exp(1j * (np.pi / 4 - np.angle(sides[owners, 0])))
     xy, starts = np.column_stack([turned.real, turned.imag]), counts.cumsum() - counts
     extent = np.maximum.reduceat(xy, starts) - np.minimum.reduceat(xy, starts)

@@ -10,10 +10,10 @@ from rasterio import Affine
 from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
-from aerodet.formats import outlines, problems, values
-from aerodet.formats.choices import chosen
+from aerodet.formats import outlines, problems
 from aerodet.formats.features import Shapes, projected
 from aerodet.formats.layers import Labels, read_labels
+from aerodet.formats.points import boxes_around, point_size
 from aerodet.formats.records import LabelledImage, labelled
 from aerodet.geometry.boxes import Floats, Indices
 from aerodet.scenes.georeference import Georeference
@@ -34,11 +34,9 @@ class _Grid(NamedTuple):
 def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
     """Return the rasters that can be placed, each with the labels that lie on it."""
     labels = read_labels(file)
-    if (points := shapely.get_dimensions(labels.shapes) == 0).any() and not chosen().point_size:
-        raise AerodetError(
-            f"{labels.rows[points.argmax()].place}: is a point. Give the objects' size with "
-            "--point-size, in metres on a georeferenced raster and else in pixels."
-        )
+    if (points := shapely.get_dimensions(labels.shapes) == 0).any():
+        with problems.at(labels.rows[points.argmax()].place):
+            point_size()
     images, seen = [], np.zeros(len(labels.rows), bool)
     trees: dict[CRS, shapely.STRtree] = {}
     grids = _grids(rasters, labels, file)
@@ -55,7 +53,8 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
             problems.warning(f"{rasters[name]}: its pixels are larger than the labels. Left out.")
             continue
         rows = [labels.rows[n]._replace(corners=s) for n, s in zip(near, shapes, strict=True)]
-        images.append(labelled(name, rasters[name], file, rows))
+        squaring = grid.georeference.squaring(grid.width, grid.height) if crs else None
+        images.append(labelled(name, rasters[name], file, rows, squaring=squaring))
         seen[near] = True
     if labels.rows and not seen.any():
         question = (
@@ -120,14 +119,11 @@ def _on_grid(tree: shapely.STRtree, grid: _Grid) -> tuple[Indices, Shapes]:
     place = grid.georeference
     frame = shapely.box(0, 0, grid.width, grid.height).segmentize(max(grid[1:]) / 8)
     footprint = shapely.transform(frame, place.to_map)
-    found: dict[int, shapely.Geometry] = {}
     # Longitudes that are 360° apart are the same.
-    for turn in (360, -360, 0) if place.crs.is_geographic else (0,):
-        shift = np.array([turn, 0])
-        near = tree.query(shapely.transform(footprint, shift.__add__), "intersects")
-        moved = shapely.transform(tree.geometries[near], (-shift).__add__)
-        found |= zip(near.tolist(), shapely.transform(moved, place.to_pixels), strict=True)
-    return np.array(sorted(found), np.intp), np.array([found[n] for n in sorted(found)], object)
+    turns = np.array([[0, 0], [360, 0], [-360, 0]])[: 3 if place.crs.is_geographic else 1]
+    footprints = [shapely.transform(footprint, turn.__add__) for turn in turns]
+    near = np.unique(tree.query(footprints, "intersects")[1])
+    return near, shapely.transform(tree.geometries[near], place.to_pixels)
 
 
 def _corners(written: Shapes, pixels: Shapes, grid: _Grid) -> list[list[float]]:
@@ -141,25 +137,10 @@ def _corners(written: Shapes, pixels: Shapes, grid: _Grid) -> list[list[float]]:
     flat, ends = points.ravel().tolist(), (2 * counts.cumsum()).tolist()
     shapes = [flat[end - 2 * count : end] for count, end in zip(counts.tolist(), ends, strict=True)]
     if (single := np.flatnonzero(counts == 1)).size:
-        centres = shapely.get_coordinates(pixels[single])
-        sizes = (chosen().point_size or 0) / _pixel_sizes(centres, grid.georeference)
-        for row, box in zip(single, np.hstack([centres - sizes / 2, sizes]).tolist(), strict=True):
-            shapes[row] = values.upright(*box)
+        around = boxes_around(shapely.get_coordinates(pixels[single]), grid.georeference)
+        for row, box in zip(single, around, strict=True):
+            shapes[row] = box
     return shapes
-
-
-def _pixel_sizes(centres: Floats, place: Georeference) -> Floats:
-    """Return the (N, 2) width and height of a pixel on the ground, or 1 for a plain image."""
-    if not place.crs:
-        return np.ones_like(centres)
-    sizes = []
-    for stretch in (1, 1e-3), (1e-3, 1):
-        sliver = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * stretch
-        metres = place.measure(centres[:, None] + sliver)[0]
-        # A site's own grid has no place on the Earth, so its units are taken for metres.
-        units = np.hypot(*(place.to_map(centres + sliver[2]) - place.to_map(centres)).T)
-        sizes.append(np.where(np.isfinite(metres), metres, units))
-    return np.column_stack(sizes)
 
 
 def _unturned(corners: Floats, drawn: Floats, place: Georeference) -> Floats:

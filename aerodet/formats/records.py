@@ -17,6 +17,7 @@ from aerodet.formats import limits, problems
 from aerodet.formats.class_names import KnownClasses, tidy
 from aerodet.formats.mosaics import repeated_images
 from aerodet.formats.outlines import Outlines, fit
+from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, untangle
 from aerodet.scenes.raster import is_image
@@ -88,6 +89,7 @@ def labelled(
     origin: Path,
     rows: Sequence[Row],
     stated_size: tuple[float, float] | None = None,
+    squaring: Floats | None = None,
 ) -> LabelledImage:
     """Build an image's record from its rows, with tidy class names and `checked` boxes."""
     limits.check(origin, len(rows), limits.OBJECTS, "objects in one image")
@@ -98,7 +100,7 @@ def labelled(
         *(row for row in rows if row.name in names), strict=True
     )
     classes = [names[name] for name in written]
-    corners, outlines = fit(shapes)
+    corners, outlines = fit(shapes, squaring)
     objects = Objects.from_corners(corners, classes, difficult=difficult, stated_areas=stated_areas)
     objects, kept = _with_area(objects, places)
     places, outlines = tuple(compress(places, kept)), outlines and outlines.take(kept)

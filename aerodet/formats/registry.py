@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from aerodet.formats.sources import Source
 
 # Where several formats suit a folder equally well, the earliest is taken.
-FORMATS = ("dota", "yolo", "voc", "coco", "vector", "ucas-aod")
+FORMATS = (
+    *("dota", "yolo", "voc", "coco", "vector", "labelme", "cvat", "label-studio", "csv"),
+    *("hrsc", "fair1m", "visdrone", "ucas-aod"),
+)
 
 
 def find_sources(name: str, path: Path, options: LabelOptions | None = None) -> "list[Source]":

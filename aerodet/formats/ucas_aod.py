@@ -15,7 +15,7 @@ def find(path: Path) -> list[Source]:
     return [
         Source(p.labels, ORIENTED, partial(p.read, read_image), p.split)
         for p in find_pairings(path, ("Annotations", "labels", "labelTxt"), ".txt")
-        if any(is_ucas_aod(values.fields(text.strip().partition("\n")[0])) for text in p.samples())
+        if any(is_ucas_aod(values.first_fields(text)) for text in p.samples())
     ]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from aerodet.errors import AerodetError
 from aerodet.files import read_text
-from aerodet.formats import limits
+from aerodet.formats import limits, problems
 from aerodet.geometry.boxes import boxes_to_corners
 
 _FLAGS = {"": 0, "0": 0, "1": 1, "2": 2, "false": 0, "true": 1, "no": 0, "yes": 1, "none": 0}
@@ -26,6 +26,11 @@ def lines(path: Path) -> Iterator[tuple[str, str]]:
 def fields(line: str) -> list[str]:
     """Split at spaces, tabs, commas or semicolons, and drop a spreadsheet's quotes."""
     return line.replace(",", " ").replace(";", " ").replace('"', " ").split()
+
+
+def first_fields(content: str) -> list[str]:
+    """Return the `fields` of the first line that has any."""
+    return next(filter(None, map(fields, content.split("\n"))), [])
 
 
 def shown(value: Any) -> str:
@@ -50,6 +55,13 @@ def numbers(items: Any, limit: float = limits.COORDINATE) -> list[float]:
     return [number(item, limit) for item in items]
 
 
+def pairs(points: Any) -> list[float]:
+    """Return x1 y1 x2 y2 ... of a list of [x, y]."""
+    if not isinstance(points, list) or any(len(numbers(point)) != 2 for point in points):
+        raise AerodetError(f"expected a list of points, each x and y, not {shown(points)}.")
+    return [number(value) for point in points for value in point]
+
+
 def text(value: Any) -> str:
     """Return an id or a name as text, so that 1, 1.0 and "1" are the same. Anything else is ""."""
     if isinstance(value, str):
@@ -63,6 +75,21 @@ def member(entry: Mapping[str, Any], key: str) -> str:
     if not (result := text(entry.get(key))):
         raise AerodetError(f"'{key}' is missing.")
     return result
+
+
+def entries(
+    document: Mapping[str, Any], key: str, file: object
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the place and the content of each JSON object in a list, which may be missing."""
+    items = document.get(key) or []
+    if not isinstance(items, list):
+        raise AerodetError(f"{file}: '{key}' must be a list.")
+    for index, entry in enumerate(items):
+        place = f"{file}, {key}[{index}]"
+        if isinstance(entry, dict):
+            yield place, entry
+        else:
+            problems.error(f"{place}: expected an object with keys.")
 
 
 def difficulty(value: Any) -> int:

@@ -77,7 +77,8 @@ def _read_folder(files: Sequence[Path], rasters: Mapping[str, Path], images: Pat
     if strays:
         raise AerodetError(
             f"{files[0].parent}: of its {len(files)} vector files, '{min(strays)}' is not named "
-            "after a raster. Give the path of the right one, or name each after its raster."
+            "after a raster. Give the path of the right one or its name as --layer, or name each "
+            "after its raster."
         )
     named = {file.stem: file for file in files}
     if len(named) < len(files):

@@ -6,7 +6,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from aerodet.errors import AerodetError
-from aerodet.formats import problems, values
+from aerodet.formats import fair1m, problems, values
 from aerodet.formats.folders import IMAGE_FOLDERS, Pairing, child, find_pairings, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, by_id, find_images, labelled
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
@@ -21,7 +21,6 @@ _DIOR_CORNERS = [
     for axis in "xy"
 ]
 _ROOT = re.compile(r"<annotation[\s>/]", re.IGNORECASE)
-_FAIR1M = re.compile(r"<possibleresult", re.IGNORECASE)
 _TURNED = re.compile(
     r"<(robndbox|rotated_bndbox|polygon|x3)\b|>rotation</name>\s*+<value>[-0.]*+[1-9]",
     re.IGNORECASE,
@@ -39,7 +38,9 @@ def find(path: Path) -> list[Source]:
     sources = []
     for pairing in pairings:
         texts = list(pairing.samples())
-        if (texts and not any(map(_ROOT.search, texts))) or any(map(_FAIR1M.search, texts)):
+        if (texts and not any(map(_ROOT.search, texts))) or any(
+            fair1m.MARK in text for text in texts
+        ):
             continue
         kind = ORIENTED if any(map(_TURNED.search, texts)) else HORIZONTAL
         lists = image_sets(path) if pairing.split == "all" else {}

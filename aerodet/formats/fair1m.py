@@ -1,0 +1,31 @@
+"""FAIR1M's labels: one XML file per image, with each object's corners as `x,y` points."""
+
+from pathlib import Path
+
+from aerodet.errors import AerodetError
+from aerodet.formats import problems, values
+from aerodet.formats.folders import find_marked
+from aerodet.formats.records import LabelledImage, Row, labelled
+from aerodet.formats.sources import Source
+from aerodet.formats.xml_tree import place_of, read_xml
+
+MARK = "<possibleresult"
+
+
+def find(path: Path) -> list[Source]:
+    return find_marked(path, ("labelXml", "labelXmls", "labels"), ".xml", [MARK], read_image)
+
+
+def read_image(name: str, image: Path, file: Path) -> LabelledImage:
+    root, rows = read_xml(file, "annotation"), []
+    for element in root.iter("object"):
+        with problems.skippable(place := place_of(element, file)):
+            if (unit := element.findtext("coordinate", "pixel").strip()) != "pixel":
+                raise AerodetError(f"the coordinates are {values.shown(unit)}, not 'pixel'.")
+            points = [values.fields(point.text or "") for point in element.findall("points/point")]
+            if len(points) < 3:
+                raise AerodetError("the object needs three or more <point>s.")
+            label = element.findtext("possibleresult/name", "")
+            rows.append(Row(place, values.pairs(points), label))
+    size = values.stated_size(root.findtext("size/width"), root.findtext("size/height"))
+    return labelled(name, image, file, rows, size)

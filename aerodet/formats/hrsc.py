@@ -1,0 +1,25 @@
+"""HRSC2016's labels: one XML file per image. As in the usual benchmark, every object is a ship."""
+
+from pathlib import Path
+
+from aerodet.formats import problems, values
+from aerodet.formats.folders import find_marked
+from aerodet.formats.records import LabelledImage, Row, labelled
+from aerodet.formats.sources import Source
+from aerodet.formats.xml_tree import child_numbers, place_of, read_xml
+
+_BOX = ("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang")
+
+
+def find(path: Path) -> list[Source]:
+    return find_marked(path, ("Annotations", "labels"), ".xml", ["<HRSC_Image"], read_image)
+
+
+def read_image(name: str, image: Path, file: Path) -> LabelledImage:
+    root, rows = read_xml(file, "HRSC_Image"), []
+    for ship in root.iter("hrsc_object"):
+        with problems.skippable(place := place_of(ship, file)):
+            corners = values.rotated_by_radians(*child_numbers(ship, _BOX))
+            rows.append(Row(place, corners, "ship", values.difficulty(ship.findtext("difficult"))))
+    size = values.stated_size(root.findtext("img_sizewidth"), root.findtext("img_sizeheight"))
+    return labelled(name, image, file, rows, size)

@@ -1,0 +1,47 @@
+"""The labels of labelme and X-AnyLabeling: one JSON file per image, with a list of shapes."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from aerodet.errors import AerodetError
+from aerodet.files import read_json
+from aerodet.formats import problems, values
+from aerodet.formats.folders import find_marked
+from aerodet.formats.points import PointBoxes
+from aerodet.formats.records import LabelledImage, Row, labelled
+from aerodet.formats.sources import Source
+
+_OUTLINES = ("polygon", "rotation", "oriented_rectangle", "quadrilateral", "rectangle")
+
+
+def find(path: Path) -> list[Source]:
+    marks = '"shapes"', '"imagePath"'
+    return find_marked(path, ("labels", "annotations"), ".json", marks, read_image)
+
+
+def read_image(name: str, image: Path, file: Path) -> LabelledImage:
+    document, rows, points = read_json(file), [], PointBoxes(image)
+    if not isinstance(document, dict) or "shapes" not in document:
+        raise AerodetError(f"{file}: a labelme file needs the list 'shapes'.")
+    for place, shape in values.entries(document, "shapes", file):
+        with problems.skippable(place):
+            flag = values.difficulty(shape.get("difficult"))
+            rows.append(Row(place, _corners(shape, points), values.member(shape, "label"), flag))
+    size = values.stated_size(document.get("imageWidth"), document.get("imageHeight"))
+    return labelled(name, image, file, rows, size)
+
+
+def _corners(shape: dict[str, Any], points: PointBoxes) -> list[float]:
+    kind, numbers = shape.get("shape_type") or "polygon", values.pairs(shape.get("points"))
+    match kind, numbers:
+        case "rectangle" | "mask", [_, _, _, _]:  # a mask's points are its bounds
+            return values.between(numbers)
+        case "circle", [x, y, *rim] if len(rim) == 2:
+            radius = math.dist((x, y), rim)
+            return values.upright(x - radius, y - radius, 2 * radius, 2 * radius)
+        case "point", [x, y]:
+            return points.around(x, y)
+    if kind in _OUTLINES and len(numbers) >= 6:
+        return numbers
+    raise AerodetError(f"a {values.shown(kind)} of {len(numbers) // 2} points outlines no object.")
