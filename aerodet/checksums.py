@@ -17,6 +17,7 @@ from urllib.parse import quote
 
 TASK_FILE = re.compile(r"task([12])_(.+)\.txt", re.IGNORECASE)
 """The name of one of DOTA's results files, with the task and the class."""
+SIDECAR = ".checksum"
 
 _KEY = b"aerodet checksum"
 _SHAPEFILE = (".dbf", ".shp", ".shx", ".prj", ".cpg")
@@ -60,29 +61,30 @@ _ENDINGS: dict[str, tuple[int, Callable[[bytes], bytes]]] = {
 }
 
 
-def _format(path: Path) -> str:
+def format_of(path: Path) -> str:
+    """Return the lower-case suffix, or "task" for one of DOTA's results files."""
     return "task" if TASK_FILE.fullmatch(path.name) else path.suffix.lower()
 
 
 def files_of(path: Path) -> list[Path]:
     """Return all the files of an output. The first one holds the checksum."""
-    if _format(path) == ".shp":
+    if format_of(path) == ".shp":
         return [path.with_suffix(suffix) for suffix in _SHAPEFILE]
-    if _format(path) in (".gpkg", *_ENDINGS):
+    if format_of(path) in (".gpkg", *_ENDINGS):
         return [path]
-    return [path.with_name(f".{path.name}.checksum"), path]
+    return [path.with_name(f".{path.name}{SIDECAR}"), path]
 
 
 def add_checksum(path: Path) -> None:
     """Mark a complete output as aerodet's."""
     holder, *others = files_of(path)
-    if _format(holder) == ".gpkg":
+    if format_of(holder) == ".gpkg":
         with closing(sqlite3.connect(path)) as database, database:
             database.execute("UPDATE gpkg_contents SET description = ?", [_description(database)])
-    elif _format(holder) not in _ENDINGS:
+    elif format_of(holder) not in _ENDINGS:
         holder.write_bytes(_checksum(path, path.stat().st_size, []))
     elif size := holder.stat().st_size:
-        dropped, ending = _ENDINGS[_format(holder)]
+        dropped, ending = _ENDINGS[format_of(holder)]
         checksum = _checksum(holder, size - dropped, others)
         with holder.open("r+b") as file:
             file.seek(size - dropped)
@@ -93,13 +95,15 @@ def is_unchanged(path: Path) -> bool:
     """Whether aerodet wrote this output and nobody has changed its content since."""
     holder, *others = files_of(path)
     try:
-        if _format(holder) == ".gpkg":
+        if format_of(holder) == ".gpkg":
             with closing(open_unchanging(path)) as database:
                 stored = database.execute("SELECT DISTINCT description FROM gpkg_contents")
                 return stored.fetchall() == [(_description(database),)]
-        if _format(holder) not in _ENDINGS:
+        if format_of(holder) not in _ENDINGS:
             return holder.read_bytes() == _checksum(path, path.stat().st_size, [])
-        _, ending = _ENDINGS[_format(holder)]
+        if format_of(holder) == "task" and not holder.stat().st_size:
+            return True  # a class without detections
+        _, ending = _ENDINGS[format_of(holder)]
         size = holder.stat().st_size - len(ending(b"0" * 16))
         with holder.open("rb") as file:
             file.seek(size)

@@ -21,7 +21,7 @@ from aerodet.cli import options
     "--iou",
     type=click.FloatRange(0, 1),
     default=0.1,
-    help="Of two boxes of a class that overlap more than this, the fainter is dropped.",
+    help="NMS threshold: of two boxes of a class that overlap more, the less confident goes.",
 )
 @options.overwrite
 def merge(
@@ -34,12 +34,12 @@ def merge(
     """
     from aerodet.evaluation.merging import merge_patches
     from aerodet.formats.detections import check_destination, read_detections, write_detections
-    from aerodet.formats.patches import patches_from_names, read_manifest
+    from aerodet.formats.patches import MANIFEST, patches_from_names, read_manifest
     from aerodet.formats.task1 import files_in
 
     if (manifest is None) == (names is None):
         raise click.UsageError("Say where the patches lie, with either --manifest or --names.")
-    inputs = [source, *files_in(source), manifest]
+    inputs = [source, *files_in(source), manifest, manifest and manifest / MANIFEST]
     check_destination(out, inputs=inputs, overwrite=overwrite)
     found = read_detections(source)
     patches = (

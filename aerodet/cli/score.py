@@ -31,7 +31,7 @@ def score(
     """Score any detector's DETECTIONS on whole images against LABELS.
 
     LABELS is a path or a benchmark's name. DETECTIONS is a folder or a zip of Task1_<class>.txt or
-    Task2_<class>.txt files, or COCO results.
+    Task2_<class>.txt files, COCO results, or a map.
 
     \b
     aerodet score DOTA/val/labelTxt found --protocol dota-v1.0

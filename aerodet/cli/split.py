@@ -35,11 +35,13 @@ def split(
     \b
     aerodet split DOTA/val --out patches --overlap 500 --scales 0.5,1,1.5
     """
-    from aerodet.data.patching import read_scenes, split_scenes
+    from aerodet.data.patching import check_empty, read_scenes, split_scenes
 
     splits = read_scenes(scenes, label_format)
-    for name, part in splits.items():
-        folder = out if len(splits) == 1 else out / name
+    folders = [out] if len(splits) == 1 else [out / name for name in splits]
+    for folder in folders:
+        check_empty(folder)
+    for part, folder in zip(splits.values(), folders, strict=True):
         with progress() as show:
             cut = split_scenes(
                 part, folder, size, overlap, scales, bands=bands, workers=workers, progress=show

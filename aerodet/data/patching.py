@@ -56,6 +56,12 @@ def read_scenes(data: Path, format: str | None = None) -> dict[str, Split]:
     return {"all": Split([LabelledImage(n, path, Objects.empty()) for n, path in images.items()])}
 
 
+def check_empty(folder: Path, staging: str = "") -> None:
+    """Refuse a folder that holds anything but `staging`: old patches would mix with the new."""
+    if folder.exists() and any(path.name != staging for path in folder.iterdir()):
+        raise AerodetError(f"{folder} is not empty. Choose another folder, or empty it.")
+
+
 def split_scenes(
     split: Split,
     out: Path,
@@ -75,8 +81,7 @@ def split_scenes(
     check_tiling(size, overlap)
     if not scales or not all(0 < scale <= size - overlap for scale in scales):
         raise AerodetError(f"Scales must be above 0 and at most {size - overlap}, not {scales}.")
-    if out.exists() and any(out.iterdir()):
-        raise AerodetError(f"{out} is not empty. Choose another folder, or empty it.")
+    check_empty(out)
     workers = workers or os.cpu_count() or 1
     grids = {int(size / scale): (int(overlap / scale), scale) for scale in scales}
     plans = [_plan(image, grids, bands) for image in split.images]
@@ -84,7 +89,7 @@ def split_scenes(
     cut = PatchSet({cut.name: cut.patch for plan in plans for cut in plan}, split.labels)
     labelled = any(cut.labels.values())
 
-    out.mkdir(parents=True, exist_ok=True)
+    out.resolve().mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(".partial", ".", out))
     # Threads suffice, as decoding and encoding release the interpreter's lock.
     pool = ThreadPoolExecutor(workers)
@@ -96,6 +101,7 @@ def split_scenes(
                 done += count
                 progress("Cutting", done, len(cut.patches))
             write_manifest(staging / MANIFEST, cut)
+            check_empty(out, staging.name)
             for path in sorted(staging.iterdir()):
                 path.rename(out / path.name)
         finally:

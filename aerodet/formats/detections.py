@@ -8,7 +8,7 @@ from aerodet.formats import coco_results, features, map_reading, maps, submissio
 from aerodet.formats.coco_results import CocoIds, ReadIds
 from aerodet.formats.detection_set import Detections
 from aerodet.geometry.objects import Objects
-from aerodet.outputs import AnyPath, check_output
+from aerodet.outputs import AnyPath, check_outputs
 
 _CHOICES = (
     "a folder (DOTA's Task files), a .zip (DOTA submission), a .json (COCO results) or, for a map, "
@@ -57,10 +57,8 @@ def check_destination(
         raise AerodetError(f"{path}: a Shapefile's name must end in .shp, in lower case.")
     if _format(path) in (".gpkg", ".shp"):
         features.check_gdal_path(path)
-    sources = list(inputs)
     files = (task1.files_in(path) or [path / task1.file_name("any")]) if is_folder(path) else [path]
-    for file in files:
-        check_output(file, sources, overwrite=overwrite)
+    check_outputs(files, inputs, overwrite=overwrite)
 
 
 def write_detections(

@@ -57,6 +57,18 @@ def write_submission(
     DOTA's classes get the server's spelling, and a file for every class of the first version of
     DOTA that has them all.
     """
+    with writing(path, overwrite=overwrite) as unfinished:
+        texts, count = _texts(path, detections, classes, upright)
+        with zipfile.ZipFile(unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            for name, text in texts.items():
+                archive.writestr(task1.file_name(name, upright), text)
+    return count
+
+
+def _texts(
+    path: Path, detections: Iterable[tuple[str, Objects]], classes: Sequence[str], upright: bool
+) -> tuple[dict[str, bytearray | bytes], int]:
+    """Return the content of each class's file, and the number of detections."""
     spelling, required = _server_classes(classes)
     texts = {name: bytearray() for name in required}
     count, image = 0, None
@@ -76,13 +88,7 @@ def write_submission(
             ", ".join(empty),
         )
     [(_, filler)] = task1.format_lines(image, _FILLER, upright)
-    with (
-        writing(path, overwrite=overwrite) as unfinished,
-        zipfile.ZipFile(unfinished, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
-    ):
-        for name, text in texts.items():
-            archive.writestr(task1.file_name(name, upright), text or filler)
-    return count
+    return {name: text or filler.encode() for name, text in texts.items()}, count
 
 
 def _server_classes(classes: Sequence[str]) -> tuple[dict[str, str], Sequence[str]]:
