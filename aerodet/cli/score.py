@@ -5,6 +5,8 @@ from pathlib import Path
 import click
 
 from aerodet.cli import options
+from aerodet.cli.label_options import with_label_options
+from aerodet.formats.choices import LabelOptions
 
 
 @click.command()
@@ -15,8 +17,8 @@ from aerodet.cli import options
 @options.json_file
 @options.report
 @options.bands
-@options.label_format
 @options.overwrite
+@with_label_options
 def score(
     labels: Path,
     detections: Path,
@@ -25,8 +27,8 @@ def score(
     json_file: Path | None,
     report_folder: Path | None,
     bands: tuple[int, ...],
-    label_format: str | None,
     overwrite: bool,
+    label_options: LabelOptions,
 ) -> None:
     """Score any detector's DETECTIONS on whole images against LABELS.
 
@@ -42,12 +44,13 @@ def score(
 
     for output in json_file, report_folder and report_folder / "report.html":
         check_output(output, [labels, detections, *files_in(detections)], overwrite=overwrite)
-    report = score_files(labels, detections, protocol, iou, format=label_format)
+    report = score_files(labels, detections, protocol, iou, options=label_options)
     click.echo(report)
     if json_file:
-        report.save(json_file)
+        report.save(json_file, overwrite=overwrite)
     if report_folder:
         from aerodet.visualization.page import write_report
 
         title = f"{detections} on {labels}"
-        click.echo(f"Wrote {write_report(report, report_folder, title, bands=bands)}")
+        page = write_report(report, report_folder, title, overwrite=overwrite, bands=bands)
+        click.echo(f"Wrote {page}")

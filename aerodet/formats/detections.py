@@ -69,15 +69,19 @@ def write_detections(
     upright: bool = False,
     ids: CocoIds | None = None,
     places: maps.Places | None = None,
+    mosaics: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> int:
     """Write the format that `path` names and return the number of detections.
 
-    What was at `path` stays until the new output is complete.
+    What was at `path` stays until the new output is complete. A map needs `places`, and takes
+    `mosaics` as `write_map` does.
     """
     check_destination(path, on_map=places is not None, overwrite=overwrite)
     if is_map(path):
-        return maps.write_map(path, detections, classes, places or {}, upright, overwrite=overwrite)
+        return maps.write_map(
+            path, detections, classes, places or {}, upright, mosaics=mosaics, overwrite=overwrite
+        )
     match _format(path):
         case ".zip":
             return submission.write_submission(

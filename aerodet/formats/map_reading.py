@@ -2,12 +2,13 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
+import shapely.affinity
 from numpy.typing import NDArray
 from rasterio.crs import CRS
 
@@ -26,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 NO_CLASS = "(no class)"
 
-_ATTRIBUTES = ("class", "score", "image", "heading")
+_TEXTS = ("class", "image", "mosaic")
+_ATTRIBUTES = (*_TEXTS, "score", "heading")
 
 
 class MapLayer(NamedTuple):
@@ -36,6 +38,7 @@ class MapLayer(NamedTuple):
         shapes: polygons, or points where someone added an object with one click.
         scores: 1 for an object that someone added without a score.
         images: the id of the raster that it was found in, or "".
+        mosaics: the mosaic that its raster was predicted in, or "".
     """
 
     shapes: Shapes
@@ -43,6 +46,7 @@ class MapLayer(NamedTuple):
     classes: NDArray[np.object_]
     scores: Floats
     images: NDArray[np.object_]
+    mosaics: NDArray[np.object_]
     upright: bool
 
 
@@ -87,10 +91,12 @@ def _layer(path: Path, features: Features, place: Callable[[int], str]) -> MapLa
             *(place(int(missing[0])), len(missing)),
         )
     shapes, rows = _parts(features.shapes)
-    classes, images = (_texts(attributes.get(name, empty))[rows] for name in ("class", "image"))
+    classes, images, mosaics = (_texts(attributes.get(name, empty))[rows] for name in _TEXTS)
     scores = _numbers(attributes.get("score", empty), place)[rows]
     upright = all(value in (None, "") or value != value for value in attributes.get("heading", [0]))
-    return MapLayer(shapes, features.crs, classes, np.nan_to_num(scores, nan=1), images, upright)
+    return MapLayer(
+        shapes, features.crs, classes, np.nan_to_num(scores, nan=1), images, mosaics, upright
+    )
 
 
 def _parts(shapes: Shapes) -> tuple[Shapes, NDArray[np.intp]]:
@@ -102,7 +108,7 @@ def _parts(shapes: Shapes) -> tuple[Shapes, NDArray[np.intp]]:
 
 
 def _texts(column: Sequence[Any]) -> NDArray[np.object_]:
-    return np.array([values.text(value) for value in column], object)
+    return np.array(["" if value is None else values.text(value) for value in column], object)
 
 
 def _numbers(column: Sequence[Any], place: Callable[[int], str]) -> Floats:
@@ -143,84 +149,110 @@ def _read_csv(path: Path) -> tuple[Features, Callable[[int], str]]:
             f"{place(int(usable.argmin()))}: expected a polygon or a point, in degrees of "
             "longitude and latitude."
         )
-    for name in columns.keys() & {"class", "image"}:
+    for name in columns.keys() & set(_TEXTS):
         columns[name] = list(map(spreadsheets.as_written, columns[name]))
     return Features(shapes, dict(columns), maps.LONLAT), place
 
 
 def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
-    """Read a map's boxes on the given images, back into their pixels."""
+    """Read a map's boxes on the given images, back into their pixels.
+
+    An image gets the boxes that name it. Where they show on it, it also gets those of the other
+    rasters of its mosaic, and those that someone added without naming a raster.
+    """
     layers = read_objects(path)
-    owners = _owners(path, {name for layer in layers for name in layer.images}, images)
-    parts = defaultdict(list)
-    for layer in layers:
-        boxes = shapely.get_dimensions(layer.shapes) == 2
-        if not boxes.all():
-            logger.warning("%s: points have no size and are left out: %d.", path, (~boxes).sum())
-        rows_named, rows_on = defaultdict(list), defaultdict(list)
-        for row in np.flatnonzero(boxes).tolist():
-            rows_named[layer.images[row]].append(row)
-        for name, rows in rows_named.items():
-            for image in owners[name]:
-                rows_on[image] += rows
-        for image, rows in rows_on.items():
-            parts[image].append(_in_pixels(path, layer, np.sort(rows), image, images[image]))
-    found = {image: Objects.concatenate(objects) for image, objects in parts.items()}
+    if points := sum((shapely.get_dimensions(layer.shapes) == 0).sum() for layer in layers):
+        logger.warning("%s: points have no size and are left out: %d.", path, points)
+    mosaics = {n: m for layer in layers for n, m in zip(layer.images, layer.mosaics, strict=True)}
+    names = _names_in_map(path, mosaics.keys() - {""}, images)
+    indexes, found = [_Index(layer) for layer in layers], {}
+    for image, file in images.items():
+        # An image that no box names may still be the empty edge of a mosaic.
+        shared = {mosaics[name] for name in names[image] or mosaics} - {""}
+        candidates = {"", *names[image]}
+        if not (shared or candidates & mosaics.keys()):
+            continue
+        try:
+            with Raster(file) as raster:
+                place, size = maps.check_place(path, raster), (raster.width, raster.height)
+        except AerodetError:
+            if image in mosaics:
+                raise
+            continue
+        parts = (index.on(image, place, size, candidates, shared) for index in indexes)
+        with problems.at(path):
+            if objects := Objects.concatenate(parts):
+                found[image] = objects
     classes = tuple(dict.fromkeys(name for layer in layers for name in layer.classes))
     upright = any(layer.upright and len(layer.shapes) > 0 for layer in layers)
-    return Detections({n: objects for n, objects in found.items() if objects}, classes, upright)
+    return Detections(found, classes, upright)
 
 
-def _owners(path: Path, names: set[str], images: Mapping[str, Path]) -> dict[str, list[str]]:
-    """Return the images that the boxes with each `image` attribute may lie on.
+def _names_in_map(path: Path, names: set[str], images: Iterable[str]) -> dict[str, Sequence[str]]:
+    """Return the values of the attribute `image` that may stand for each image.
 
-    An id depends on the folder that a command was given: `images/a` and `a` can be one raster. A
-    box that someone added names no raster, so only its location tells.
+    An id depends on the folder that a command was given: `images/a` and `a` can be one raster.
     """
     by_stem = defaultdict(list)
-    for image in images.keys() - names:
-        by_stem[image.rpartition("/")[2]].append(image)
-    owners = {
-        name: [name] if name in images else by_stem[name.rpartition("/")[2]]
-        for name in names - {""}
+    for name in names.difference(images):
+        by_stem[name.rpartition("/")[2]].append(name)
+    known: dict[str, Sequence[str]] = {
+        image: [image] if image in names else by_stem[image.rpartition("/")[2]] for image in images
     }
-    if owners and not any(owners.values()):
+    if names and not any(known.values()):
         logger.info("%s names other rasters, so its boxes are placed by their location.", path)
-        owners = {name: list(images) for name in owners}
-    return owners | {"": list(images)}
+        return dict.fromkeys(known, tuple(names))
+    return known
 
 
-def _in_pixels(
-    path: Path, layer: MapLayer, rows: NDArray[np.intp], image: str, file: Path
-) -> Objects:
-    """Return those of the rows that name this image, or whose centre lies on it."""
-    named = layer.images[rows] == image
-    try:
-        with Raster(file) as raster:
-            place, size = maps.check_place(path, raster), (raster.width, raster.height)
-    except AerodetError:
-        if named.any():
-            raise
-        return Objects.empty()
-    shapes = projected(layer.shapes[rows], layer.crs, place.crs)
-    if ((lost := shapely.is_missing(shapes)) & named).any():
-        raise AerodetError(f"{path}: a box has no place in the coordinate system of {file}.")
-    if lost.all():
-        return Objects.empty()
-    rows, named = rows[~lost], named[~lost]
-    corners = _corners(shapes[~lost], place, size)
-    centres = corners.mean(1)
-    kept = named | ((centres >= 0) & (centres < size)).all(1)
-    return Objects.from_corners(corners, layer.classes[rows], layer.scores[rows])[kept]
+class _Index:
+    """Finds a layer's boxes by their image and by their location."""
+
+    def __init__(self, layer: MapLayer) -> None:
+        self.layer, self._named = layer, defaultdict(list)
+        self._boxes = np.where(shapely.get_dimensions(layer.shapes) == 2, layer.shapes, None)
+        for row in np.flatnonzero(~shapely.is_missing(self._boxes)).tolist():
+            self._named[layer.images[row]].append(row)
+        self._trees: dict[str, shapely.STRtree] = {}
+
+    def on(
+        self,
+        image: str,
+        place: Georeference,
+        size: tuple[int, int],
+        names: set[str],
+        mosaics: set[str],
+    ) -> Objects:
+        """Return the boxes that name an image, and those of `names` or `mosaics` on it."""
+        layer, rows = self.layer, set(self._named.get(image, ()))
+        if mosaics or (names - {image}) & self._named.keys():
+            near = self._near(place, size)
+            rows.update(n for n in near if layer.images[n] in names or layer.mosaics[n] in mosaics)
+        if not rows:
+            return Objects.empty()
+        order = sorted(rows)
+        shapes = projected(layer.shapes[order], layer.crs, place.crs)
+        if shapely.is_missing(shapes).any():
+            raise AerodetError(f"a box has no place in the coordinate system of '{image}'.")
+        corners = _corners(shapes, place)
+        return Objects.from_corners(corners, layer.classes[order], layer.scores[order])
+
+    def _near(self, place: Georeference, size: tuple[int, int]) -> list[int]:
+        if place.wkt not in self._trees:
+            self._trees[place.wkt] = shapely.STRtree(
+                projected(self._boxes, self.layer.crs, place.crs)
+            )
+        frame = shapely.segmentize(shapely.box(0, 0, *size), max(size) / 8)
+        footprint = shapely.transform(frame, place.to_map)
+        turns = (0, 360, -360) if place.crs.is_geographic else (0,)
+        footprints = [shapely.affinity.translate(footprint, turn) for turn in turns]
+        return self._trees[place.wkt].query(footprints, "intersects")[1].tolist()
 
 
-def _corners(shapes: Shapes, place: Georeference, size: tuple[int, int]) -> Floats:
+def _corners(shapes: Shapes, place: Georeference) -> Floats:
     """Return a quadrilateral's own corners, and any other polygon's minimum-area rectangle."""
-    points = shapely.get_coordinates(shapes)
-    if place.crs.is_geographic:  # the map and the raster may lie on two sides of the antimeridian
-        middle = place.to_map(np.divide([size], 2))[0, 0]
-        points[:, 0] -= 360 * np.round((points[:, 0] - middle) / 360)
-    points, counts = place.to_pixels(points), shapely.get_num_coordinates(shapes)
+    points = place.to_pixels(shapely.get_coordinates(shapes))
+    counts = shapely.get_num_coordinates(shapes)
     corners = points[(counts.cumsum() - counts)[:, None] + np.arange(4)]
     other = counts != 5
     corners[other] = rectangles(

@@ -41,9 +41,11 @@ Columns = dict[str, NDArray[Any]]
 Places = Mapping[str, Georeference]
 """The georeference of each image, by id."""
 
+_Images = Iterable[tuple[str, Floats, Columns]]
+"""Each image's id, with the pixel corners and the attributes of its detections."""
+
 _LAYER = "detections"
 _ATTRIBUTES = ("class", "score", "length_m", "width_m", "heading", "image")
-_CSV_COLUMNS = (*_ATTRIBUTES, "longitude", "latitude", "WKT")
 _DBF_BYTES = 254
 _HEADER = '{"type": "FeatureCollection", "features": ['
 # Opening a GeoPackage takes as long as writing a thousand rows, so small images wait for others.
@@ -92,9 +94,13 @@ def write_map(
     places: Places,
     upright: bool,
     *,
+    mosaics: Mapping[str, str] | None = None,
     overwrite: bool = False,
 ) -> int:
-    """Write the detections as the images come, and return their number."""
+    """Write the detections as the images come, and return their number.
+
+    `mosaics` names the mosaic of each image that was predicted as part of one.
+    """
     suffix = path.suffix.lower()
     if suffix == ".shp" and (
         long := [n for n in (*classes, *places) if len(n.encode()) > _DBF_BYTES]
@@ -102,12 +108,23 @@ def write_map(
         raise AerodetError(
             f"{path}: a Shapefile cannot hold a name as long as '{long[0]}'. Write a .gpkg file."
         )
+    images = (
+        (image, found.corners, _attributes(image, found, places[image], upright, mosaics))
+        for image, found in detections
+    )
     with writing(path, overwrite=overwrite) as partial:
         if suffix == ".geojson":
-            return _write_geojson(partial, _in_lonlat(detections, places, upright))
+            return _write_geojson(partial, _in_lonlat(images, places))
         if suffix == ".csv":
-            return _write_csv(partial, _in_lonlat(detections, places, upright), [*classes, *places])
-        return _write_layers(partial, detections, places, upright)
+            header = [
+                *_ATTRIBUTES,
+                *(["mosaic"] if mosaics else []),
+                "longitude",
+                "latitude",
+                "WKT",
+            ]
+            return _write_csv(partial, _in_lonlat(images, places), header, [*classes, *places])
+        return _write_layers(partial, images, places)
 
 
 def write_layer(
@@ -143,7 +160,13 @@ def write_layer(
         raise AerodetError(f"{path.name}: could not be written: {error}") from None
 
 
-def _attributes(image: str, found: Objects, place: Georeference, upright: bool) -> Columns:
+def _attributes(
+    image: str,
+    found: Objects,
+    place: Georeference,
+    upright: bool,
+    mosaics: Mapping[str, str] | None,
+) -> Columns:
     length, width, heading = place.measure(found.corners)
     return {
         "class": found.classes.astype(object),
@@ -153,12 +176,10 @@ def _attributes(image: str, found: Objects, place: Georeference, upright: bool) 
         # An upright box says nothing about where its object points.
         "heading": np.full(len(found), np.nan) if upright else heading.round(2) % 180,
         "image": np.full(len(found), image, object),
-    }
+    } | ({"mosaic": np.full(len(found), mosaics.get(image), object)} if mosaics else {})
 
 
-def _write_layers(
-    path: Path, detections: Iterable[tuple[str, Objects]], places: Places, upright: bool
-) -> int:
+def _write_layers(path: Path, images: _Images, places: Places) -> int:
     systems = list(dict.fromkeys(place.crs for place in places.values()))
     is_shapefile = path.suffix == ".shp"
     to_lonlat = is_shapefile and len(systems) > 1
@@ -179,14 +200,10 @@ def _write_layers(
             begun.add(crs)
         waiting.clear()
 
-    def in_own_systems() -> Iterator[tuple[CRS, Floats, Columns]]:
-        for image, found in detections:
-            place = places[image]
-            yield place.crs, place.to_map(found.corners), _attributes(image, found, place, upright)
-
-    in_lonlat = ((LONLAT, *part) for part in _in_lonlat(detections, places, upright))
+    in_own_systems = ((places[n].crs, places[n].to_map(corners), c) for n, corners, c in images)
+    in_lonlat = ((LONLAT, *part) for part in _in_lonlat(images, places))
     count = written = 0
-    for crs, points, columns in in_lonlat if to_lonlat else in_own_systems():
+    for crs, points, columns in in_lonlat if to_lonlat else in_own_systems:
         waiting[crs].append({"shape": shapely.orient_polygons(shapely.polygons(points))} | columns)
         count += len(points)
         if count - written >= _ROWS_PER_WRITE:
@@ -198,12 +215,10 @@ def _write_layers(
     return count
 
 
-def _in_lonlat(
-    detections: Iterable[tuple[str, Objects]], places: Places, upright: bool
-) -> Iterator[tuple[Floats, Columns]]:
+def _in_lonlat(images: _Images, places: Places) -> Iterator[tuple[Floats, Columns]]:
     """Yield each image's corners and attributes. A box on the antimeridian reaches past ±180°."""
-    for image, found in detections:
-        points = places[image].to_lonlat(found.corners)
+    for image, corners, columns in images:
+        points = places[image].to_lonlat(corners)
         # A view from space has corners that miss the Earth.
         if not (on_earth := np.isfinite(points).all((1, 2))).all():
             logger.warning(
@@ -213,12 +228,14 @@ def _in_lonlat(
         points = points[on_earth]
         first = (points[:, :1, 0] + 180) % 360 - 180
         points[..., 0] = first + (points[..., 0] - first + 180) % 360 - 180
-        yield points.round(11), _attributes(image, found[on_earth], places[image], upright)
+        yield points.round(11), {name: column[on_earth] for name, column in columns.items()}
 
 
-def _write_csv(path: Path, parts: Iterable[tuple[Floats, Columns]], names: Sequence[str]) -> int:
+def _write_csv(
+    path: Path, parts: Iterable[tuple[Floats, Columns]], header: Sequence[str], names: Sequence[str]
+) -> int:
     count = 0
-    with spreadsheets.writing_rows(path, _CSV_COLUMNS, names) as write:
+    with spreadsheets.writing_rows(path, header, names) as write:
         for points, columns in parts:
             longitude, latitude = points.mean(1).T
             columns |= {
@@ -226,7 +243,7 @@ def _write_csv(path: Path, parts: Iterable[tuple[Floats, Columns]], names: Seque
                 "latitude": latitude.round(9),
                 "WKT": shapely.to_wkt(shapely.orient_polygons(shapely.polygons(points)), 11),
             }
-            write(zip(*(columns[name].tolist() for name in _CSV_COLUMNS), strict=True))
+            write(zip(*(columns[name].tolist() for name in header), strict=True))
             count += len(points)
     return count
 

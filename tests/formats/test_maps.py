@@ -26,14 +26,16 @@ ON_180 = [
 ]
 
 
-def mapped(path, **grids):
+def mapped(path, mosaics=None, **grids):
     """Write FOUND on each raster, and return the rasters by id."""
     images, places = {}, {}
     for name, (crs, transform) in grids.items():
         images[name] = write_geotiff(path.parent / f"{name}.tif", crs=crs, transform=transform)
         with Raster(images[name]) as raster:
             places[name] = raster.georeference
-    write_detections(path, [(name, FOUND) for name in grids], FOUND.classes, places=places)
+    write_detections(
+        path, [(name, FOUND) for name in grids], FOUND.classes, places=places, mosaics=mosaics
+    )
     return images
 
 
@@ -91,6 +93,16 @@ def test_another_date_of_the_same_ground_keeps_its_own_boxes(tmp_path):
     images = mapped(tmp_path / "found.gpkg", may=NORTH, june=NORTH)
     read = read_detections(tmp_path / "found.gpkg", images={"may": images["may"]})
     assert {name: len(found) for name, found in read.images.items()} == {"may": 3}
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_a_raster_gets_the_boxes_of_its_mosaic_that_show_on_it(tmp_path, name):
+    east = (NORTH[0], NORTH[1] @ Affine.translation(130, 0))
+    images = mapped(tmp_path / name, {"a": "a", "b": "a"}, a=NORTH, b=east, june=NORTH)
+    read = read_detections(tmp_path / name, images=images).images
+    assert {image: len(found) for image, found in read.items()} == {"a": 4, "b": 4, "june": 3}
+    alone = read_detections(tmp_path / name, images={"b": images["b"]}).images["b"]
+    assert alone.boxes[0] == approx([30, 70, 9, 4, 80], abs=1e-3)
 
 
 def test_a_csv_as_a_german_spreadsheet_saves_it(tmp_path):
