@@ -168,13 +168,15 @@ def change_tree(load, dump, rng, data):
 def change_xml(rng, data):
     root = ElementTree.fromstring(data)
     one, other = rng.choices(list(root.iter()), k=2)
-    match rng.randrange(4):
+    match rng.randrange(5):
         case 0:
             one.clear()
         case 1:
             one.tag = other.tag
         case 2:
             one.insert(0, copy.deepcopy(other))
+        case 3 if one.attrib:
+            one.set(rng.choice(sorted(one.attrib)), rng.choice(NUMBERS + WORDS))
         case _:
             one.text = rng.choice(NUMBERS + WORDS)
     return ElementTree.tostring(root)
@@ -189,6 +191,7 @@ CHANGES = {
     ".yaml": TEXT + [change_yaml] * 3,
     ".xml": TEXT + [change_xml] * 4,
     ".txt": TEXT,
+    ".csv": TEXT,
     ".prj": TEXT,
 }
 
@@ -337,6 +340,7 @@ def coco_sample():
     annotations = [
         {"bbox": [10, 10, 40, 20], "attributes": {"rotation": 30}, "iscrowd": 1, "area": 12},
         {"bbox": [100, 50, 40, 20, 30], "segmentation": {"counts": "x"}},
+        {"segmentation": {"counts": "T33a000002", "size": [20, 9]}},
         {"bbox": [60, 46, 38, 32], "segmentation": [QUADS[1], [70, 70, 80, 60, 75, 50]]},
     ]
     document = {
@@ -424,6 +428,10 @@ TARGETS = {
     "geojson": Target(partial(read_labels, "vector", None), geojson_sample),
     "shapefile": Target(partial(read_labels, "vector", None), partial(gdal_sample, "a.shp")),
     "geopackage": Target(partial(read_labels, "vector", None), partial(gdal_sample, "a.gpkg")),
+    **{
+        name: Target(partial(read_labels, name, None), partial(miniatures.tool_labels, name))
+        for name in miniatures.TOOL_FORMATS
+    },
     "task1": Target(partial(read_found, "Task1_a.txt"), lambda: {"Task1_a.txt": TASK_1}),
     "task2": Target(partial(read_found, "Task2_a.txt"), lambda: {"Task2_a.txt": TASK_2}),
     "zip": Target(partial(read_found, "a.zip"), zip_sample),

@@ -171,3 +171,64 @@ WRITERS = {
 def write_all(root):
     for writer in WRITERS.values():
         writer(root)
+
+
+TOOL_FORMATS = "labelme", "cvat", "label-studio", "csv", "hrsc", "fair1m", "visdrone", "ucas-aod"
+
+
+def tool_labels(name):
+    """Return, by path, files with the two objects of `images/a.tif` in one of `TOOL_FORMATS`.
+
+    The second is 40 by 10 about (79, 62), turned by 36.87° counter-clockwise.
+    """
+    points = [np.reshape(quad, (4, 2)).tolist() for quad in QUADS]
+    match name:
+        case "labelme":
+            shapes = [
+                {"label": "ship", "shape_type": "rectangle", "points": [[50, 30], [10, 10]]},
+                {"label": "ship", "shape_type": "rotation", "points": points[1]},
+            ]
+            document = {
+                "shapes": shapes,
+                "imagePath": "a.tif",
+                "imageWidth": 200,
+                "imageHeight": 100,
+            }
+            return {"images/a.json": json.dumps(document)}
+        case "cvat":
+            return {
+                "annotations.xml": "<annotations><meta><job><labels><label><name>ship</name>"
+                '</label></labels></job></meta>\n<image name="a.tif" width="200" height="100">\n'
+                '<polygon label="ship" points="10,10;50,10;50,30;10,30"/><tag label="day"/>\n'
+                '<box label="ship" xtl="59" ytl="57" xbr="99" ybr="67" rotation="323.13"/>\n'
+                "</image></annotations>"
+            }
+        case "label-studio":
+            boxes = [
+                {"points": [[x / 2, y] for x, y in points[0]], "polygonlabels": ["ship"]},
+                {"x": 30, "y": 70, "width": 20, "height": 10, "rotation": 323.13}
+                | {"rectanglelabels": ["ship"]},
+            ]
+            result = [{"original_width": 200, "original_height": 100, "value": v} for v in boxes]
+            data = {"image": "/data/upload/1/0a1b2c3d-a.tif"}
+            return {
+                "export.json": json.dumps([{"data": data, "annotations": [{"result": result}]}])
+            }
+        case "csv":
+            rows = (f"a.tif,{','.join(map(str, box))},ship\n" for box in ENVELOPES)
+            return {"boxes.csv": "image_path,xmin,ymin,xmax,ymax,label\n" + "".join(rows)}
+        case "hrsc":
+            ships = (
+                element("HRSC_Object", mbox_cx=x, mbox_cy=y, mbox_w=40, mbox_h=h, mbox_ang=angle)
+                for x, y, h, angle in ((30, 20, 20, 0), (79, 62, 10, -0.6435))
+            )
+            return {"Annotations/a.xml": element("HRSC_Image", HRSC_Objects="\n".join(ships))}
+        case "fair1m":
+            rings = ("".join(f"<point>{x},{y}</point>" for x, y in [*p, p[0]]) for p in points)
+            ships = (element("object", possibleresult="<name>ship</name>", points=r) for r in rings)
+            return {"labelXml/a.xml": element("annotation", objects="\n".join(ships))}
+        case "visdrone":
+            lines = "10,10,40,20,1,4,0,0\n150,0,50,100,0,0,0,0\n60,46,38,32,1,4,0,1,\n"
+            return {"annotations/a.txt": lines}
+    lines = (f"ship {' '.join(map(str, quad))} 0 0 0 9 9\n" for quad in QUADS)
+    return {"Annotations/a.txt": "".join(lines)}

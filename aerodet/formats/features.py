@@ -106,6 +106,9 @@ def moved(shapes: Shapes, points: Floats) -> Shapes:
 def _usable(layer: Features, kinds: tuple[int, ...], empty: bool) -> Features:
     shapes, attributes, crs = layer
     kept = np.isin(shapely.get_type_id(shapes), kinds)
+    # GEOS accepts a ring that only goes to a second point and back.
+    parts, owners = shapely.get_parts(shapes, return_index=True)
+    kept[owners[np.isin(shapely.get_num_coordinates(parts), (2, 3))]] = False
     shapes[~(kept & (empty | ~shapely.is_empty(shapes)))] = None
     shapes = moved(shapes, shapely.get_coordinates(shapes))
     if not crs:

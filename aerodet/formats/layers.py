@@ -34,10 +34,14 @@ _MOST_PIECES, _PIECE_GAP = 3, 0.25
 
 
 class Labels(NamedTuple):
-    """One point or outline for each row. The rows have no corners yet."""
+    """One point or outline for each row. The rows have no corners yet.
+
+    `images` has the id of the raster that `predict` found each object in, or "".
+    """
 
     shapes: Shapes
     rows: list[Row]
+    images: list[str]
     crs: CRS
 
 
@@ -70,15 +74,16 @@ def read_labels(file: Path) -> Labels:
     field = (chosen().class_field or "").lower()
     # A Shapefile cuts its attributes' names to ten characters.
     field = field[:10] if file.suffix.lower() == ".shp" else field
-    wanted = (field, *_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES, "difficult")
+    wanted = (field, *_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES, "difficult", "image")
     layers = _label_layers(file, read_layers(file, wanted, points=True, empty=True))
-    shapes, rows, crs = [], [], next(iter(layers.values())).crs
+    shapes, rows, images, crs = [], [], [], next(iter(layers.values())).crs
     for name, layer in layers.items():
         source = f"{file}, layer {name}" if len(layers) > 1 else str(file)
-        own_shapes, own_rows = _objects(layer, _classes(layer, source, field), source)
+        own_shapes, own_rows, own_images = _objects(layer, _classes(layer, source, field), source)
         shapes.append(projected(own_shapes, layer.crs, crs))
         rows += own_rows
-    return Labels(np.concatenate(shapes), rows, crs)
+        images += own_images
+    return Labels(np.concatenate(shapes), rows, images, crs)
 
 
 def _label_layers(file: Path, layers: dict[str, Features]) -> dict[str, Features]:
@@ -127,8 +132,10 @@ def _classes(layer: Features, source: str, field: str) -> list[str]:
     return ["object"] * len(layer.shapes)
 
 
-def _objects(layer: Features, classes: list[str], source: str) -> tuple[Shapes, list[Row]]:
-    shapes, rows = [], []
+def _objects(
+    layer: Features, classes: list[str], source: str
+) -> tuple[Shapes, list[Row], list[str]]:
+    shapes, rows, images = [], [], []
     empty, counts = shapely.is_empty(layer.shapes), shapely.get_num_geometries(layer.shapes)
     if empty.any():
         problems.warning(
@@ -136,6 +143,7 @@ def _objects(layer: Features, classes: list[str], source: str) -> tuple[Shapes, 
             f"such as feature {empty.argmax() + 1}."
         )
     flags = layer.attributes.get("difficult", [0] * len(classes))
+    found_in = layer.attributes.get("image", [""] * len(classes))
     for index in np.flatnonzero(~empty).tolist():
         place, shape = f"{source}, feature {index + 1}", layer.shapes[index]
         with problems.skippable(place):
@@ -146,12 +154,13 @@ def _objects(layer: Features, classes: list[str], source: str) -> tuple[Shapes, 
             row = Row(place, (), classes[index], values.difficulty(flags[index]))
             parts = _separate(shape) if counts[index] > 1 else [shape]
             shapes += parts
+            images += [values.text(found_in[index])] * len(parts)
             rows += (
                 [row]
                 if len(parts) == 1
                 else [row._replace(place=f"{place}, part {n + 1}") for n in range(len(parts))]
             )
-    return np.array(shapes, object), rows
+    return np.array(shapes, object), rows, images
 
 
 def _separate(shape: shapely.Geometry) -> list[shapely.Geometry]:

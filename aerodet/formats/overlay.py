@@ -1,7 +1,8 @@
 """Laying the labels of a vector file over rasters, in each raster's pixels."""
 
+from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,15 @@ from aerodet.formats.points import boxes_around, point_size
 from aerodet.formats.records import LabelledImage, labelled
 from aerodet.geometry.boxes import Floats, Indices
 from aerodet.scenes.georeference import Georeference
+from aerodet.scenes.neighbours import group_scenes
 from aerodet.scenes.raster import Raster
+from aerodet.scenes.scene import Header
 
 # Boxes count as drawn upright if this share of them is, in one coordinate system or another.
 _NEARLY_ALL = 0.9
 # So do this many at one angle that grid convergence can explain, within half a degree.
 _MANY, _CONVERGENCE = 5, np.radians(4)
+_PIXELS = CRS.from_wkt('LOCAL_CS["pixels",UNIT["metre",1]]')
 
 
 class _Grid(NamedTuple):
@@ -40,20 +44,25 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
     images, seen = [], np.zeros(len(labels.rows), bool)
     trees: dict[CRS, shapely.STRtree] = {}
     grids = _grids(rasters, labels, file)
+    scene_of = _scenes({name: rasters[name] for name in grids}, labels)
     for name, grid in grids.items():
         crs = grid.georeference.crs
         if crs not in trees:
             trees[crs] = shapely.STRtree(
-                projected(labels.shapes, labels.crs, crs) if crs else labels.shapes
+                projected(labels.shapes, labels.crs, crs) if crs is not _PIXELS else labels.shapes
             )
         near, pixels = _on_grid(trees[crs], grid)
+        if scene_of:
+            scene = scene_of[name]
+            own = np.array([scene_of.get(labels.images[n], scene) == scene for n in near], bool)
+            near, pixels = near[own], pixels[own]
         shapes = _corners(labels.shapes[near], pixels, grid)
         # A map of the world holds every label, each in less than a pixel.
         if shapes and len(grids) > 1 and not any(map(_fills_a_pixel, shapes)):
             problems.warning(f"{rasters[name]}: its pixels are larger than the labels. Left out.")
             continue
         rows = [labels.rows[n]._replace(corners=s) for n, s in zip(near, shapes, strict=True)]
-        squaring = grid.georeference.squaring(grid.width, grid.height) if crs else None
+        squaring = grid.georeference.squaring(grid.width, grid.height)
         images.append(labelled(name, rasters[name], file, rows, squaring=squaring))
         seen[near] = True
     if labels.rows and not seen.any():
@@ -72,6 +81,23 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
             f"out, such as {labels.rows[seen.argmin()].place.removeprefix(f'{file}, ')}."
         )
     return images
+
+
+def _scenes(rasters: Mapping[str, Path], labels: Labels) -> dict[str, int]:
+    """Number the scenes, by raster id, if the labels name their rasters as our maps do.
+
+    What was found on one date is no label of the same ground on another.
+    """
+    stems = Counter(PurePosixPath(name).name for name in rasters)
+    ids = {
+        PurePosixPath(name).name: name for name in rasters if stems[PurePosixPath(name).name] == 1
+    }
+    named = {n: n if n in rasters else ids.get(PurePosixPath(n).name) for n in set(labels.images)}
+    if len(rasters) < 2 or not any(named.values()):
+        return {}
+    scenes = group_scenes({name: Header.read(path) for name, path in rasters.items()})
+    numbers = {name: number for number, scene in enumerate(scenes) for name in scene.members}
+    return numbers | {written: numbers[name] for written, name in named.items() if name}
 
 
 def _fills_a_pixel(shape: list[float]) -> bool:
@@ -105,12 +131,12 @@ def _in_pixels(shapes: Shapes, raster: Raster) -> Georeference | None:
     """Place labels that are in a plain image's pixels. QGIS draws such an image below y = 0."""
     points = shapely.get_coordinates(shapes)
     if not len(points):
-        return Georeference(CRS(), Affine.identity())
+        return Georeference(_PIXELS, Affine.identity())
     sign = -1 if np.median(points[:, 1]) < 0 else 1
     inside = (points * (1, sign) >= 0) & (points * (1, sign) <= (raster.width, raster.height))
     # Longitudes and latitudes can be within an image's size too, but lie close together.
     if inside.all(1).mean() >= 0.5 and np.ptp(points, axis=0).max() >= 2:
-        return Georeference(CRS(), Affine.scale(1, sign))
+        return Georeference(_PIXELS, Affine.scale(1, sign))
     return None
 
 
@@ -146,7 +172,7 @@ def _corners(written: Shapes, pixels: Shapes, grid: _Grid) -> list[list[float]]:
 def _unturned(corners: Floats, drawn: Floats, place: Georeference) -> Floats:
     """Straighten boxes that were drawn upright in a system whose north is not the raster's."""
     pixel = place.to_map(np.array([[[0, 0], [1, 0], [1, 1], [0, 1.0]]]))
-    if not place.crs or not outlines.are_upright(pixel).all():
+    if not outlines.are_upright(pixel).all():
         return corners  # the raster itself is turned
     sides = (np.roll(corners, -1, 1) - corners) @ [1, 1j]
     angles = (np.angle(sides) + np.pi / 4) % (np.pi / 2) - np.pi / 4

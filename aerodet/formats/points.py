@@ -24,7 +24,7 @@ def point_size() -> float:
 def boxes_around(centres: Floats, georeference: Georeference | None) -> list[list[float]]:
     """Return the eight coordinates of a box around each of (N, 2) points in pixels."""
     half = np.full(centres.shape, point_size() / 2)
-    if georeference and georeference.crs:
+    if georeference:
         half /= _pixel_sizes(centres, georeference)
     return envelopes_to_corners(np.hstack([centres - half, centres + half])).reshape(-1, 8).tolist()
 

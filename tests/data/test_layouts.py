@@ -8,6 +8,8 @@ import pytest
 
 from aerodet.data.layouts import find_splits, read_labels, scoring_split, training_splits
 from aerodet.errors import AerodetError
+from aerodet.formats.records import collect_images
+from aerodet.formats.sources import without_unlabelled
 from tests.miniatures import write, write_geotiff, write_image, write_split
 
 SHIP = "10 10 50 10 50 30 10 30 ship 0"
@@ -133,3 +135,30 @@ def test_checking_needs_neither_torch_nor_detectron2(tmp_path):
         "assert not {'torch', 'detectron2'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code, write_split(tmp_path, ships("a"))], check=True)
+
+
+def test_a_label_folder_of_any_name(tmp_path):
+    labels = write_split(tmp_path, ships("a")).joinpath("labelTxt").rename(tmp_path / "checked v2")
+    write(tmp_path / "found/Task1_ship.txt", "a 0.9 10 10 50 10 50 30 10 30")
+    assert [len(scoring_split(path).labels["a"]) for path in (tmp_path, labels)] == [1, 1]
+
+
+def test_no_labels_found_names_the_files(tmp_path):
+    for name in "images/a.png", "images/b.png", "export.zip":
+        write(tmp_path / name, "")
+    with pytest.raises(AerodetError, match=r"images/a.png and 1 more. Unpack export.zip first"):
+        find_splits(tmp_path)
+
+
+@pytest.mark.parametrize(("bare", "kept"), [(2, 4), (3, 2)])
+def test_a_majority_without_label_files_is_not_background(tmp_path, bare, kept):
+    write_split(tmp_path, {"a": ["ship"], "empty": []})
+    for number in range(bare):
+        write_image(tmp_path / "images" / f"{number}.png")
+    assert len(without_unlabelled(scoring_split(tmp_path)).images) == kept
+
+
+def test_urls_get_ids_without_their_tokens(tmp_path):
+    urls = ["https://h.test/x/a.tif?token=1", "https://h.test/b.tif"]
+    images = collect_images([write_image(tmp_path / "a.png"), *urls])
+    assert images == {"a": tmp_path / "a.png", "h.test/x/a": urls[0], "b": urls[1]}

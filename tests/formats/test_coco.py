@@ -102,3 +102,20 @@ def test_real_file_agrees_with_pycocotools(real_data):
         start, end = objects.corners[:, 0], objects.corners[:, 2]
         np.testing.assert_allclose(np.hstack([start, end - start]), [a["bbox"] for a in expected])
         assert [split.class_ids[n] for n in objects.classes] == [a["category_id"] for a in expected]
+
+
+def test_cvat_masks_are_objects_with_an_angle(tmp_path):
+    diagonal = {"counts": [0, *[1, 100] * 29, 1, 17070], "size": [100, 200]}
+    mask = {"bbox": [0, 0, 30, 30], "segmentation": diagonal, "iscrowd": 1}
+    beside_a_box = coco(mask | {"attributes": {"occluded": False}}, {"bbox": [1, 1, 5, 5]})
+    for text in coco(mask), beside_a_box:
+        objects = read_labels(write(tmp_path / "x.json", text))["a"]
+        assert not objects.difficult.any()
+        np.testing.assert_allclose(objects.boxes[0], [15, 15, 42.43, 1.41, -45], atol=0.01)
+
+
+def test_a_parent_category_and_the_key_filename(tmp_path):
+    write_image(tmp_path / "a.png")
+    text = coco({"bbox": [1, 1, 5, 5]}).replace("file_name", "filename")
+    write(tmp_path / "x.json", text.replace('"id": 10,', '"id": 10, "supercategory": "ship",'))
+    assert scoring_split(tmp_path).classes == ("storage_tank",)

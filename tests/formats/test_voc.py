@@ -2,16 +2,20 @@ import math
 
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 
-from aerodet.data.layouts import read_labels, scoring_split, training_splits
+from aerodet.data.layouts import find_splits, read_labels, scoring_split, training_splits
 from aerodet.errors import AerodetError
 from aerodet.geometry import polygon_iou
+from aerodet.geometry.boxes import envelopes
 from tests import miniatures
 from tests.miniatures import QUADS, bndbox, dior_robndbox, element, write, xml
 
 TURN = f"<attributes>{element('attribute', name='rotation', value=300)}</attributes>"
 # The rectangle of 40 by 20 about (100, 50), turned by 60° counter-clockwise.
 TURNED = [81.34, 62.32, 101.34, 27.68, 118.66, 37.68, 98.66, 72.32]
+CORNERS = {f"{'xy'[n % 2]}{n // 2 + 1}": value for n, value in enumerate(QUADS[1])}
+SSDD = {"cx": 100, "cy": 50, "w": 20, "h": 40, "theta": 30}
 
 
 def robndbox(angle):
@@ -26,6 +30,9 @@ def robndbox(angle):
         (dior_robndbox(QUADS[1]) + "<angle>5</angle>", QUADS[1]),
         (robndbox(2 * math.pi / 3), TURNED),
         (bndbox(80, 40, 120, 60) + TURN, TURNED),
+        (bndbox(60, 46, 98, 78) + element("polygon", **CORNERS), QUADS[1]),
+        (element("rotated_bndbox", **CORNERS), QUADS[1]),
+        (element("rotated_bndbox", **{f"rotated_bbox_{k}": v for k, v in SSDD.items()}), TURNED),
     ],
 )
 def test_kinds_of_box_need_no_image(tmp_path, box, corners):
@@ -46,6 +53,7 @@ def test_the_declared_encoding_is_used(tmp_path, encoding):
     [
         (xml([("ship", robndbox(45), 0)]), "a.xml:3: the angle 45 is not in radians"),
         ("\n" + xml([("ship", bndbox(1, 1, "", 4), 0)]), "a.xml:4: <bndbox> has no <xmax>"),
+        (xml([("a", bndbox(1, 1, 4, 4) + "<angle>9</angle>", 0)]), "a.xml:3: .*with <angle>"),
         (xml([("", robndbox(0), 0)]), "a.xml:3: the object has no <name>"),
         (xml([("a & b", robndbox(0), 0)]), "a.xml:3: not valid XML"),
         ('<!DOCTYPE a [<!ENTITY e "x">]>' + xml([("&e;", robndbox(0), 0)]), "a.xml:1: .*entities"),
@@ -73,3 +81,25 @@ def test_real_rolabelimg_files_equal_their_dota_labels(real_data):
         assert objects.classes.tolist() == expected[name].classes.tolist()
         gaps = np.abs(objects.corners[:, :, None] - expected[name].corners[:, None]).max(-1)
         assert gaps.min(-1).max() <= 0.051  # the DOTA files have one decimal
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_labels_on_a_photo_as_stored_turn_with_it(tmp_path, orientation):
+    photo, exif = Image.new("L", (200, 100)), Image.Exif()
+    photo.paste(255, (10, 10, 50, 30))
+    exif[274] = orientation
+    photo.save(tmp_path / "a.jpg", exif=exif)
+    write(tmp_path / "a.xml", xml([("ship", bndbox(10, 10, 50, 30), 0)]))
+    with Image.open(tmp_path / "a.jpg") as file:
+        expected = ImageOps.exif_transpose(file).point(lambda value: value > 128).getbbox()
+    for labels in scoring_split(tmp_path).labels, read_labels(tmp_path):
+        assert tuple(envelopes(labels["a"].corners)[0]) == expected
+
+
+def test_cvat_image_sets(tmp_path):
+    for split in "Train", "Validation":
+        write(tmp_path / f"Annotations/{split}.xml", xml([("ship", robndbox(0), 0)]))
+        miniatures.write_image(tmp_path / f"JPEGImages/{split}.png")
+        write(tmp_path / f"ImageSets/Main/{split}.txt", split)
+    splits = {name: list(source.read().labels) for name, source in find_splits(tmp_path).items()}
+    assert splits == {"train": ["Train"], "val": ["Validation"]}

@@ -93,3 +93,51 @@ def test_real_files(real_data):
         for image in split.images:
             table = np.loadtxt(root / "labels" / folder / f"{image.id}.txt", ndmin=2)
             np.testing.assert_allclose(image.objects.corners.reshape(-1, 8), table[:, 1:] * 1024)
+
+
+@pytest.mark.parametrize(
+    ("end", "names"),
+    [
+        ("0.4 0.5 0.6 0.5", "kpt_shape: [2, 2]\nnc: 1"),
+        ("0.4 0.5 2 0 0 0", "nc: 1"),
+        ("0.91 1", "nc: 1"),
+        ("0.91 17", "nc: 1"),
+    ],
+)
+def test_keypoints_and_track_ids_are_no_corners(tmp_path, end, names):
+    root = data_set(tmp_path, f"{LINE} {end}\n0 0.1 0.1 0.1 0.1 {end}", names)
+    assert scoring_split(root).labels["val 1"].boxes[0].tolist() == [100, 50, 40, 20, 0]
+    assert find_splits(root)["val"].kind == "horizontal"
+
+
+@pytest.mark.parametrize(
+    ("end", "message"),
+    [("0.6 -0.8", "triangle or .* cosine"), ("120", "angle"), ("0.9 1", "triangle or .* track id")],
+)
+def test_ambiguous_lines_name_their_forms(tmp_path, end, message):
+    write_image(tmp_path / "a.png")
+    write(tmp_path / "a.txt", f"{LINE} {end}")
+    with pytest.raises(AerodetError, match=f"a.txt:1: .*{message}"):
+        read_labels(tmp_path)
+
+
+def test_class_lists_of_other_tools(tmp_path):
+    write_image(tmp_path / "images/a.png")
+    write(tmp_path / "labels/a.txt", "1 0.5 0.5 0.2 0.2")
+    write(tmp_path / "classes.txt", "car\n\nship\n")
+    with pytest.raises(AerodetError, match=r"classes.txt:2: the line is blank"):
+        read_labels(tmp_path)
+    categories = '[{"id": 1, "name": "car"}, {"id": 0, "name": "ship"}]'
+    write(tmp_path / "notes.json", f'{{"categories": {categories}}}')
+    assert read_labels(tmp_path)["a"].classes.tolist() == ["car"]
+
+
+def test_darknet_splits_as_cvat_exports_them(tmp_path):
+    for split in "Train", "Validation":
+        write_image(tmp_path / f"obj_{split}_data/{split}.png")
+        write(tmp_path / f"obj_{split}_data/{split}.txt", LINE)
+        write(tmp_path / f"{split}.txt", f"data/obj_{split}_data/{split}.png\n")
+    write(tmp_path / "obj.data", "Train = data/Train.txt\nValidation = data/Validation.txt\n")
+    write(tmp_path / "obj.names", "ship\n\n")
+    splits = [source.read() for source in find_splits(tmp_path).values()]
+    assert [(*s.labels, *s.classes) for s in splits] == [("Train", "ship"), ("Validation", "ship")]
