@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyogrio.raw
 import pytest
 import rasterio
+import shapely
 
 from aerodet import api
 from aerodet.config import flatten, merge_overrides
@@ -51,6 +53,8 @@ def files(tmp_path_factory, scenes):
     layout = {"width": 128, "height": 128, "count": 3, "dtype": "uint8"}
     with rasterio.open(root / "scene.tif", "w", crs=crs, transform=transform, **layout) as file:
         file.write(generate_scene(np.random.default_rng(0), 128, 128, 5)[0].transpose(2, 0, 1))
+    field = shapely.to_wkb([shapely.box(*rasterio.transform.array_bounds(128, 64, transform))])
+    pyogrio.raw.write(root / "fields.geojson", field, [], [], crs=crs, geometry_type="Polygon")
     (root / "folder_of_scenes").mkdir()
     shutil.copy(root / "scene.tif", root / "folder_of_scenes")
     api.train(scenes, root / "runs/first", "igoformer-small", overrides=SHRUNK)

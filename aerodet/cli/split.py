@@ -6,6 +6,8 @@ import click
 
 from aerodet.cli import options
 from aerodet.cli.console import progress
+from aerodet.cli.label_options import with_label_options
+from aerodet.formats.choices import LabelOptions
 
 
 @click.command()
@@ -16,7 +18,7 @@ from aerodet.cli.console import progress
 @options.scales("At scale R, size and overlap are divided by R. Pixels are never resampled.", "1")
 @click.option("--workers", type=click.IntRange(1), help="Threads.  [default: one per core]")
 @options.bands
-@options.label_format
+@with_label_options
 def split(
     scenes: Path,
     out: Path,
@@ -25,7 +27,7 @@ def split(
     scales: tuple[float, ...],
     workers: int | None,
     bands: tuple[int, ...],
-    label_format: str | None,
+    label_options: LabelOptions,
 ) -> None:
     """Cut SCENES and their labels into patches, as MMRotate does.
 
@@ -37,7 +39,7 @@ def split(
     """
     from aerodet.data.patching import check_empty, read_scenes, split_scenes
 
-    splits = read_scenes(scenes, label_format)
+    splits = read_scenes(scenes, label_options)
     folders = [out] if len(splits) == 1 else [out / name for name in splits]
     for folder in folders:
         check_empty(folder)

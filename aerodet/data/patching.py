@@ -19,6 +19,7 @@ from aerodet.data.cutting import Tile, cut_scene
 from aerodet.data.layouts import NoLabelsError, find_splits
 from aerodet.errors import AerodetError
 from aerodet.formats import dota
+from aerodet.formats.choices import LabelOptions
 from aerodet.formats.folders import child
 from aerodet.formats.patches import MANIFEST, Patch, PatchSet, patch_name, write_manifest
 from aerodet.formats.records import LabelledImage, Split, collect_images
@@ -42,14 +43,14 @@ class _Cut(NamedTuple):
     tile: Tile
 
 
-def read_scenes(data: Path, format: str | None = None) -> dict[str, Split]:
+def read_scenes(data: Path, options: LabelOptions) -> dict[str, Split]:
     """Return the splits at a path or of a benchmark's name. Images without labels are one split."""
     if benchmark := get_benchmark(data):
         return {"all": benchmark.read()}
     try:
-        return {name: source.read() for name, source in find_splits(data, format=format).items()}
+        return {name: source.read() for name, source in find_splits(data, options=options).items()}
     except NoLabelsError:
-        if format:
+        if options != LabelOptions():
             raise
     logger.warning("%s: no labels found, so only the images are cut.", data)
     images = collect_images([child(data, "images") or data] if data.is_dir() else [data])
