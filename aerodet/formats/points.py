@@ -36,7 +36,7 @@ def _pixel_sizes(centres: Floats, place: Georeference) -> Floats:
         sliver = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * stretch
         metres = place.measure(centres[:, None] + sliver)[0]
         # A site's own grid has no place on the Earth, so its units are taken for metres.
-        units = np.hypot(*(place.to_map(centres + sliver[2]) - place.to_map(centres)).T)
+        units = np.hypot(*(place.to_map(centres + np.floor(stretch)) - place.to_map(centres)).T)
         sizes.append(np.where(np.isfinite(metres), metres, units))
     return np.column_stack(sizes)
 
