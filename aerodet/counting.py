@@ -1,6 +1,7 @@
 """Counts and densities of detections, per class and zone."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from tabulate import tabulate
 from aerodet.errors import AerodetError
 from aerodet.formats import features, maps, spreadsheets
 from aerodet.formats.detections import read_detections
-from aerodet.formats.map_reading import MapLayer, read_objects
+from aerodet.formats.map_reading import MapLayer, class_spelling, read_objects
 from aerodet.formats.patches import PATCH_NAME
 from aerodet.formats.zones import Zones
 from aerodet.geometry.boxes import Floats
@@ -173,7 +174,8 @@ def count(
     if polygons and len(codes) and outside.all():
         logger.warning("No object lies in any zone. Is the coordinate system of %s right?", zones)
     totals, elsewhere, *in_zones = (
-        np.bincount(codes[rows], minlength=len(number)) for rows in (slice(None), outside, *members)
+        np.bincount(part, minlength=len(number))
+        for part in (codes, *(codes[rows] for rows in (outside, *members)))
     )
     return Counts(
         dict(zip(number, totals.tolist(), strict=True)),
@@ -209,7 +211,9 @@ def _read_pixel_format(path: Path) -> tuple[list[str], Floats, set[str]]:
         )
     parts = found.images.values()
     names = [name for part in parts for name in part.classes.tolist()]
-    return names, np.concatenate([[], *(part.scores for part in parts)]), set(found.classes)
+    spelling = class_spelling(path, Counter([*names, *found.classes]))
+    scores = np.concatenate([[], *(part.scores for part in parts)])
+    return [spelling[name] for name in names], scores, {spelling[name] for name in found.classes}
 
 
 def _centres(layers: list[MapLayer], zones: Zones) -> Floats:

@@ -9,8 +9,9 @@ import os
 import re
 import secrets
 import shutil
+import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from aerodet.checksums import SIDECAR, add_checksum, files_of, format_of, is_unc
 from aerodet.errors import AerodetError
 
 AnyPath = str | os.PathLike[str]
-Identity = tuple[int, int] | None
+Identity = tuple[int, int] | str | None
 
 # GDAL reads these together with a raster or a Shapefile of the same name.
 _SIDECARS = (".prj", ".dbf", ".shx", ".cpg", ".wld", ".tfw", ".pgw", ".jgw", ".j2w", ".rpb")
@@ -44,7 +45,7 @@ def check_outputs(
     """Like `check_output`, for many files at once. The inputs are gone through only once."""
     replaced: set[Identity] = set()
     foreign: set[Identity] = set()
-    objections = []
+    objections: list[str] = []
     for target in map(_target, paths):
         folder = next(folder for folder in _real(target).parents if folder.exists())
         if not (folder.is_dir() and os.access(folder, os.W_OK)):
@@ -140,7 +141,7 @@ def _target(path: Path) -> Path:
 
 def _objection(target: Path) -> str | None:
     """Say what would be lost by replacing an output: None if it is aerodet's, "" if it is empty."""
-    if format_of(target) == ".gpkg" and any(map(Path.exists, _stale_after(target))):
+    if format_of(target) == ".gpkg" and _is_being_edited(target):
         return f"{target}: is open for editing in another program, or has edits that are pending."
     if is_unchanged(target):
         return None
@@ -148,6 +149,21 @@ def _objection(target: Path) -> str | None:
     if filled := [file for file in files if file.exists() and file.stat().st_size]:
         return f"{filled[0]}: was changed since aerodet wrote it, or is not aerodet's."
     return ""
+
+
+def _is_being_edited(geopackage: Path) -> bool:
+    wal, _, journal = _stale_after(geopackage)
+    if any(file.exists() and file.stat().st_size for file in (wal, journal)):
+        return True
+    if not wal.exists():
+        return False
+    # A program that only read the file may have left an empty log. One that has it open locks it.
+    try:
+        with closing(sqlite3.connect(geopackage, timeout=0)) as database:
+            database.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; ROLLBACK")
+    except sqlite3.Error:
+        return True
+    return False
 
 
 def _stale_after(target: Path) -> list[Path]:
@@ -166,7 +182,8 @@ def _identity(path: Path) -> Identity:
         status = path.stat()
     except (OSError, ValueError):  # a benchmark's name, or an address
         return None
-    return status.st_dev, status.st_ino
+    # Some network drives on Windows give every file the number 0.
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.normcase(path.resolve())
 
 
 def _belongings(source: Path) -> Iterator[Path]:

@@ -167,6 +167,9 @@ def test_coco_results_with_numbers_only(tmp_path):
     entry = {"image_id": 1, "category_id": 7, "bbox": [0, 0, 1, 1], "score": 0.5}
     (tmp_path / "a.json").write_text(json.dumps([entry]))
     assert count(tmp_path / "a.json").totals == {"7": 1}
+    spellings = [entry | {"category_name": name} for name in ("car", "Car", "car")]
+    (tmp_path / "a.json").write_text(json.dumps(spellings))
+    assert count(tmp_path / "a.json").totals == {"car": 3}
     (tmp_path / "a.json").write_text(json.dumps([entry | {"image_id": "a__1024__0___0"}]))
     with pytest.raises(AerodetError, match="aerodet merge"):
         count(tmp_path / "a.json")
@@ -182,6 +185,15 @@ def test_an_empty_map_lists_its_zones(tmp_path, name):
     ]
 
 
+def test_a_damaged_shape_is_refused_rather_than_left_uncounted(tmp_path):
+    found = write_map(tmp_path / "found.geojson", [(10, 10), (20, 20)])
+    document = json.loads(found.read_text())
+    document["features"][1]["geometry"]["coordinates"][0].pop()
+    found.write_text(json.dumps(document))
+    with pytest.raises(AerodetError, match="feature 2: expected a closed polygon"):
+        count(found)
+
+
 def test_formulas_stay_text(tmp_path):
     found = write_map(tmp_path / "found.csv", [(10, 10)], "=1+1")
     zones = write_shapes(tmp_path / "z.gpkg", [square(0, 0)], **{"@name": ["-2+3"], "z": [-2]})
@@ -192,7 +204,7 @@ def test_formulas_stay_text(tmp_path):
 
 def test_zones_that_cannot_be_used(tmp_path):
     found = write_map(tmp_path / "found.gpkg", [(10, 10)])
-    with pytest.raises(AerodetError, match="no polygon"):
+    with pytest.raises(AerodetError, match="feature 1: expected a closed polygon"):
         count(found, write_shapes(tmp_path / "points.gpkg", [shapely.Point(X, Y)]))
     for layer, x in ("north", 0), ("south", 500):
         zones = write_shapes(tmp_path / "z.gpkg", [square(x, 0)], options={"layer": layer})

@@ -109,6 +109,16 @@ def test_opening_a_geopackage_is_no_edit(tmp_path):
     predict(path)
 
 
+def test_an_empty_log_counts_only_while_the_file_is_open(tmp_path):
+    sql(path := predict(tmp_path / "f.gpkg"), "PRAGMA journal_mode = WAL")
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as viewer:
+        viewer.execute("SELECT * FROM detections").fetchall()
+        with pytest.raises(AerodetError, match="open"):
+            predict(path)
+    assert list(tmp_path.iterdir()) != [path]
+    assert [predict(path)] == list(tmp_path.iterdir())
+
+
 def test_pending_edits_are_kept_and_never_reach_a_new_file(tmp_path):
     path, crashed = predict(tmp_path / "open/f.gpkg"), tmp_path / "crashed/f.gpkg"
     with closing(sqlite3.connect(path)) as qgis:

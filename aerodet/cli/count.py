@@ -43,7 +43,6 @@ def count(
     if out:
         counting.check_table(out, [detections, zones], overwrite=overwrite)
     counts = counting.count(detections, zones, layer=layer, min_score=min_score)
-    click.echo(counts)
     if out:
         counts.save(out, overwrite=overwrite)
-        click.echo(f"Wrote {out}")
+    click.echo(f"{counts}\nWrote {out}" if out else counts)

@@ -55,21 +55,21 @@ def read_objects(path: Path) -> list[MapLayer]:
     if path.suffix.lower() == ".csv":
         layers = [_layer(path, *_read_csv(path))]
     else:
-        named = read_layers(path, _ATTRIBUTES, points=True)
+        named = read_layers(path, _ATTRIBUTES, points=True, empty=True)
         ours = [layer for name, layer in named.items() if maps.LAYER_NAME.fullmatch(name)]
         layers = [
             _layer(path, layer, lambda row: f"{path}, feature {row + 1}")
             for layer in ours or named.values()
             if len(layer.shapes)
         ]
-    spelling = _spelling(path, sum((Counter(layer.classes) for layer in layers), Counter()))
+    spelling = class_spelling(path, sum((Counter(layer.classes) for layer in layers), Counter()))
     return [
         layer._replace(classes=np.array([spelling[name] for name in layer.classes], object))
         for layer in layers
     ]
 
 
-def _spelling(path: Path, counts: Counter[str]) -> dict[str, str]:
+def class_spelling(path: Path, counts: Counter[str]) -> dict[str, str]:
     """Return the class of each name, which may have been typed in another way or left empty."""
     unnamed = counts.pop("", 0)
     limits.check(path, len(counts), limits.CLASSES, "classes")
@@ -85,11 +85,11 @@ def _layer(path: Path, features: Features, place: Callable[[int], str]) -> MapLa
     attributes, empty = features.attributes, [None] * len(features.shapes)
     if "class" not in attributes:
         raise AerodetError(f"{path}: has no attribute 'class', so it holds no detections.")
-    if len(missing := np.flatnonzero(shapely.is_missing(features.shapes))):
-        logger.warning(
-            "%s: is neither a polygon nor a point. Such features are left out: %d.",
-            *(place(int(missing[0])), len(missing)),
-        )
+    if (damaged := shapely.is_missing(features.shapes)).any():
+        raise AerodetError(f"{place(int(damaged.argmax()))}: expected a closed polygon or a point.")
+    # QGIS keeps the row when all of a feature's vertices are deleted.
+    if blank := shapely.is_empty(features.shapes).sum():
+        logger.info("%s: features without a geometry are left out: %d.", path, blank)
     shapes, rows = _parts(features.shapes)
     classes, images, mosaics = (_texts(attributes.get(name, empty))[rows] for name in _TEXTS)
     scores = _numbers(attributes.get("score", empty), place)[rows]
@@ -101,10 +101,11 @@ def _layer(path: Path, features: Features, place: Callable[[int], str]) -> MapLa
 
 def _parts(shapes: Shapes) -> tuple[Shapes, NDArray[np.intp]]:
     """Return each part of each feature, which is one object, and the feature's index."""
-    if (shapely.get_type_id(shapes) > shapely.GeometryType.POLYGON).any():
-        return shapely.get_parts(shapes, return_index=True)
-    rows = np.flatnonzero(~shapely.is_missing(shapes))  # saves copying them all
-    return shapes[rows], rows
+    rows = np.arange(len(shapes))
+    if (shapely.get_type_id(shapes) > shapely.GeometryType.POLYGON).any():  # saves a copy of all
+        shapes, rows = shapely.get_parts(shapes, return_index=True)
+    filled = ~shapely.is_empty(shapes)
+    return shapes[filled], rows[filled]
 
 
 def _texts(column: Sequence[Any]) -> NDArray[np.object_]:
@@ -165,10 +166,11 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
         logger.warning("%s: points have no size and are left out: %d.", path, points)
     mosaics = {n: m for layer in layers for n, m in zip(layer.images, layer.mosaics, strict=True)}
     names = _names_in_map(path, mosaics.keys() - {""}, images)
+    all_mosaics = set(mosaics.values()) - {""}
     indexes, found = [_Index(layer) for layer in layers], {}
     for image, file in images.items():
         # An image that no box names may still be the empty edge of a mosaic.
-        shared = {mosaics[name] for name in names[image] or mosaics} - {""}
+        shared = {mosaics[name] for name in names[image]} - {""} if names[image] else all_mosaics
         candidates = {"", *names[image]}
         if not (shared or candidates & mosaics.keys()):
             continue

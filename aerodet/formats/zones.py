@@ -40,7 +40,7 @@ class Zones:
         """Read a layer, or the only one. `crs` is the map's, for a file that names none."""
         if not is_vector_file(path):
             raise AerodetError(f"{path}: zones must be a {', '.join(SUFFIXES)} file.")
-        layers = read_layers(path, None)
+        layers = read_layers(path, None, empty=True)
         # The zones may have been drawn into the map's own GeoPackage.
         others = [name for name in layers if not maps.LAYER_NAME.fullmatch(name)] or list(layers)
         if layer is None and len(others) == 1:
@@ -50,6 +50,8 @@ class Zones:
                 f"{path}: choose the zones with --layer, from: {listing(layers, len(layers))}."
             )
         features = layers[layer]
+        if (other := shapely.is_missing(features.shapes)).any():
+            raise AerodetError(f"{path}, feature {other.argmax() + 1}: expected a closed polygon.")
         self.crs, self.attributes = features.crs or crs, features.attributes
         if not features.crs:
             logger.info("%s: names no coordinate system, so the map's is assumed.", path)
@@ -122,7 +124,6 @@ class Zones:
 
 def _repaired(shapes: Shapes, geographic: bool) -> Shapes:
     """Mend outlines that cross themselves, and those drawn across the antimeridian."""
-    shapes = np.where(shapely.is_missing(shapes), shapely.Polygon(), shapes)
     if geographic:
         west, _, east, _ = shapely.bounds(shapes).T
         for row in np.flatnonzero((east - west > 180) & (east - west < 360) & (east <= 180)):
