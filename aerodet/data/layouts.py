@@ -64,6 +64,9 @@ def find_splits(
             + (f" Try {root.parent}." if root.name.lower() == "images" else "")
         )
     if any(source.split == "train" for _, source in found):
+        for path in dict.fromkeys(source.path for _, source in found if source.split == "all"):
+            if path != root:
+                logger.info("%s: belongs to no split, so it is not used.", path)
         found = [pair for pair in found if pair[1].split not in ("all", "trainval")]
     return _choose(root, found, kind)
 

@@ -17,7 +17,10 @@ from aerodet.formats.spreadsheets import as_written, read_columns
 
 _BOX = ("xmin", "ymin", "xmax", "ymax")
 _SIZE = ("width", "height")
-_IMAGE = ("filename", "image_path", "file_name", "image", "image_name", "image_id", "path", "file")
+_IMAGE = (
+    *("filename", "file_name", "file name", "image_path", "image path", "image_name", "image_id"),
+    *("image", "path", "file"),
+)
 _CLASS = ("class", "label", "class_name", "category", "name")
 _HEADER = re.compile(r"^(?=.*y_?max)(?=.*x_?min)", re.IGNORECASE | re.MULTILINE)
 

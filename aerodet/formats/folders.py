@@ -94,9 +94,10 @@ def samples(files: Iterable[Path]) -> Iterator[str]:
     """Yield the start of the first few files that hold text, to recognise their format by."""
     filled = (path for path in files if path.is_file() and path.stat().st_size)
     for path in islice(filled, _SAMPLE_FILES):
-        # Reading the labels reports these errors.
-        with suppress(UnicodeError, OSError), path.open(encoding="utf-8-sig") as file:
-            yield file.read(_SAMPLE_LENGTH)
+        # Reading the labels reports these errors, and any text that is not UTF-8.
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            if "\0" not in (text := file.read(_SAMPLE_LENGTH)):
+                yield text
 
 
 def read_pairs(
