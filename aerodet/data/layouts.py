@@ -181,36 +181,33 @@ def scoring_split(
     classes: Sequence[str] | None = None,
     *,
     kind: str = ORIENTED,
-    format: str | None = None,
     options: LabelOptions | None = None,
 ) -> Split:
     """Return the split to score: val if there is one, else test, else the only one."""
-    return scoring_source(root, kind=kind, format=format, options=options).read(classes)
+    return scoring_source(root, kind=kind, options=options).read(classes)
 
 
 def read_labels(
     path: Path,
     *,
     kind: str = ORIENTED,
-    format: str | None = None,
     options: LabelOptions | None = None,
 ) -> dict[str, Objects]:
     """Return the labels, by image id, in a file, a folder of them, a split or a whole data set.
 
     Only YOLO and vector labels need their images, for the size and the georeference.
     """
-    return scoring_source(path, kind=kind, format=format, options=options).read_labels().labels
+    return scoring_source(path, kind=kind, options=options).read_labels().labels
 
 
 def scoring_source(
     root: Path,
     *,
     kind: str = ORIENTED,
-    format: str | None = None,
     options: LabelOptions | None = None,
 ) -> Source:
     """Return the labels of the split to score, unread."""
-    sources = find_splits(root, kind=kind, format=format, options=options)
+    sources = find_splits(root, kind=kind, options=options)
     source = sources.get("val") or sources.get("test") or next(iter(sources.values()))
     if source.split != "all":
         logger.info("Using the %s split of %s.", source.split, root)

@@ -34,9 +34,8 @@ class LabelFiles:
     Which labels suit depends on the detections, and COCO results depend on the labels' ids.
     """
 
-    def __init__(self, path: Path, options: LabelOptions | str | None = None) -> None:
-        self.path = path
-        self.options = LabelOptions(options) if isinstance(options, str) else options
+    def __init__(self, path: Path, options: LabelOptions | None = None) -> None:
+        self.path, self.options = path, options
         self._splits: dict[bool, Split] = {}
 
     def split(self, upright: bool) -> Split:
@@ -91,7 +90,6 @@ def score_files(
     protocol: str | None = None,
     iou: float | None = None,
     *,
-    format: str | None = None,
     options: LabelOptions | None = None,
 ) -> Report:
     """Score a file or folder of detections against a path of labels, or a benchmark's name.
@@ -101,7 +99,7 @@ def score_files(
     benchmark = get_benchmark(labels)
     rules = get_protocol(protocol or (benchmark.protocol if benchmark else "default"))
 
-    source = LabelFiles(labels, options or format)
+    source = LabelFiles(labels, options)
     found = source.read_detections(detections)
     split = source.split(found.upright)
     truth = source.ids(found.upright).in_order(split.labels)

@@ -64,7 +64,7 @@ def _images(file: Path) -> list[LabelledImage]:
 def _table(file: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """Yield each row's place and its cells, by our names for the columns."""
     field = (chosen().class_field or "").lower()
-    titles = {"image": _IMAGE, "class": (field,) if field else _CLASS}
+    titles: dict[str, Sequence[str]] = {"image": _IMAGE, "class": (field,) if field else _CLASS}
     titles |= {key: (key, f"{key[0]}_{key[1:]}") for key in _BOX} | {key: (key,) for key in _SIZE}
     needed = "x_min" if any("x_min" in text.lower() for text in samples([file])) else "xmin"
     found, lines = read_columns(file, {title for part in titles.values() for title in part}, needed)

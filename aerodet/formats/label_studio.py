@@ -65,10 +65,10 @@ def read(file: Path) -> Split:
 
 def _image(task: Entry, finder: ImageFinder) -> tuple[str, Path]:
     data = task["data"] if isinstance(task.get("data"), dict) else task
-    for value in map(values.text, data.values()):
+    for key, value in data.items():
         # Local storage is served as /data/local-files/?d=PATH. Any other query is a signature.
-        written = unquote(value.rpartition("?d=")[2].partition("?")[0])
-        if is_image(Path(written)):
+        written = unquote(values.text(value).rpartition("?d=")[2].partition("?")[0])
+        if is_image(Path(written)) or (written and key == "image"):
             name, path = finder.locate(written)
             return (
                 (name, path) if path.is_file() else finder.locate(_UPLOAD_PREFIX.sub("", written))

@@ -21,15 +21,24 @@ def find(path: Path) -> list[Source]:
 
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
-    document, rows, points = read_json(file), [], PointBoxes(image)
+    document, points = read_json(file), PointBoxes(image)
     if not isinstance(document, dict) or "shapes" not in document:
         raise AerodetError(f"{file}: a labelme file needs the list 'shapes'.")
+    rows: dict[object, Row] = {}
     for place, shape in values.entries(document, "shapes", file):
         with problems.skippable(place):
-            flag = values.difficulty(shape.get("difficult"))
-            rows.append(Row(place, _corners(shape, points), values.member(shape, "label"), flag))
+            label, group = values.member(shape, "label"), values.text(shape.get("group_id"))
+            row = Row(
+                place, _corners(shape, points), label, values.difficulty(shape.get("difficult"))
+            )
+            # Polygons of one label and group are the pieces of one object.
+            key = (label, group) if group and shape.get("shape_type") == "polygon" else place
+            if key in rows:
+                row = rows[key]._replace(corners=[*rows[key].corners, *row.corners])
+            if label != "__ignore__":  # labelme's mark for pixels that belong to no class
+                rows[key] = row
     size = values.stated_size(document.get("imageWidth"), document.get("imageHeight"))
-    return labelled(name, image, file, rows, size)
+    return labelled(name, image, file, list(rows.values()), size)
 
 
 def _corners(shape: dict[str, Any], points: PointBoxes) -> list[float]:

@@ -10,6 +10,7 @@ import numpy as np
 import shapely
 from rasterio.crs import CRS
 
+from aerodet.checksums import is_unchanged
 from aerodet.errors import AerodetError
 from aerodet.formats import outlines, problems, values
 from aerodet.formats.choices import chosen
@@ -46,7 +47,9 @@ class Labels(NamedTuple):
 
 
 def label_files(files: Sequence[Path], rasters: Collection[str]) -> list[Path]:
-    """Return the files that may be labels, without marked areas and maps that `predict` wrote."""
+    """Return the files that may be labels, without marked areas and aerodet's own outputs."""
+    if len(files) == 1:
+        return list(files)
     options, stems = chosen(), set(map(folded, rasters))
 
     def doubt(file: Path) -> int:
@@ -55,7 +58,7 @@ def label_files(files: Sequence[Path], rasters: Collection[str]) -> list[Path]:
         if options.area and options.area.resolve() == file.resolve():
             return 4
         by_name = 0 if folded(file.stem) in stems else area_likeness(file.stem)
-        return max(by_name, 2 * holds_only_detections(file))
+        return max(by_name, 2 * (holds_only_detections(file) or is_unchanged(file)))
 
     doubts = {file: doubt(file) for file in files}
     least = min(doubts.values())

@@ -8,6 +8,7 @@ import pytest
 
 from aerodet.data.layouts import find_splits, read_labels, scoring_split, training_splits
 from aerodet.errors import AerodetError
+from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import collect_images
 from aerodet.formats.sources import without_unlabelled
 from tests.miniatures import write, write_geotiff, write_image, write_split
@@ -64,12 +65,12 @@ def test_the_labels_that_suit_are_taken(tmp_path, caplog):
     assert scoring_split(tmp_path).classes == ("ship",)
     assert "using the oriented dota labels, not the horizontal coco ones" in caplog.text
     assert scoring_split(tmp_path, kind="horizontal").classes == ("x",)
-    assert scoring_split(tmp_path, format="coco").classes == ("x",)
+    assert scoring_split(tmp_path, options=LabelOptions("coco")).classes == ("x",)
     write(tmp_path / "old.json", json.dumps(document))
     with pytest.raises(AerodetError, match=r"Both .*coco.json and .*old.json"):
-        find_splits(tmp_path, format="coco")
+        find_splits(tmp_path, options=LabelOptions("coco"))
     with pytest.raises(AerodetError, match="no labels found"):
-        find_splits(tmp_path, format="voc")
+        find_splits(tmp_path, options=LabelOptions("voc"))
 
 
 @pytest.mark.parametrize("part", ["__1024__{}___0", "__0.5__0___{}", "_jpg.rf.a{}f"])

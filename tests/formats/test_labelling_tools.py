@@ -61,6 +61,17 @@ def test_labelme_circles_and_points(tmp_path, writer, half):
         bounds(tmp_path)
 
 
+def test_labelme_groups_are_one_object(tmp_path):
+    write_image(tmp_path / "a.png")
+    shapes = [
+        {"label": label, "shape_type": "polygon", "group_id": group}
+        | {"points": [[x, 0], [x + 20, 0], [x + 20, 9], [x, 9]]}
+        for label, group, x in [("a", 0, 0), ("a", 1, 90), ("a", 0, 30), ("__ignore__", None, 0)]
+    ]
+    write(tmp_path / "a.json", json.dumps({"shapes": shapes, "imagePath": "a.png"}))
+    assert bounds(tmp_path) == [[0, 0, 50, 9], [90, 0, 110, 9]]
+
+
 def test_cvat_subsets_ellipses_and_masks(tmp_path):
     shapes = (
         '<ellipse label="a" cx="50" cy="40" rx="20" ry="5" rotation="90"/>'
