@@ -107,8 +107,9 @@ def _usable(layer: Features, kinds: tuple[int, ...], empty: bool) -> Features:
     shapes, attributes, crs = layer
     kept = np.isin(shapely.get_type_id(shapes), kinds)
     # GEOS accepts a ring that only goes to a second point and back.
-    parts, owners = shapely.get_parts(shapes, return_index=True)
-    kept[owners[np.isin(shapely.get_num_coordinates(parts), (2, 3))]] = False
+    few = np.flatnonzero(shapely.get_num_coordinates(shapes) != 5)  # saves copying every box
+    parts, owners = shapely.get_parts(shapes[few], return_index=True)
+    kept[few[owners[np.isin(shapely.get_num_coordinates(parts), (2, 3))]]] = False
     shapes[~(kept & (empty | ~shapely.is_empty(shapes)))] = None
     shapes = moved(shapes, shapely.get_coordinates(shapes))
     if not crs:

@@ -176,6 +176,9 @@ def _unturned(corners: Floats, drawn: Floats, place: Georeference) -> Floats:
         return corners  # the raster itself is turned
     sides = (np.roll(corners, -1, 1) - corners) @ [1, 1j]
     angles = (np.angle(sides) + np.pi / 4) % (np.pi / 2) - np.pi / 4
+    slanted = (np.abs(angles) > 1e-6).any(1)
+    if not slanted.any():
+        return corners
     usual = np.median(angles)
     upright = (np.abs(angles - usual) < np.radians(0.5)).all(1)
     upright &= len(corners) >= _MANY and abs(usual) < _CONVERGENCE
@@ -183,5 +186,5 @@ def _unturned(corners: Floats, drawn: Floats, place: Georeference) -> Floats:
         with np.errstate(invalid="ignore"):  # a corner may miss the Earth
             upright |= outlines.are_upright(points)
     # A box that is upright already keeps the order of its corners.
-    turned = upright & (np.abs(angles) > 1e-6).any(1) & (upright.mean() >= _NEARLY_ALL)
+    turned = upright & slanted & (upright.mean() >= _NEARLY_ALL)
     return np.where(turned[:, None, None], outlines.straightened(corners), corners)
