@@ -35,7 +35,7 @@ def best_positions(
         rank = rank - _DEMOTION * (rank < around)
     length = rank.shape[1]
     order = rank.long() * length - torch.arange(length, device=rank.device)
-    return order.topk(min(count, length)).indices
+    return order.topk(torch.sym_min(count, length)).indices
 
 
 def nearest_positions(layout: Layout, boxes: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -29,19 +29,24 @@ class Layout(NamedTuple):
 _in_graphs: list[Layout] = []
 
 
-@lru_cache(maxsize=16)
-@torch.inference_mode(False)
 def _layout(levels: tuple[tuple[int, int, int], ...], device: torch.device) -> Layout:
-    strides, heights, widths = torch.tensor(levels, dtype=torch.int32).T
+    """In an export the heights and widths are symbols, so each becomes a tensor on its own."""
+    strides, heights, widths = (
+        torch.cat([torch.full((1,), value, dtype=torch.int32) for value in column])
+        for column in zip(*levels, strict=True)
+    )
     counts = heights * widths
-    centres = [
-        (torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1) + 0.5) * stride
-        for stride, height, width in levels
-    ]
+    centres, owners = [], []
+    for number, (stride, height, width) in enumerate(levels):
+        y, x = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+        centres.append((torch.stack([x, y], -1).flatten(0, 1) + 0.5) * stride)
+        owners.append(torch.full((height * width,), number))
     starts = counts.cumsum(0, dtype=torch.int32) - counts
-    owners = torch.arange(len(levels)).repeat_interleave(counts)
-    parts = strides, heights, widths, starts, owners, torch.cat(centres)
+    parts = strides, heights, widths, starts, torch.cat(owners), torch.cat(centres)
     return Layout(*(part.to(device) for part in parts))
+
+
+_cached_layout = lru_cache(maxsize=16)(torch.inference_mode(False)(_layout))
 
 
 class Pyramid:
@@ -51,7 +56,8 @@ class Pyramid:
         self.maps, self.strides = list(maps), list(strides)
         self.shapes = [(level.shape[2], level.shape[3]) for level in maps]
         levels = tuple((s, *shape) for s, shape in zip(strides, self.shapes, strict=True))
-        self.layout = _layout(levels, maps[0].device)
+        build = _layout if torch.compiler.is_exporting() else _cached_layout
+        self.layout = build(levels, maps[0].device)
         if maps[0].is_cuda and torch.cuda.is_current_stream_capturing():
             _in_graphs.append(self.layout)
 
