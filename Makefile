@@ -19,8 +19,8 @@ lint: .conda/.dev
 	$(RUN) mypy
 	$(RUN) lint-imports
 
-# Builds dist/*.whl, installs it in an environment of its own and uses it outside the checkout.
-wheel: env
+# Builds dist/*.whl, and uses it outside the checkout, with PyTorch and without.
+wheel: .conda/.dev
 	rm -rf build dist
 	$(RUN) python -m pip wheel -q --no-deps --wheel-dir dist .
 	$(RUN) .ci/try-install dist/*.whl
@@ -35,7 +35,7 @@ env: .conda/.aerodet
 	@touch $@
 
 .conda/.aerodet: .conda/.packages pyproject.toml
-	$(RUN) python -m $(INSTALL) .
+	$(RUN) python -m $(INSTALL) ".[train]"
 	@touch $@
 
 .conda/.dev: .conda/.aerodet

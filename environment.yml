@@ -14,6 +14,7 @@ dependencies:
   - shapely>=2.1
   - py-opencv
   - rasterio>=1.4
+  - libgdal-jp2openjpeg>=3.12
   - affine>=3
   - pyogrio
   - pyproj

@@ -8,10 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aerodet.errors import AerodetError
+from aerodet.errors import AerodetError, missing_extra
 from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import Split, collect_images
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
+from aerodet.inference import hub
 from aerodet.inference.job import ALONE, Outcome, predict_files
 from aerodet.inference.predictor import Predictor
 from aerodet.inference.views import AnyArea, pixel_area
@@ -37,15 +38,33 @@ if "detectron2.data" in sys.modules:
 def __getattr__(name: str) -> Any:
     for module, names in _NEED_PYTORCH.items():
         if name in names:
-            return getattr(import_module(module), name)
+            return getattr(_with_pytorch(module), name)
     raise AttributeError(f"module 'aerodet.api' has no attribute {name!r}")
 
 
-def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()) -> Predictor:
-    """Open a model file or a run folder, on the best device present unless one is given."""
-    from aerodet.model_zoo import load_model_file
+def _with_pytorch(module: str) -> Any:
+    """Import a module that needs the training extra."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        if (advice := missing_extra(error)) is None:
+            raise
+        raise AerodetError(advice) from None
 
-    return load_model_file(Path(path), device, overrides)
+
+def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()) -> Predictor:
+    """Open a run folder, a `.safetensors` or `.onnx` file, or `hf://OWNER/NAME`.
+
+    It runs on the best device present, unless one is given.
+    """
+    path = hub.download_model(str(path)) if str(path).startswith(hub.PREFIX) else Path(path)
+    if path.suffix.lower() == ".onnx" and not path.is_dir():
+        from aerodet.inference.onnx_file import load_onnx
+
+        return load_onnx(path, device and str(device), overrides)
+    if not path.exists():
+        raise AerodetError(f"{path}: no such model file.")
+    return _with_pytorch("aerodet.model_zoo").load_model_file(path, device, overrides)
 
 
 def predict(

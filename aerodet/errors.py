@@ -3,3 +3,19 @@
 
 class AerodetError(Exception):
     """A problem that the user can fix. The commands print its message without a traceback."""
+
+
+_TRAINING_PACKAGES = "detectron2", "fvcore", "safetensors", "scipy", "timm", "torch", "torchvision"
+
+
+def missing_extra(error: ImportError) -> str | None:
+    """Say how to install the training extra, if its absence is what made an import fail."""
+    package = (error.name or "").partition(".")[0]
+    if package not in _TRAINING_PACKAGES and "detectron2" not in (error.path or ""):
+        return None
+    return (
+        f"Training, exporting and .safetensors models need PyTorch and Detectron2 ({error}). "
+        "Detectron2 is not on PyPI: run `conda install -c conda-forge detectron2` and then "
+        "`pip install 'aerodet[train]'`, or run `make env` in aerodet's source folder. An ONNX "
+        "model needs neither."
+    )

@@ -9,13 +9,8 @@ from datetime import timedelta
 
 import click
 
-from aerodet.errors import AerodetError
+from aerodet.errors import AerodetError, missing_extra
 
-_DETECTRON2_HELP = (
-    "Detectron2 is missing, or was built for another PyTorch ({error}). It is not on PyPI. "
-    "Get it with `conda install -c conda-forge detectron2`, or run `make env` in aerodet's "
-    "source folder."
-)
 # Seconds between two lines of progress where the output is a file and cannot hold a bar.
 _LINE_INTERVAL = 30
 
@@ -44,9 +39,9 @@ def reporting() -> Iterator[None]:
         place = f"{error.filename2 or error.filename}: " if error.filename else ""
         raise click.ClickException(f"{place}{error.strerror or error}") from None
     except ImportError as error:
-        if "detectron2" not in f"{error.name} {error.path}":
+        if (advice := missing_extra(error)) is None:
             raise
-        raise click.ClickException(_DETECTRON2_HELP.format(error=error)) from None
+        raise click.ClickException(advice) from None
     finally:
         logger.removeHandler(notes)
 

@@ -1,27 +1,32 @@
 """Exporting a model to ONNX, with standard operators only, and checking it against PyTorch.
 
-Input `images`: (batch, 3, tile, tile) float32 RGB from 0 to 255. Outputs `boxes` (batch, N, 5 or 4)
-and `scores` (batch, N, K), for all N queries and K classes.
+`aerodet.inference.onnx_file` describes the file.
 """
 
-import json
 import logging
 import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from aerodet.data.generated import generate_scene
 from aerodet.data.mapper import to_tensor
+from aerodet.engine import deepness
 from aerodet.engine.torch_backend import TorchBackend
 from aerodet.errors import AerodetError
-from aerodet.files import replacing
 from aerodet.geometry.boxes import boxes_to_corners
+from aerodet.inference import onnx_file
+from aerodet.inference.onnx_backend import Network
 from aerodet.inference.predictor import Predictor
 from aerodet.modeling.detector import QueryDetector, padded
+from aerodet.outputs import writing
 
 OPSET = 20
 MAX_PIXEL_GAP, MAX_SCORE_GAP = 0.01, 1e-4
@@ -42,22 +47,23 @@ class _Network(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        sizes = images.new_full((images.shape[0], 2), images.shape[2])
+        batch, _, height, width = images.shape
+        sizes = torch.cat([images.new_full((batch, 1), side) for side in (width, height)], 1)
         normalised = (images - self.model.pixel_mean) / self.model.pixel_std
+        normalised = F.pad(normalised, (0, padded(width) - width, 0, padded(height) - height))
         logits, boxes = self.model.all_stages(normalised, sizes).stages(-1)
         return boxes, logits.sigmoid()
 
 
-def export_onnx(predictor: Predictor, path: Path) -> Agreement:
-    """Write `path` for the predictor's tile size, if the graph agrees with PyTorch.
+def export_onnx(
+    predictor: Predictor, path: Path, *, for_deepness: bool = False, overwrite: bool = False
+) -> Agreement:
+    """Write `path`, if the graph agrees with PyTorch.
 
     The model must be on the CPU, on the fast path and in fp32.
     """
-    try:
-        import onnxruntime
-        import onnxscript  # noqa: F401
-    except ImportError:
-        raise AerodetError("Export needs: pip install onnx onnxruntime onnxscript") from None
+    if not find_spec("onnxscript"):
+        raise AerodetError("Export needs: pip install onnx onnxscript")
     model = TorchBackend.of(predictor).model
     if not isinstance(model, QueryDetector):
         raise AerodetError("Only IGOFormer and QO-DETR models can be exported.")
@@ -65,47 +71,65 @@ def export_onnx(predictor: Predictor, path: Path) -> Agreement:
     network, size = _Network(model).eval(), padded(predictor.settings.tile)
     # The check uses other images than the trace does, and another batch size.
     scenes = [
-        generate_scene(np.random.default_rng(n), size, size, size // 16)[0]
+        to_tensor(generate_scene(np.random.default_rng(n), size, size, size // 16)[0])
         for n in range(TEST_IMAGES - 1)
     ]
-    images = torch.stack([*map(to_tensor, scenes), torch.zeros(3, size, size)]).float().contiguous()
+    images = torch.stack([*scenes, torch.zeros(3, size, size)]).float().contiguous()
     with torch.no_grad():
-        expected = [part.numpy() for part in network(images)]
-        graph = _trace(network, torch.full((2, 3, size, size), 128.0))
-    graph.model.metadata_props["classes"] = json.dumps(predictor.classes)
-    layout = (
-        "cx, cy, w, h, degrees counter-clockwise"
-        if predictor.settings.oriented
-        else "x0, y0, x1, y1"
-    )
-    graph.model.metadata_props["boxes"] = layout
+        network(images[:1])  # folds the norms, which must not happen within a trace
+    if for_deepness:
+        return _export_for_deepness(network, predictor, images, path, overwrite)
 
-    with replacing(path) as partial:
+    batches, names = [images], ["boxes", "scores"]
+    # Swin's windows take other branches for other sizes, which a graph cannot follow.
+    if any("Swin" in type(part).__name__ for part in model.modules()):
+        graph = _trace(network, (2, 3, size, size), {0: "batch"}, names)
+    else:
+        graph = _trace(network, (2, 3, 250, 310), {0: "batch", 2: "height", 3: "width"}, names)
+        batches = [images[2:], images[:2, :, : size * 5 // 8, : size - 7].contiguous()]
+    stored = onnx_file.metadata(predictor.settings, predictor.classes)
+    with writing(path, overwrite=overwrite) as partial:
+        graph.model.metadata_props.update(stored)
+        size = graph.model_proto.ByteSize()
+        graph.model.metadata_props.update(
+            onnx_file.metadata(predictor.settings, predictor.classes, size)
+        )
         graph.save(partial, external_data=False)
-        session = onnxruntime.InferenceSession(partial, providers=["CPUExecutionProvider"])
-        found = session.run(None, {"images": images.numpy()})
-        gaps = [_agreement(*outputs) for outputs in zip(*found, *expected, strict=True)]
-        close = [g for g in gaps if g.pixels <= MAX_PIXEL_GAP and g.score <= MAX_SCORE_GAP]
-        # Where two proposals tie, as on a blank image, rounding decides which query gets which, and
-        # neither runtime is wrong. That is rare, whereas a faulty graph shows on every image.
-        if len(close) < TEST_IMAGES - 1 or not all(np.isfinite(part).all() for part in found):
-            raise AerodetError(
-                f"{path} was not written: ONNX Runtime differs from PyTorch by "
-                f"{max(gaps).pixels:.2g} px and {max(g.score for g in gaps):.2g} in score."
-            )
-    return Agreement(max(close).pixels, max(g.score for g in close), len(close))
+        return _check(network, partial, batches, path)
 
 
-def _trace(network: nn.Module, example: Tensor) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+def _export_for_deepness(
+    network: nn.Module, predictor: Predictor, images: Tensor, path: Path, overwrite: bool
+) -> Agreement:
+    network = deepness.DeepnessNetwork(network, predictor).eval()
+    graph = _trace(network, (1, *images.shape[1:]), {}, ["detections"])
+    graph.model.ir_version = deepness.IR_VERSION
+    graph.model.metadata_props.update(deepness.deepness_metadata(predictor, images.shape[2]))
+    classes = len(predictor.classes)
+
+    def split(output: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows = output.transpose(0, 2, 1)
+        boxes = np.concatenate([rows[..., :4], np.degrees(rows[..., 4 + classes :])], -1)
+        return boxes, rows[..., 4 : 4 + classes]
+
+    with writing(path, overwrite=overwrite) as partial:
+        graph.save(partial, external_data=False)
+        return _check(network, partial, (images / 255).split(1), path, split)
+
+
+def _trace(
+    network: nn.Module, shape: Sequence[int], free_axes: dict[int, str], outputs: list[str]
+) -> Any:
+    logger = logging.getLogger("torch.onnx")
+    with ExitStack() as stack, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
         graph: Any = torch.onnx.export(
             network,
-            (example,),
+            (torch.full(shape, 0.5),),
             input_names=["images"],
-            output_names=["boxes", "scores"],
-            dynamic_shapes=({0: "batch"},),
+            output_names=outputs,
+            dynamic_shapes=(free_axes,) if free_axes else None,
             opset_version=OPSET,
             dynamo=True,
             verbose=False,
@@ -114,6 +138,34 @@ def _trace(network: nn.Module, example: Tensor) -> Any:
     for node in graph.model.graph.all_nodes():
         node.metadata_props.clear()
     return graph
+
+
+def _check(
+    network: nn.Module,
+    file: Path,
+    batches: Sequence[Tensor],
+    path: Path,
+    boxes_and_scores: Callable[..., Sequence[np.ndarray]] = lambda *outputs: outputs,
+) -> Agreement:
+    """Compare `file` with the network that it was traced from, before it becomes `path`."""
+    exported, gaps, finite = Network(file, "cpu"), [], True
+    for images in batches:
+        with torch.no_grad():
+            outputs = network(images)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        expected = boxes_and_scores(*(part.numpy() for part in outputs))
+        found = boxes_and_scores(*exported.run(images.numpy()))
+        gaps += [_agreement(*image) for image in zip(*found, *expected, strict=True)]
+        finite &= all(np.isfinite(part).all() for part in found)
+    close = [gap for gap in gaps if gap.pixels <= MAX_PIXEL_GAP and gap.score <= MAX_SCORE_GAP]
+    # Where two proposals tie, as on a blank image, rounding decides which query gets which, and
+    # neither runtime is wrong. That is rare, whereas a faulty graph shows on every image.
+    if len(close) < TEST_IMAGES - 1 or not finite:
+        raise AerodetError(
+            f"{path} was not written: ONNX Runtime differs from PyTorch by "
+            f"{max(gaps).pixels:.2g} px and {max(gap.score for gap in gaps):.2g} in score."
+        )
+    return Agreement(max(close).pixels, max(gap.score for gap in close), len(close))
 
 
 def _agreement(

@@ -26,7 +26,7 @@ SIZE_DIVISIBILITY = 32
 
 
 def padded(length: int) -> int:
-    return -(-length // SIZE_DIVISIBILITY) * SIZE_DIVISIBILITY
+    return (length + SIZE_DIVISIBILITY - 1) // SIZE_DIVISIBILITY * SIZE_DIVISIBILITY
 
 
 class QueryDetector(nn.Module):

@@ -1,0 +1,154 @@
+"""The ONNX Runtime back end. A subclass says what a kind of network takes and gives."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from aerodet.errors import AerodetError
+from aerodet.inference.backend import Backend, RawDetections, file_state
+from aerodet.inference.settings import Settings
+from aerodet.scenes.raster import Pixels
+
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# Best first. TensorRT and Core ML are left out: they take minutes to compile, or lower precision.
+_PROVIDERS = _CUDA, "MIGraphXExecutionProvider", "DmlExecutionProvider", _CPU
+_NUMBER_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_FATAL_ONLY = 4
+
+
+class Network:
+    """An ONNX file that takes a batch of images, open on a device.
+
+    `batch`, `channels`, `height` and `width` are None where the graph takes any size.
+    """
+
+    def __init__(self, path: Path, device: str | None = None) -> None:
+        if not path.is_file():
+            raise AerodetError(f"{path}: no such model file.")
+        options, providers = onnxruntime.SessionOptions(), _providers(device)
+        options.log_severity_level = _FATAL_ONLY  # errors are raised, so need no printing too
+        # As PyTorch does, so that one variable limits both back ends.
+        if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+            options.intra_op_num_threads = int(threads)
+        try:
+            self.session = onnxruntime.InferenceSession(
+                path, options, providers, enable_fallback=False
+            )
+            self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
+        except Exception as error:  # ONNX Runtime's errors share no narrower base class
+            raise AerodetError(
+                f"{path} is not an ONNX model that ONNX Runtime can load, or is damaged: "
+                f"{_cause(error)}"
+            ) from None
+        self.path, self.provider = path, self.session.get_providers()[0]
+        if device not in (None, "cpu") and self.provider != _CUDA:
+            raise AerodetError(f"ONNX Runtime could not start on '{device}'. Check its CUDA setup.")
+        inputs = self.session.get_inputs()
+        if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _NUMBER_TYPES:
+            raise unknown_model(path)
+        self._input, self.number_type = inputs[0].name, _NUMBER_TYPES[inputs[0].type]
+        sizes = (size if isinstance(size, int) else None for size in inputs[0].shape)
+        self.batch, self.channels, self.height, self.width = sizes
+
+    def run(self, images: NDArray) -> list[NDArray]:
+        try:
+            return self.session.run(None, {self._input: images})
+        except Exception as error:
+            raise AerodetError(
+                f"{self.path} failed on {len(images)} tiles of {images.shape[3]} x "
+                f"{images.shape[2]} px: {_cause(error)}"
+            ) from None
+
+
+def unknown_model(path: Path) -> AerodetError:
+    return AerodetError(
+        f"{path} is not a detector that aerodet can run. It runs ONNX files from `aerodet export` "
+        "(without --for), and YOLO detect and OBB models exported by Ultralytics."
+    )
+
+
+def _cause(error: Exception) -> str:
+    return re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error)).partition("\n")[0][:300]
+
+
+def _providers(device: str | None) -> list[Any]:
+    present = onnxruntime.get_available_providers()
+    if device is None:
+        return [name for name in _PROVIDERS if name in present]
+    if device == "cpu":
+        return [_CPU]
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
+        raise AerodetError(f"There is no device '{device}'. Choose cpu, cuda or cuda:N.")
+    if _CUDA not in present:
+        raise AerodetError("For CUDA, replace the package onnxruntime with onnxruntime-gpu.")
+    return [(_CUDA, {"device_id": int(match[1] or 0)}), _CPU]
+
+
+class OnnxBackend(Backend):
+    """Pads tiles to the network's input and runs them in batches that it takes."""
+
+    padding: tuple[int, int, int]
+    """The colour that fills an input to the right of and below a smaller tile."""
+    white = 255
+    """The input value of a pixel of 255."""
+    stride = 1
+    """A side that the graph leaves free must be a multiple of this."""
+
+    def __init__(self, network: Network, settings: Settings, class_count: int) -> None:
+        limit = min(network.height or settings.tile, network.width or settings.tile)
+        if settings.tile > limit:
+            raise AerodetError(
+                f"{network.path} takes tiles of at most {limit} px, not {settings.tile}. Export it "
+                "again for larger ones."
+            )
+        self.network, self.settings, self.path = network, settings, network.path
+        self.class_count, self.on_cpu = class_count, network.provider == _CPU
+        self._state = file_state(network.path)
+        # The predictor postprocesses one batch while this thread runs the next.
+        self._runner = ThreadPoolExecutor(1)
+
+    def decode(self, *outputs: NDArray) -> RawDetections:
+        """Turn the network's outputs for one tile into detections."""
+        raise NotImplementedError
+
+    def identity(self) -> dict[str, Any]:
+        return {"The model file": self._state, "The precision": self.network.provider}
+
+    def input_shape(self, height: int, width: int) -> tuple[int, int]:
+        rows, columns = (-(-side // self.stride) * self.stride for side in (height, width))
+        return self.network.height or rows, self.network.width or columns
+
+    def start(self, tiles: Sequence[Pixels]) -> Callable[[], list[RawDetections]]:
+        running = self._runner.submit(self._run, tiles)
+        return lambda: [self.decode(*outputs) for outputs in running.result()]
+
+    def _run(self, tiles: Sequence[Pixels]) -> list[tuple[NDArray, ...]]:
+        """Return each tile's outputs. The parts of a crowded tile may differ in shape."""
+        shapes = [self.input_shape(*tile.shape[:2]) for tile in tiles]
+        size, outputs = self.network.batch or len(tiles), dict[int, tuple[NDArray, ...]]()
+        for shape in dict.fromkeys(shapes):
+            alike = [n for n, other in enumerate(shapes) if other == shape]
+            for rows in (alike[start : start + size] for start in range(0, len(alike), size)):
+                results = self.network.run(self._images([tiles[n] for n in rows], shape))
+                outputs.update(zip(rows, zip(*results, strict=False), strict=False))
+        if len(outputs) < len(tiles):
+            raise unknown_model(self.network.path)
+        return [outputs[n] for n in range(len(tiles))]
+
+    def _images(self, tiles: Sequence[Pixels], shape: tuple[int, int]) -> NDArray:
+        count = self.network.batch or len(tiles)
+        images = np.empty((count, 3, *shape), self.network.number_type)
+        if count > len(tiles) or any(tile.shape[:2] != shape for tile in tiles):
+            images[:] = np.reshape(self.padding, (3, 1, 1))
+        for image, tile in zip(images, tiles, strict=False):
+            image[:, : tile.shape[0], : tile.shape[1]] = tile.transpose(2, 0, 1)
+        if self.white != 255:
+            images /= 255 / self.white
+        return images
