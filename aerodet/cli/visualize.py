@@ -33,6 +33,7 @@ from aerodet.formats.choices import LabelOptions
     type=click.FloatRange(0, 1),
     help="Minimum confidence score.  [default: the thresholds of --model, or 0.3]",
 )
+@click.option("--scores", is_flag=True, help="Write each detection's confidence beside it.")
 @click.option("--protocol", metavar="NAME", default="default", help="The rules of what is a hit.")
 @click.option("--iou", type=options.OVERLAP, default=0.5, help="The IoU that a hit needs.")
 @options.device
@@ -48,6 +49,7 @@ def visualize(
     figures: tuple[str, ...],
     out: Path,
     min_score: float | None,
+    scores: bool,
     protocol: str,
     iou: float,
     device: str | None,
@@ -92,6 +94,7 @@ def visualize(
             bands=bands,
             protocol=protocol,
             iou=iou,
+            scores=scores,
             overwrite=overwrite,
         )
     if not written:

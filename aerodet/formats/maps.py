@@ -28,7 +28,7 @@ from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.outputs import writing
 from aerodet.scenes.georeference import Georeference
-from aerodet.scenes.raster import Raster
+from aerodet.scenes.raster import ArrayRaster, Raster
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ _HEADER = '{"type": "FeatureCollection", "features": ['
 _ROWS_PER_WRITE = 20_000
 
 
-def check_place(path: Path, raster: Raster) -> Georeference:
+def check_place(path: Path, raster: Raster | ArrayRaster) -> Georeference:
     """Return the georeference by which a raster can go on the map `path`, or say why it cannot."""
     if raster.georeference is None:
         raise AerodetError(

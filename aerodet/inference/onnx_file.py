@@ -8,7 +8,8 @@ files lack `aerodet`, and take square images of one size.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,18 +48,23 @@ def load_onnx(path: Path, device: str | None = None, overrides: Sequence[Any] = 
     else:
         raise unknown_model(path)
     try:
-        settings, classes = describe(network)
-        if not classes or len({checked_name(name) for name in classes}) < len(classes):
-            raise AerodetError("its classes are missing, or two have the same name.")
-    except AerodetError as error:
-        raise AerodetError(f"{path}: {error}") from None
+        with _naming(f"{path}:"):
+            settings, classes = describe(network)
+            if not classes or len({checked_name(name) for name in classes}) < len(classes):
+                raise AerodetError("its classes are missing, or two have the same name.")
+        with _naming(f"For the ONNX model {path}:"):
+            settings = settings.with_overrides(overrides)
+        return Predictor(backend(network, settings, len(classes)), settings, classes)
     except (ValueError, TypeError, LookupError, SyntaxError, AttributeError, RecursionError):
         raise AerodetError(f"{path}: its metadata is damaged. Export the model again.") from None
+
+
+@contextmanager
+def _naming(prefix: str) -> Iterator[None]:
     try:
-        settings = settings.with_overrides(overrides)
+        yield
     except AerodetError as error:
-        raise AerodetError(f"For the ONNX model {path}: {error}") from None
-    return Predictor(backend(network, settings, len(classes)), settings, classes)
+        raise AerodetError(f"{prefix} {error}") from None
 
 
 def _describe(network: Network) -> tuple[Settings, list[str]]:

@@ -1,20 +1,36 @@
-"""The result of `Predictor.predict`."""
+"""The result of `Predictor.predict`, as a notebook uses it."""
 
+import io
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import PIL.Image
+
+from aerodet.errors import AerodetError
+from aerodet.formats import maps
+from aerodet.formats.detections import check_destination, is_map, write_detections
 from aerodet.geometry.objects import Objects
 from aerodet.inference.settings import Settings
-from aerodet.inference.views import Image
+from aerodet.outputs import AnyPath, check_output
+from aerodet.scenes.raster import ArrayRaster, Raster, open_raster
+
+_NOTEBOOK_SIDE = 1280
 
 
 class Origin(NamedTuple):
     """The image that a prediction was made on, and the settings and classes of its model."""
 
-    image: Image
+    image: Any
     settings: Settings
     classes: list[str]
+
+    def open(self) -> Raster | ArrayRaster:
+        """Open the image again. A rasterio data set that was closed since is opened by its name."""
+        source = self.image.name if getattr(self.image, "closed", False) else self.image
+        return open_raster(source, **self.settings.raster_options)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,5 +48,67 @@ class Prediction(Objects):
         """The number of detections of each class that has any, largest first."""
         return dict(Counter(self.classes.tolist()).most_common())
 
+    def picture(self, *, scores: bool = False, max_side: int = _NOTEBOOK_SIDE) -> PIL.Image.Image:
+        """Draw the detections on the image, shrunk to at most `max_side` pixels."""
+        from aerodet.visualization.scenes import Panel, draw_panels
+
+        panels, classes = [Panel(None, self)], self.origin.classes
+        with self.origin.open() as raster:
+            pixels = draw_panels(raster, panels, classes, scores=scores, max_side=max_side)
+        return PIL.Image.fromarray(pixels)
+
+    def save(self, path: AnyPath, *, overwrite: bool = False) -> Path:
+        """Write any format that `aerodet predict` does, or a .png picture. Return the path."""
+        path = Path(path)
+        with self.origin.open() as raster:
+            name, inputs = "image", []
+            if isinstance(raster, Raster):
+                name, inputs = Path(raster.path).stem, raster.files
+            if path.suffix.lower() == ".png":
+                from aerodet.visualization.drawing import save_picture
+                from aerodet.visualization.scenes import draw_scene
+
+                check_output(path, inputs, overwrite=overwrite)
+                picture = draw_scene(raster, None, self, self.origin.classes)
+                save_picture(path, picture, overwrite=overwrite)
+                return path
+            check_destination(path, [name], on_map=True, inputs=inputs, overwrite=overwrite)
+            places = {name: maps.check_place(path, raster)} if is_map(path) else {}
+        classes, upright = self.origin.classes, not self.origin.settings.oriented
+        write_detections(
+            path, [(name, self)], classes, upright=upright, places=places, overwrite=overwrite
+        )
+        return path
+
+    def to_geodataframe(self) -> Any:
+        """Return a GeoDataFrame in the raster's coordinate system, with the columns of a map."""
+        try:
+            import geopandas
+        except ImportError:
+            raise AerodetError("A GeoDataFrame needs: pip install geopandas") from None
+        with self.origin.open() as raster:
+            if raster.georeference is None:
+                raise AerodetError(
+                    f"{raster.path} has no georeference, so its objects have no map coordinates. "
+                    "Their pixel coordinates are in `corners`."
+                )
+        with TemporaryDirectory() as folder:
+            return geopandas.read_file(self.save(Path(folder, "detections.gpkg")))
+
     def __getitem__(self, rows: Any) -> "Prediction":
         return self.of(super().__getitem__(rows), self.origin)
+
+    def __repr__(self) -> str:
+        if not len(self):
+            return "No detections"
+        counts = ", ".join(f"{name} {count:,}" for name, count in self.counts.items())
+        total = f"{len(self):,} detection{'s' * (len(self) > 1)}"
+        return f"{total} ({counts}), confidence {self.scores.min():.2f} to {self.scores.max():.2f}"
+
+    def _repr_png_(self) -> bytes | None:
+        """Jupyter shows this, or the summary if the image can no longer be read."""
+        try:
+            self.picture().save(buffer := io.BytesIO(), "PNG")
+        except AerodetError:
+            return None
+        return buffer.getvalue()

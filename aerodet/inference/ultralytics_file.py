@@ -74,14 +74,12 @@ class YoloBackend(OnnxBackend):
 
     def __init__(self, network: Network, settings: Settings, class_count: int) -> None:
         super().__init__(network, settings, class_count)
-        stride = network.metadata.get("stride", "")
-        self.stride = max(32, int(stride)) if stride.isdecimal() else 32
+        self.stride = max(32, int(network.metadata.get("stride", 32)))
         self._final, self._oriented = _is_final(network), network.metadata["task"] == "obb"
-        if self._final and (arguments := _arguments(network)).get("nms"):
+        if _arguments(network).get("nms"):
             # The graph's loop over the batch is unrolled, even where its size is left free.
-            network.batch = network.batch or int(
-                network.metadata.get("batch", arguments.get("batch", 1))
-            )
+            exported_batch = int(network.metadata.get("batch", 1))
+            network.batch = network.batch or exported_batch
 
     def decode(self, *outputs: NDArray) -> RawDetections:
         output = outputs[0].astype(np.float32, copy=False)

@@ -49,8 +49,12 @@ def draw_objects(
     *,
     thickness: int | None = None,
     captions: bool = False,
+    scores: bool = False,
 ) -> Pixels:
-    """Return a copy of `image` with outlines and, if asked, the larger objects' class and score."""
+    """Return a copy of `image` with outlines.
+
+    `captions` adds the larger objects' class and score. `scores` adds every object's score instead.
+    """
     canvas = np.array(image, order="C")
     thickness = thickness or 1 + (max(image.shape[:2]) > 1500)
     # OpenCV puts whole coordinates at pixel centres; ours are at pixel corners.
@@ -58,14 +62,15 @@ def draw_objects(
     for name in np.unique(objects.classes):
         outlines = list(points[objects.classes == name])
         cv2.polylines(canvas, outlines, True, colours[name], thickness, cv2.LINE_AA, _SUBPIXEL_BITS)
-    large = objects[areas(objects.corners) >= _CAPTION_MIN_AREA]
-    if not captions or not 0 < len(large) <= _MAX_CAPTIONS:
+    large = objects if scores else objects[areas(objects.corners) >= _CAPTION_MIN_AREA]
+    if not (scores or (captions and 0 < len(large) <= _MAX_CAPTIONS)):
         return canvas
     picture = Image.fromarray(canvas)
     pen = ImageDraw.Draw(picture)
     for corners, name, score in zip(large.corners, large.classes, large.scores, strict=True):
-        x, y = corners[corners[:, 1].argmin()].tolist()
-        text, place = name if score == 1 else f"{name} {score:.2f}", (x, max(y - 1, _TEXT_SIZE))
+        x, y = corners[corners[:, 1].argmin()].clip(-1e6, 1e6).tolist()
+        text = f"{score:.2f}" if scores else name if score == 1 else f"{name} {score:.2f}"
+        place = x, max(y - 1, _TEXT_SIZE)
         pen.text(place, text, colours[name], _font(), "md", stroke_width=1, stroke_fill="black")
     return np.array(picture)
 

@@ -10,7 +10,7 @@ from aerodet.evaluation.file_scoring import LabelFiles, respelled, spelling_of
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.formats.detections import read_detections
 from aerodet.geometry.objects import Objects
-from aerodet.outputs import check_output
+from aerodet.outputs import check_outputs
 from aerodet.scenes.raster import Raster
 from aerodet.visualization.drawing import save_picture
 from aerodet.visualization.model_view import ModelView
@@ -31,6 +31,7 @@ def draw_files(
     bands: Sequence[int] = (),
     protocol: str = "default",
     iou: float = 0.5,
+    scores: bool = False,
     overwrite: bool = False,
 ) -> tuple[list[Path], list[str]]:
     """Write `out/<id>.png` and the model's `out/<id>.<figure>.png`.
@@ -39,9 +40,9 @@ def draw_files(
     """
     _check_folder(images, out)
     inputs = [*images.values(), *detections, labels and labels.path, model and model.path]
-    for ending in ["png", *(f"{figure}.png" for figure in (model.figures if model else ()))]:
-        for name in images:
-            check_output(out / f"{name}.{ending}", inputs, overwrite=overwrite)
+    endings = ["png", *(f"{figure}.png" for figure in (model.figures if model else ()))]
+    pictures = [out / f"{name}.{ending}" for name in images for ending in endings]
+    check_outputs(pictures, inputs, overwrite=overwrite)
     rules = get_protocol(protocol)
     found = [read_detections(path, labels.ids if labels else None, images) for path in detections]
     kinds = [source.upright for source in found] + ([model.upright] if model else [])
@@ -84,7 +85,9 @@ def draw_files(
             )
         if panels or not model:
             with Raster(path, **(model.reading if model else {"bands": bands})) as raster:
-                picture = draw_panels(raster, panels or [panel(name, None)], classes, rules, iou)
+                picture = draw_panels(
+                    raster, panels or [panel(name, None)], classes, rules, iou, scores=scores
+                )
             written.append(out / f"{name}.png")
             save_picture(written[-1], picture, overwrite=overwrite)
 

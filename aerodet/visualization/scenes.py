@@ -12,7 +12,8 @@ from aerodet.evaluation.matching import Matcher
 from aerodet.evaluation.protocols import PROTOCOLS, Protocol
 from aerodet.geometry.boxes import upright_corners
 from aerodet.geometry.objects import Objects
-from aerodet.scenes.raster import Pixels, Raster
+from aerodet.scenes.raster import ArrayRaster, Pixels, Raster
+from aerodet.scenes.tiles import Window
 from aerodet.visualization.drawing import (
     STRIP,
     Colour,
@@ -43,24 +44,33 @@ class Panel(NamedTuple):
 
 
 def draw_scene(
-    raster: Raster, labels: Objects | None, detections: Objects | None, classes: Sequence[str]
+    raster: Raster | ArrayRaster,
+    labels: Objects | None,
+    detections: Objects | None,
+    classes: Sequence[str],
 ) -> Pixels:
     """Draw labels or detections in class colours, or both as hits, misses and false alarms."""
     return draw_panels(raster, [Panel(labels, detections)], classes)
 
 
 def draw_panels(
-    raster: Raster,
+    raster: Raster | ArrayRaster,
     panels: Sequence[Panel],
     classes: Sequence[str],
     protocol: Protocol = PROTOCOLS["default"],
     iou: float = 0.5,
+    *,
+    scores: bool = False,
+    max_side: int = MAX_SIDE,
 ) -> Pixels:
-    """Draw the scene once for each panel, with a legend of counts. Several get their titles."""
+    """Draw the scene once for each panel, with a legend of counts. Several get their titles.
+
+    With `scores`, every detection gets its confidence beside it.
+    """
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = -(-len(panels) // columns)
-    shrink = max(1, max(columns * raster.width, rows * raster.height) / MAX_SIDE)
-    plain, pictures = raster.read(shrink=shrink), []
+    shrink = max(1, max(columns * raster.width, rows * raster.height) / max_side)
+    plain, pictures = raster.read(Window(0, 0, raster.width, raster.height), shrink), []
     for panel in panels:
         picture = plain
         legend: dict[str, Colour] = {}
@@ -73,7 +83,8 @@ def draw_panels(
                 colours = dict.fromkeys(classes, colour)
                 legend[f"{name} ({len(shown)})"] = colour
             captions = colour not in (HIT, IGNORED)
-            picture = draw_objects(picture, shown, colours, captions=captions)
+            scored = scores and (colour in (HIT, FALSE_ALARM) or objects is panel.detections)
+            picture = draw_objects(picture, shown, colours, captions=captions, scores=scored)
         picture = add_legend(picture, legend)
         pictures.append(add_title(picture, panel.title) if len(panels) > 1 else picture)
     return _side_by_side(pictures, rows, columns) if len(panels) > 1 else pictures[0]

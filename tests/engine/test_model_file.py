@@ -5,7 +5,8 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load, save_file
 
 import aerodet
 from aerodet.engine import model_file
@@ -92,3 +93,25 @@ def test_a_failed_save_keeps_the_earlier_file(path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         save_model(path, tiny_model("igoformer"), tiny_config("igoformer"), CLASSES)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [before]
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_a_file_whose_second_half_is_zeros_is_refused(path, released):
+    if released:  # which has no checksums
+        with safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()["aerodet"])
+        del header["checksums"]
+        save_file(load(path.read_bytes()), path, {"aerodet": json.dumps(header)})
+    assert ModelFile.open(path).tensors("model")
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with pytest.raises(AerodetError, match="is damaged"):
+        aerodet.load(path)
+
+
+def test_one_changed_bit_is_noticed(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(AerodetError, match="is damaged"):
+        aerodet.load(path)
