@@ -28,7 +28,8 @@ AnyPath = str | PathLike[str]
 
 _NEED_PYTORCH = {
     "aerodet.model_zoo": ("MODELS", "default_config", "get_config", "load_weights"),
-    "aerodet.training": ("label_kind", "train", "use_folder"),
+    "aerodet.engine.datasets": ("label_kind", "use_folder"),
+    "aerodet.training": ("train",),
 }
 
 if "detectron2.data" in sys.modules:

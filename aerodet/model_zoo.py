@@ -1,6 +1,5 @@
 """From a model's name, a YAML file or a model file to a config, and on to a predictor."""
 
-import logging
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -17,8 +16,6 @@ from aerodet.errors import AerodetError
 from aerodet.inference.predictor import Predictor
 from igoformer import add_igoformer_config
 from qodetr import add_qodetr_config
-
-logger = logging.getLogger(__name__)
 
 AnyPath = str | PathLike[str]
 
@@ -52,14 +49,6 @@ def get_config(model: AnyPath, overrides: Sequence[Any] = ()) -> CfgNode:
     cfg.RECIPE = str(model) if model in MODELS else cfg.RECIPE
     merge_overrides(cfg, overrides)
     return cfg
-
-
-def best_model(oriented: bool, device: str) -> str:
-    """Return the name of the recipe for a kind of label and a device, and say which it is."""
-    name = ("igoformer" if oriented else "qodetr") + ("-small" if device == "cpu" else "-plus")
-    kind = "oriented" if oriented else "upright"
-    logger.info("For %s labels on %s the model is %s. --model chooses another.", kind, device, name)
-    return name
 
 
 def saved_config(file: ModelFile) -> CfgNode:

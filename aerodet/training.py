@@ -1,33 +1,42 @@
 """From a folder of labelled images to a trained model."""
 
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
-from detectron2.data import DatasetCatalog
 
-from aerodet.config import merge_overrides
-from aerodet.data import layouts
-from aerodet.data.benchmarks import get_benchmark
-from aerodet.data.catalog import has_angles, register
-from aerodet.data.holdout import fingerprint
+from aerodet.config import flatten, merge_overrides, positive, set_key
+from aerodet.engine.calibrating_trainer import CalibratingTrainer
+from aerodet.engine.datasets import use_data
 from aerodet.engine.model_file import ModelFile
+from aerodet.engine.run_folder import RunFolder
+from aerodet.engine.sizing import sized
+from aerodet.engine.survey import Survey
 from aerodet.engine.trainer import Trainer
+from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
-from aerodet.formats.sources import HORIZONTAL, ORIENTED
+from aerodet.formats.choices import LabelOptions
 from aerodet.model_zoo import (
     AnyPath,
-    best_model,
     default_config,
     fine_tuning_config,
     get_config,
     resuming_config,
 )
+from aerodet.outputs import check_output
+from aerodet.planning import plan
+from aerodet.planning.measurements import Measurements
+from aerodet.planning.training_data import TrainingData
 from aerodet.progress import Progress, quietly
 
 logger = logging.getLogger(__name__)
+
+# A fine-tuned model goes on seeing images as it has learnt to.
+_INHERITED = "INPUT.SCALE", "TILES.SIZE", "TILES.OVERLAP", "MODEL.NUM_QUERIES"
 
 
 def train(
@@ -36,44 +45,86 @@ def train(
     model: AnyPath | CfgNode | None = None,
     *,
     epochs: float | None = None,
+    minutes: float | None = None,
     weights: AnyPath | None = None,
     resume: bool = False,
     overwrite: bool = False,
     overrides: Sequence[Any] = (),
+    area: AnyPath | None = None,
     format: str | None = None,
+    point_size: float | None = None,
+    layer: str | None = None,
+    class_field: str | None = None,
     progress: Progress = quietly,
 ) -> Report | None:
     """Train on a folder or a registered data set, and leave `out/model.safetensors`.
 
-    Return the score on the validation split, if there is one. Without `model`, train the one in
+    Return the score on the validation data, if there is any. Without `model`, train the one in
     `weights`, or else the one that suits the labels and the device.
+
+    Args:
+        minutes: size the run to take about this long on this machine.
+        area: a file of polygons within which the labels are complete.
     """
-    settings: list[Any] = ["OUTPUT_DIR", str(out)]
-    settings += (
-        ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0, "SOLVER.STEPS", ()] if epochs else []
-    )
-    settings += ["MODEL.WEIGHTS", str(weights)] if weights else []
-    cfg = _asked_config(model, weights, out if resume else None, overrides)
-    asked, cfg = cfg is not None, cfg or default_config()
-    merge_overrides(cfg, [*settings, *overrides])
-    if is_registered(data):
-        cfg.DATASETS.TRAIN = (str(data),)
-        benchmark = get_benchmark(data)
-        if benchmark and benchmark.scored_on and "DATASETS.TEST" not in overrides:
-            cfg.DATASETS.TEST = (benchmark.scored_on,)
+    deadline = None if minutes is None else time.monotonic() + 60 * positive("minutes", minutes)
+    folder = RunFolder(Path(out))
+    checkpoint = folder.starting_point(resume=resume, overwrite=overwrite)
+    if not checkpoint and isinstance(model, str | Path):
+        check_output(folder.config, [model], overwrite=True)
+    settings = _settings(out, epochs, weights, overrides)
+    asked = _asked_config(model, weights, out if resume else None, overrides)
+    merge_overrides(cfg := asked or default_config(), settings)
+    given = {key: value for key, value in flatten(cfg) if key in settings[::2]}
+    if minutes is not None and given.keys() & {"SOLVER.EPOCHS", "SOLVER.MAX_ITER"}:
+        raise AerodetError("Give the run's length once: in minutes, in epochs or in steps.")
+
+    options = LabelOptions(format, point_size, layer, class_field, Path(area) if area else None)
+    splits = use_data(cfg, str(data), options, checkpoint, "DATASETS.TEST" in given)
+    if asked is None:
+        cfg = _default_model(cfg, splits, settings)
+    if checkpoint:
+        cfg.PLAN = checkpoint.config.get("PLAN", False) and "given" in checkpoint.state
+        if minutes is not None:
+            cfg.SOLVER.MAX_ITER = checkpoint.config["SOLVER.MAX_ITER"]
     else:
-        use_folder(cfg, Path(data), format)
-    if not asked:
-        name = best_model(has_angles(cfg.DATASETS.TRAIN[0]), cfg.MODEL.DEVICE)
-        found, cfg = cfg, get_config(name, [*settings, *overrides])
-        cfg.DATASETS, cfg.TEST.HELD_OUT_FROM = found.DATASETS, found.TEST.HELD_OUT_FROM
-    reports = Trainer(cfg, resume=resume, overwrite=overwrite, progress=progress).train()
-    return next(iter(reports.values()), None)
+        named = model is None or (isinstance(model, str) and model in plan.MODELS)
+        cfg.PLAN &= named and cfg.RECIPE in plan.MODELS
+        if obstacle := splits.obstacle():
+            _fail(obstacle, cfg, given)
+        cfg.TEST.THRESHOLDS, cfg.TEST.COUNT_ERROR = given.get("TEST.THRESHOLDS", ()), ()
+        if cfg.PLAN and cfg.MODEL.WEIGHTS:
+            _inherit(cfg, ModelFile.open(Path(cfg.MODEL.WEIGHTS)), given)
+        cfg = sized(cfg, splits, given, deadline)
+
+    kind = CalibratingTrainer if cfg.PLAN else Trainer
+    trainer = kind(cfg, resume=resume, overwrite=overwrite, progress=progress)
+    if not checkpoint:
+        trainer.state["given"] = list(given)
+    trainer.register_hooks([Survey(splits)] if splits.presumed else [])
+    report = next(iter(trainer.train().values()), None)
+    if not (report and isinstance(trainer, CalibratingTrainer) and trainer.calibration):
+        return report
+    if not trainer.calibration.is_usable:
+        advice = "Train for longer, add labels, or look at them with `aerodet visualize --labels`."
+        problem = f"The model in {out} is not usable. {trainer.calibration} {advice}"
+        _fail(problem, cfg, trainer.state["given"])
+    return replace(report, summary=f"\n{trainer.calibration}")
 
 
-def is_registered(data: AnyPath) -> bool:
-    """Whether `data` names a data set in the catalog. A path of the same name comes first."""
-    return str(data) in DatasetCatalog and not Path(data).exists()
+def _fail(problem: str, cfg: CfgNode, given: Collection[str]) -> None:
+    """Raise, unless the user has set the schedule: such a run may be only a trial."""
+    if cfg.PLAN and not any(key in given for key in ("SOLVER.EPOCHS", "SOLVER.MAX_ITER")):
+        raise AerodetError(problem)
+    logger.warning("%s", problem)
+
+
+def _settings(
+    out: AnyPath, epochs: float | None, weights: AnyPath | None, overrides: Sequence[Any]
+) -> list[Any]:
+    """Return all that the arguments set, as config overrides."""
+    length = ["SOLVER.EPOCHS", epochs, "SOLVER.MAX_ITER", 0, "SOLVER.STEPS", ()] if epochs else []
+    start = ["MODEL.WEIGHTS", str(weights)] if weights else []
+    return ["OUTPUT_DIR", str(out), *length, *start, *overrides]
 
 
 def _asked_config(
@@ -92,18 +143,17 @@ def _asked_config(
     return fine_tuning_config(ModelFile.open(Path(weights))) if weights else None
 
 
-def label_kind(cfg: CfgNode) -> str:
-    """Return the kind of label that suits a model."""
-    return ORIENTED if cfg.MODEL.ORIENTED else HORIZONTAL
+def _default_model(found: CfgNode, splits: TrainingData, settings: Sequence[Any]) -> CfgNode:
+    """Return the config of the model that suits the labels and the device, on `found`'s data."""
+    oriented, device = Measurements.of(splits.train).oriented, found.MODEL.DEVICE
+    name, kind = plan.default_model(oriented, device), "oriented" if oriented else "upright"
+    logger.info("For %s labels on %s the model is %s. --model chooses another.", kind, device, name)
+    cfg = get_config(name, settings)
+    cfg.DATASETS = found.DATASETS
+    cfg.TEST.HELD_OUT_FROM, cfg.TEST.PROVENANCE = found.TEST.HELD_OUT_FROM, found.TEST.PROVENANCE
+    return cfg
 
 
-def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
-    """Register a folder's splits and make them the config's DATASETS.TRAIN and TEST."""
-    train, val = layouts.training_splits(folder, kind=label_kind(cfg), format=format)
-    name = folder.resolve().name
-    register(f"{name}/train", lambda: train)
-    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{name}/train",), ()
-    if val:
-        register(f"{name}/val", lambda: val)
-        cfg.DATASETS.TEST = (f"{name}/val",)
-    cfg.TEST.HELD_OUT_FROM = fingerprint(train.images + val.images) if val else ""
+def _inherit(cfg: CfgNode, file: ModelFile, given: dict[str, Any]) -> None:
+    for key in _INHERITED:
+        set_key(cfg, key, given.setdefault(key, file.config.get(key, dict(flatten(cfg))[key])))

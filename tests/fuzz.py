@@ -36,6 +36,7 @@ from aerodet.data.checking import check
 from aerodet.errors import AerodetError
 from aerodet.files import checked_path
 from aerodet.formats import coco, dota, limits, problems, voc, yolo
+from aerodet.formats.choices import LabelOptions
 from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.detections import read_detections
 from aerodet.formats.patches import patches_from_names, read_manifest
@@ -224,7 +225,7 @@ def read_labels(format, parse, folder, thorough):
         images = parse(folder)
     else:
         if thorough:
-            findings = check(folder, format=format)
+            findings = check(folder, options=LabelOptions(format))
             json.dumps(findings.summary, allow_nan=False)
             assert all(len(problem.message) <= LONGEST_MESSAGE for problem in findings.problems)
         images = [image for s in find_sources(format, folder) for image in s.read().images]

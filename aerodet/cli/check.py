@@ -1,42 +1,61 @@
 """`aerodet check`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from aerodet.cli import options
 from aerodet.cli.console import progress
+from aerodet.cli.label_options import with_label_options
+from aerodet.formats.choices import LabelOptions
 
 
 @click.command()
 @click.argument("data")
+@options.labelled_area
 @options.json_file
+@options.overwrite
 @options.model
-@options.label_format
-def check(data: str, json_file: Path | None, model: str | None, label_format: str | None) -> None:
-    """Count the objects in DATA, and list every problem by file and line.
+@options.device
+@with_label_options
+def check(
+    data: str,
+    area: Path | None,
+    json_file: Path | None,
+    overwrite: bool,
+    model: str | None,
+    device: str | None,
+    label_options: LabelOptions,
+) -> None:
+    """Count the objects in DATA, show the training plan, and list every problem by file and line.
 
-    DATA is a path or a benchmark's name. Tiles are judged for --model, by default igoformer. The
-    exit status is 1 if there is an error, which is a problem that training would stop at.
+    DATA is a path or a benchmark's name. The exit status is 1 if there is an error, which is a
+    problem that training would stop at.
 
     \b
-    aerodet check my_data --json found.json
+    aerodet check my_data --json check.json
     """
     from aerodet.data import checking
     from aerodet.data.check_report import Tiling
-    from aerodet.formats.sources import ORIENTED
+    from aerodet.outputs import check_output
+    from aerodet.planning.plan import MODELS
+    from aerodet.planning.preview import check_and_plan
 
-    tiling, kind = Tiling(), ORIENTED
-    if model:
-        from aerodet import api
-
-        cfg = api.get_config(model)
-        tiling = Tiling(cfg.TILES.SIZE, cfg.TILES.OVERLAP, cfg.MODEL.NUM_QUERIES)
-        kind = api.label_kind(cfg)
+    check_output(json_file, [data, model, area], overwrite=overwrite)
+    label_options = replace(label_options, area=area)
     with progress() as show:
-        findings = checking.check(data, tiling, kind=kind, format=label_format, progress=show)
+        if model is None or model in MODELS:
+            findings = check_and_plan(data, model, device, label_options, show)
+        else:
+            from aerodet import api
+
+            cfg = api.get_config(model)
+            tiling = Tiling(cfg.TILES.SIZE, cfg.TILES.OVERLAP, cfg.MODEL.NUM_QUERIES)
+            kind = api.label_kind(cfg)
+            findings = checking.check(data, tiling, kind=kind, options=label_options, progress=show)
     click.echo(findings)
     if json_file:
-        findings.save(json_file)
+        findings.save(json_file, overwrite=overwrite)
     if findings.messages("error"):
         raise click.exceptions.Exit(1)

@@ -7,8 +7,6 @@ from typing import Any
 
 import click
 
-from aerodet.formats.registry import FORMATS
-
 PATH = click.Path(path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -39,12 +37,6 @@ model = click.option(
     help="igoformer or qodetr (the papers' recipes), either with -plus (ours) or -small (ours, for "
     "a CPU), igoformer-tiny, or a config file.",
 )
-label_format = click.option(
-    "--format",
-    "label_format",
-    type=click.Choice(FORMATS, case_sensitive=False),
-    help="The labels to read.  [default: recognised from the files]",
-)
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the best present]")
 batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")
 bands = click.option(
@@ -74,7 +66,14 @@ report = click.option(
     "--report", "report_folder", type=FOLDER, help="Also write report.html, with plots, there."
 )
 overwrite = click.option(
-    "--overwrite", is_flag=True, help="Replace a training run that is already in the folder."
+    "--overwrite",
+    is_flag=True,
+    help="Replace an output even if it was changed or is not aerodet's. Inputs are never replaced.",
+)
+labelled_area = click.option(
+    "--area",
+    type=FILE,
+    help="Polygons within which every object is labelled.  [default: worked out from the labels]",
 )
 
 

@@ -1,11 +1,14 @@
 """`aerodet train`."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import click
 
 from aerodet.cli import options
 from aerodet.cli.console import progress
+from aerodet.cli.label_options import with_label_options
+from aerodet.formats.choices import LabelOptions
 
 
 # A value such as the -1 of `SEED -1` is no option.
@@ -13,20 +16,26 @@ from aerodet.cli.console import progress
 @click.argument("data")
 @click.argument("overrides", nargs=-1, metavar="[KEY VALUE ...]")
 @click.option("--out", type=options.FOLDER, required=True, help="The folder for the run.")
+@options.labelled_area
 @options.model
-@click.option("--epochs", type=click.FloatRange(0, min_open=True), help="[default: the model's]")
+@click.option(
+    "--minutes", type=click.FloatRange(0, min_open=True), help="Train for about this long."
+)
+@click.option("--epochs", type=click.FloatRange(0, min_open=True), help="[default: planned]")
 @click.option("--weights", type=options.PATH, help="A model file to fine-tune.")
 @click.option("--resume", is_flag=True, help="Continue from the folder's checkpoint.")
-@options.overwrite
+@click.option("--overwrite", is_flag=True, help="Replace a run that is already in the folder.")
 @options.device
 @options.batch
 @options.bands
-@options.label_format
+@with_label_options
 def train(
     data: str,
     overrides: tuple[str, ...],
     out: Path,
     model: str | None,
+    area: Path | None,
+    minutes: float | None,
     epochs: float | None,
     weights: Path | None,
     resume: bool,
@@ -34,14 +43,16 @@ def train(
     device: str | None,
     batch: int | None,
     bands: tuple[int, ...],
-    label_format: str | None,
+    label_options: LabelOptions,
 ) -> None:
     """Train a model on DATA and score it.
 
     DATA is a folder of labelled images, with or without train/ and val/, or a registered name.
+    The scale, tiles, augmentation and length are planned from the labels. KEY VALUE settings win.
 
     \b
-    aerodet train my_data --out runs/first --epochs 4 SOLVER.BASE_LR 1e-4
+    aerodet train my_data --out runs/first
+    aerodet train my_data --out runs/second --area labelled.gpkg --minutes 30
     """
     from aerodet import api
 
@@ -52,12 +63,13 @@ def train(
             out,
             model,
             epochs=epochs,
+            minutes=minutes,
             weights=weights,
             resume=resume,
             overwrite=overwrite,
             overrides=[*given, *overrides],
-            format=label_format,
             progress=show,
+            **asdict(label_options) | {"area": area},
         )
     if report:
         click.echo(report)

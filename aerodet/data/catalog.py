@@ -85,12 +85,6 @@ def load_split(name: str) -> Split:
     return Split(images, tuple(classes), ids.images, ids.classes)
 
 
-def has_angles(name: str) -> bool:
-    """Whether any label of a data set is turned by more than a degree from upright."""
-    boxes = (a["bbox"] for record in load_dataset(name)[0] for a in record.get("annotations", []))
-    return any(len(box) == 5 and 1 < box[4] % 90 < 89 for box in boxes)
-
-
 def _to_record(image: LabelledImage, numbers: dict[str, int]) -> Record:
     objects = image.objects
     with Raster(image.path) as raster:

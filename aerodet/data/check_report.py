@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
-from aerodet.files import write_text
 from aerodet.formats.problems import Problem
 from aerodet.formats.records import Split
 from aerodet.geometry.boxes import Floats, corners_to_boxes
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas
+from aerodet.outputs import write_output
 
 _SIZE_BANDS = {"under 8": 0, "8 to 16": 8, "16 to 32": 16, "32 to 96": 32, "96 and over": 96}
 # Boxes fitted per pass, which bounds the temporary memory.
@@ -33,12 +33,16 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Findings:
-    """A data set's readable part and its problems. `fullest` is a tile's count and its image."""
+    """A data set's readable part and its problems.
+
+    `fullest` is a tile's count and its image. `plan` is the training plan, if there is one.
+    """
 
     splits: dict[str, Split]
     tiling: Tiling
     fullest: tuple[int, str]
     problems: list[Problem]
+    plan: Any = None
 
     def messages(self, level: str) -> list[str]:
         return [problem.message for problem in self.problems if problem.level == level]
@@ -67,12 +71,14 @@ class Findings:
             "fullest_tile": {"objects": self.fullest[0], "image": self.fullest[1]},
             "longer_than_overlap": int((lengths > self.tiling.overlap).sum()),
             "images_without_labels": [str(image.path) for image in images if not image.origin],
+            "plan": self.plan and self.plan.to_json(),
             "errors": self.messages("error"),
             "warnings": self.messages("warning"),
         }
 
-    def save(self, path: Path) -> None:
-        write_text(path, json.dumps(self.summary, indent=2, ensure_ascii=False) + "\n")
+    def save(self, path: Path, *, overwrite: bool = False) -> None:
+        text = json.dumps(self.summary, indent=2, ensure_ascii=False) + "\n"
+        write_output(path, text, overwrite=overwrite)
 
     def __str__(self) -> str:
         found, tiling = self.summary, self.tiling
@@ -96,6 +102,7 @@ class Findings:
             f"{found['longer_than_overlap']} objects.",
             f"Images without a label file: {len(found['images_without_labels'])}.",
             "",
+            *([str(self.plan), ""] if self.plan else []),
             *(f"Warning: {message}" for message in found["warnings"]),
             *(f"Error: {message}" for message in found["errors"]),
             f"Errors: {len(found['errors'])}. Warnings: {len(found['warnings'])}.",

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,12 @@ from aerodet.data.benchmarks import get_benchmark
 from aerodet.data.check_report import Findings, Tiling
 from aerodet.data.holdout import scene_of
 from aerodet.formats import problems
+from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import LabelledImage, Split
 from aerodet.formats.sources import ORIENTED
 from aerodet.geometry.boxes import envelopes_to_corners
 from aerodet.geometry.polygons import touching_pairs, visible_fractions
+from aerodet.progress import Progress, quietly
 from aerodet.scenes.raster import Raster
 from aerodet.scenes.tiles import tile_grid
 
@@ -25,30 +28,38 @@ _MOSTLY_INSIDE = 0.75
 
 def check(
     data: str | Path,
-    tiling: Tiling | None = None,
+    tiling: Tiling | Callable[[dict[str, Split]], Tiling] | None = None,
     *,
     kind: str = ORIENTED,
-    format: str | None = None,
-    progress: Callable[[str, int, int], None] = lambda *_: None,
+    options: LabelOptions | None = None,
+    progress: Progress = quietly,
 ) -> Findings:
-    """Check a path or a benchmark. An *error* is a problem that training would stop at."""
-    tiling, splits, fullest = tiling or Tiling(), {}, (0, "")
+    """Check a path or a benchmark. An *error* is a problem that training would stop at.
+
+    `tiling` may be a function that chooses the tiles for the splits.
+    """
+    splits, fullest = {}, (0, "")
     with problems.collecting() as found:
         if benchmark := get_benchmark(data):
             source = benchmark.source()
             sources, classes = {source.split: source}, benchmark.classes
         else:
-            sources, classes = layouts.find_splits(Path(data), kind=kind, format=format), None
+            sources, classes = layouts.find_splits(Path(data), kind=kind, options=options), None
         for name, source in sources.items():
             with problems.skippable():
                 splits[name] = source.read(classes)
         if splits:
             splits = layouts.share_classes(splits)
         for name, split in splits.items():
-            for done, image in enumerate(split.images, 1):
+            splits[name] = _readable(split, f"Checking {name}", progress)
+        choose, tiling = tiling, tiling if isinstance(tiling, Tiling) else Tiling()
+        if callable(choose):
+            with problems.skippable():
+                tiling = choose(splits)
+        for name, split in splits.items():
+            for image in split.images:
                 with problems.skippable():
                     fullest = max(fullest, (_check_image(image, tiling), str(image.path)))
-                progress(f"Checking {name}", done, len(split.images))
             if name != "test" and not any(split.labels.values()):
                 report = problems.warning if name == "val" else problems.error
                 report(f"{sources[name].path}: the labels hold no objects.")
@@ -59,6 +70,18 @@ def check(
                 f"{tiling.queries} queries. Lower TILES.SIZE or raise MODEL.NUM_QUERIES."
             )
     return Findings(splits, tiling, fullest, list(dict.fromkeys(found)))
+
+
+def _readable(split: Split, job: str, progress: Progress) -> Split:
+    """Report the images that cannot be opened or are cut short, and return the others."""
+    images = []
+    for done, image in enumerate(split.images, 1):
+        with problems.skippable(), Raster(image.path) as raster:
+            with problems.at(f"{image.path}: is cut short or damaged"):
+                raster.verify()
+            images.append(image)
+        progress(job, done, len(split.images))
+    return replace(split, images=images)
 
 
 def _check_image(image: LabelledImage, tiling: Tiling) -> int:

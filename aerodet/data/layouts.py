@@ -11,7 +11,6 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from aerodet.data.holdout import hold_out
 from aerodet.errors import AerodetError
 from aerodet.formats import problems
 from aerodet.formats.choices import LabelOptions
@@ -155,7 +154,7 @@ def training_splits(
     format: str | None = None,
     options: LabelOptions | None = None,
 ) -> tuple[Split, Split | None]:
-    """Return what to train on and what to score on, with the same classes."""
+    """Return the train split and any val split, with the same classes."""
     sources = find_splits(root, kind=kind, format=format, options=options)
     source = next(iter(sources.values()))
     if source.split in ("val", "test"):
@@ -164,13 +163,13 @@ def training_splits(
     if not any(train.labels.values()):
         raise AerodetError(f"{source.path}: the labels hold no objects to learn from.")
     if "val" not in sources:
-        return hold_out(train)
+        return train, None
     train, val = share_classes({"train": train, "val": sources["val"].read()}).values()
     scored = {image.path.resolve() for image in val.images}
     unseen = [image for image in train.images if image.path.resolve() not in scored]
     if not unseen:
         logger.warning("The val split has all the training images, so it is not used.")
-        return hold_out(train)
+        return train, None
     if shared := len(train.images) - len(unseen):
         logger.warning("%d images are in both train and val. They are not trained on.", shared)
     return replace(train, images=unseen), val

@@ -4,20 +4,24 @@ from collections.abc import Callable, Generator, Sequence
 from functools import lru_cache
 
 import numpy as np
+import shapely
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
 from aerodet.config import choice, positive
-from aerodet.data.catalog import Record, load_dataset, record_objects
+from aerodet.data.catalog import Record, load_dataset, load_split, record_objects
 from aerodet.data.cutting import RULES, Tile, cut_scene
 from aerodet.data.mapper import TileMapper
 from aerodet.data.mosaic import MAX_PIECES, partner_chances
 from aerodet.data.tile_cache import TileCache
 from aerodet.data.workers import leave_interrupts_to_the_trainer, prepare_workers
 from aerodet.errors import AerodetError
+from aerodet.geometry.objects import Objects
+from aerodet.scenes.scene import Scene
 from aerodet.scenes.tiles import check_tiling
+from aerodet.scenes.training_range import learn_value_range
 
 # A run ends on whole tiles, so that its scores suit the scenes that it will meet.
 _MOSAIC_SHARE = 0.85
@@ -40,14 +44,29 @@ def training_tiles(cfg: CfgNode) -> tuple[list[Tile], list[str]]:
         records, names = load_dataset(name)
         classes += [name for name in names if name not in classes]
         for record in records:
-            size, objects = (record["width"], record["height"]), record_objects(record, names)
-            area = record.get("labelled_area")
-            tiles += cut_scene(record["file_name"], size, objects, side, overlap, rule, area)
+            tiles += _cut(record, record_objects(record, names), side, overlap, rule)
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         tiles = [tile for tile in tiles if len(tile.objects)]
     if not tiles or not classes:
         raise AerodetError(f"{', '.join(cfg.DATASETS.TRAIN)}: there is nothing to train on.")
     return tiles, classes
+
+
+def _cut(record: Record, objects: Objects, side: int, overlap: int, rule: str) -> list[Tile]:
+    """Cut an image on its scene's grid, whose pixels are square on the ground."""
+    size, area = (record["width"], record["height"]), record.get("labelled_area")
+    if record.get("resolution", True):  # None says that there is no georeference
+        scene = Scene.of(record["file_name"])
+        size, area = (scene.width, scene.height), shapely.transform(area, scene.from_raster)
+        objects = objects.with_corners(scene.from_raster(objects.corners))
+    return cut_scene(record["file_name"], size, objects, side, overlap, rule, area)
+
+
+def training_range(cfg: CfgNode) -> tuple[float, ...]:
+    """Return one value range for the 16-bit and float rasters of DATASETS.TRAIN, if it has any."""
+    images = (image for name in cfg.DATASETS.TRAIN for image in load_split(name).images)
+    parts = ((image.path, image.objects.corners, image.area) for image in images)
+    return tuple(learn_value_range(parts, tuple(cfg.INPUT.BANDS)) or ())
 
 
 def training_resolution(cfg: CfgNode) -> tuple[float, ...]:
@@ -71,18 +90,22 @@ class _Samples(Dataset):
         self.tiles, self.mapper, self.seed = tiles, mapper, cfg.SEED
         self.mosaic_chance = cfg.INPUT.MOSAIC
         self.mosaics_end = _MOSAIC_SHARE * cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
-        if self.mosaic_chance:
+        # With INPUT.WARP, at most half of the samples start from a tile without objects.
+        empty = sum(not len(tile.objects) for tile in tiles) / len(tiles) if cfg.INPUT.WARP else 0
+        self.skip_chance = 1 - 0.5 / empty if empty > 0.5 else 0
+        if self.mosaic_chance or cfg.INPUT.WARP:
             self.partner_chances = chances = partner_chances(tiles)
             if isinstance(mapper, TileMapper):
-                # A short run on few tiles reads each many times, the empty ones too.
-                reused = chances + (4 * len(tiles) < cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH)
-                often = (tiles[n] for n in np.argsort(-chances) if reused[n])
+                # A run on few tiles reads each of them many times, the empty ones too.
+                often = (tiles[n] for n in np.argsort(-chances) if chances[n] or cfg.INPUT.WARP)
                 mapper.cache = TileCache(often, mapper.scale)
 
     def __getitem__(self, number: int) -> Record | AerodetError:
         epoch, place = divmod(number, len(self.tiles))
         np.random.seed([self.seed, number])  # Detectron2's augmentations draw from this generator
         tile = self.tiles[_epoch_order(self.seed, epoch, len(self.tiles))[place]]
+        if self.skip_chance and not len(tile.objects) and np.random.rand() < self.skip_chance:
+            tile = self.tiles[np.random.choice(len(self.tiles), p=self.partner_chances)]
         if (
             self.mosaic_chance
             and number < self.mosaics_end

@@ -19,7 +19,8 @@ from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import envelopes
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
-from aerodet.scenes.raster import Pixels, Raster
+from aerodet.scenes.raster import Pixels
+from aerodet.scenes.scene import Scene
 
 
 def raster_options(cfg: CfgNode) -> dict[str, Any]:
@@ -52,6 +53,7 @@ class TileMapper:
     ) -> None:
         self.classes, self.cut_objects, self.reading = classes, cut_objects, reading or {}
         self.oriented, self.scale = oriented, scale
+        self._scenes: dict[str, Scene] = {}
         self.cache: TileCache | None = None
         self.augmentations = [T.AugmentationList([step]) for step in augmentations]
 
@@ -81,8 +83,10 @@ class TileMapper:
         return pixels, tile.objects.with_corners(tile.objects.corners * zoom)
 
     def _read(self, tile: Tile) -> Pixels:
-        with Raster(tile.file_name, **self.reading) as raster:
-            pixels = raster.read(tile.window, 1 / self.scale)
+        if tile.file_name not in self._scenes:
+            self._scenes[tile.file_name] = Scene.of(tile.file_name)
+        with self._scenes[tile.file_name].open(**self.reading) as reader:
+            pixels = reader.read(tile.window, 1 / self.scale)
         if tile.area is not None:
             grid = rasterio.Affine.scale(1 / self.scale)
             pixels[rasterio.features.geometry_mask([tile.area], pixels.shape[:2], grid)] = 0

@@ -156,6 +156,11 @@ class ModelFile:
                 "model.safetensors. A backbone's weights go in MODEL.TIMM.WEIGHTS."
             ) from None
 
+    @property
+    def state(self) -> dict[str, Any]:
+        """A checkpoint's `Trainer.state`."""
+        return (self.training or {}).get("state", {})
+
     def tensors(self, group: str) -> dict[str, Tensor]:
         """Return the tensors of `model`, `optimizer` or `average`."""
         with safe_open(self.path, "pt") as file:

@@ -2,14 +2,17 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from detectron2.config import CfgNode
+from filelock import FileLock, Timeout
 
+from aerodet.checksums import is_unchanged
 from aerodet.engine.model_file import ModelFile, stored_config, with_defaults
 from aerodet.errors import AerodetError
-from aerodet.files import write_text
+from aerodet.outputs import check_output, write_output
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +25,20 @@ class RunFolder:
         self.best = path / "model_best.safetensors"
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.json"
+        self.curve = path / "validation.png"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other runs out of the folder until the block ends or the process is killed."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise AerodetError(
+                f"{self.path}: another run is training there. Choose another folder."
+            ) from None
+        with lock:
+            yield
 
     def results(self, dataset: str) -> Path:
         """Return the folder for a test set's detections and score."""
@@ -44,7 +61,14 @@ class RunFolder:
             )
         elif resume:
             logger.info("%s holds no checkpoint, so training starts from the beginning.", self.path)
+        check_output(self.config, overwrite=overwrite or self._holds_a_model())
+        if not is_unchanged(self.config) and not self._holds_a_model():
+            for path in self.metrics, self.best, self.curve:
+                check_output(path, overwrite=overwrite)
         return None
+
+    def _holds_a_model(self) -> bool:
+        return self.model.exists() or self.checkpoint.exists()
 
     def check_same_run(
         self, checkpoint: ModelFile, cfg: CfgNode, classes: Sequence[str], tiles: int
@@ -61,7 +85,9 @@ class RunFolder:
         changes = [
             f"{key} was {then[key]} and is now {now[key]}"
             for key in then
-            if key in now and key != "RECIPE" and then[key] != now[key]
+            if key in now
+            and key not in ("RECIPE", "PLAN", "TEST.PROVENANCE")
+            and then[key] != now[key]
         ]
         if changes:
             raise AerodetError(
@@ -70,7 +96,7 @@ class RunFolder:
             )
 
     def best_score(self) -> float:
-        """Return the score that the best model was saved with. Resuming needs no other record."""
+        """Return the best score so far, which the best model holds. Resuming needs no other."""
         training = ModelFile.open(self.best).training if self.best.exists() else None
         return (training or {}).get("score", -1)
 
@@ -80,11 +106,13 @@ class RunFolder:
         Earlier model files are set aside, so that they cannot pass for this run's.
         """
         if fresh:
+            ours = self._holds_a_model() or is_unchanged(self.config)
             for model in filter(Path.exists, (self.model, self.best)):
                 model.replace(model.with_stem(f"{model.stem}_previous"))
-            logs = [self.metrics, *self.path.glob("events.out.tfevents.*")]
+            logs = [*self.path.glob("events.out.tfevents.*")] if ours else []
             results = [*self.path.glob("inference/*/Task1_*.txt")]
             results += self.path.glob("inference/*/score.json")
-            for path in (self.checkpoint, *logs, *results):
+            for path in (self.checkpoint, self.metrics, self.curve, *logs, *results):
                 path.unlink(missing_ok=True)
-        write_text(self.config, cfg.dump())
+        if fresh or not self.config.exists():
+            write_output(self.config, cfg.dump(), overwrite=True)

@@ -17,7 +17,7 @@ from aerodet.modeling.backbone import TimmBackbone
 from aerodet.modeling.layers import ClassLayer
 
 
-def size_schedule(cfg: CfgNode, tiles: int) -> None:
+def size_schedule(cfg: CfgNode, tiles: float) -> None:
     """Fill in SOLVER.MAX_ITER, STEPS and WARMUP_ITERS for a data set of so many tiles."""
     solver, processes = cfg.SOLVER, comm.get_world_size()
     if positive("SOLVER.IMS_PER_BATCH", solver.IMS_PER_BATCH) % processes:

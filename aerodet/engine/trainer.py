@@ -3,7 +3,9 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +14,24 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.engine import HookBase, TrainerBase, hooks
 from detectron2.utils import comm
-from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
+from detectron2.utils.events import (
+    CommonMetricPrinter,
+    EventStorage,
+    JSONWriter,
+    TensorboardXWriter,
+)
 
 from aerodet.compiling import compiled
 from aerodet.config import fraction
 from aerodet.data.catalog import Record
 from aerodet.data.cutting import Tile
-from aerodet.data.loader import training_batches, training_resolution, training_tiles
+from aerodet.data.loader import (
+    WARP_CONTEXT,
+    training_batches,
+    training_range,
+    training_resolution,
+    training_tiles,
+)
 from aerodet.data.mapper import TileMapper
 from aerodet.engine import solver
 from aerodet.engine.average import WeightAverage
@@ -30,12 +43,13 @@ from aerodet.engine.stepping import Stepper
 from aerodet.engine.testing import build_evaluator, run_evaluator
 from aerodet.engine.torch_backend import build_predictor
 from aerodet.errors import AerodetError
+from aerodet.evaluation.evaluator import SceneEvaluator
 from aerodet.evaluation.report import Report
 from aerodet.progress import Progress, quietly
 
 logger = logging.getLogger(__name__)
 
-_LOG_PERIOD = 20
+_LOG_PERIOD, _TIMED_STEPS = 20, 12
 
 
 def _is_not_a_user_error(record: logging.LogRecord) -> bool:
@@ -68,13 +82,19 @@ class Trainer(TrainerBase):
         super().__init__()
         self.cfg = cfg = cfg.clone()
         self.folder, self.progress = RunFolder(Path(cfg.OUTPUT_DIR)), progress
-        checkpoint = self.folder.starting_point(resume=resume, overwrite=overwrite)
+        self._start = partial(self.folder.starting_point, resume=resume, overwrite=overwrite)
+        checkpoint = self._start()
+        # What a subclass or a hook must remember across a stop, as JSON values.
+        self.state: dict[str, Any] = checkpoint.state if checkpoint else {}
         self.tiles, self.classes = training_tiles(cfg)
 
         cfg.defrost()
         cfg.MODEL.NUM_CLASSES = len(self.classes)
         cfg.INPUT.RESOLUTION = cfg.INPUT.RESOLUTION or training_resolution(cfg)
-        solver.size_schedule(cfg, len(self.tiles))
+        if not cfg.INPUT.VALUE_RANGE:
+            stored = checkpoint and checkpoint.config.get("INPUT.VALUE_RANGE", ())
+            cfg.INPUT.VALUE_RANGE = training_range(cfg) if stored is None else tuple(stored)
+        solver.size_schedule(cfg, len(self.tiles) * (WARP_CONTEXT**2 if cfg.INPUT.WARP else 1))
         if cfg.SEED < 0:
             cfg.SEED = checkpoint.config["SEED"] if checkpoint else int(comm.shared_random_seed())
         if checkpoint:
@@ -98,17 +118,14 @@ class Trainer(TrainerBase):
             if scale := checkpoint.training.get("scaler"):
                 self.stepper.scaler.load_state_dict(scale)
         self.scheduler = solver.build_scheduler(cfg, self.optimizer, self.start_iter)
-        mapper = self.build_mapper(cfg, self.classes)
-        self._batches = training_batches(cfg, self.tiles, mapper, self.start_iter)
+        self._mapper = self.build_mapper(cfg, self.classes)
+        self._batches = training_batches(cfg, self.tiles, self._mapper, self.start_iter)
         left = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH
         self._compiler = compiler_for(cfg, left / comm.get_world_size())
         self._steps_done, self._interrupt = self.start_iter, SaveOnInterrupt(self._save_to_stop)
 
         self.predictor = build_predictor(cfg, self.result, self.classes)
-        self.evaluators = {
-            name: build_evaluator(self.predictor, name, output_dir=self.folder.results(name))
-            for name in cfg.DATASETS.TEST
-        }
+        self.evaluators = self._build_evaluators()
 
     @classmethod
     def build_mapper(cls, cfg: CfgNode, classes: list[str]) -> Callable[[Tile], Record]:
@@ -143,21 +160,44 @@ class Trainer(TrainerBase):
     def train(self) -> dict[str, Report]:
         """Train to the end, and return the score on each labelled test set."""
         logger.info(
-            "Training on %d tiles with %d objects of %d classes (%s): steps %d to %d, on %s.",
-            *(len(self.tiles), sum(len(tile.objects) for tile in self.tiles), len(self.classes)),
-            *(", ".join(self.classes), self.start_iter, self.max_iter, self.cfg.MODEL.DEVICE),
+            "Training on %d tiles, for the classes %s: steps %d to %d, on %s.",
+            *(len(self.tiles), ", ".join(self.classes)),
+            *(self.start_iter, self.max_iter, self.cfg.MODEL.DEVICE),
         )
-        if comm.is_main_process():
-            self.folder.begin(self.cfg, fresh=self.start_iter == 0)
-        self.register_hooks(self.build_hooks())
-        self.model.train()
-        if self._compiler:
-            logger.info("Compiling, which makes the first steps slow. The result is cached.")
-        with closing(self._batches):
+        with ExitStack() as stack:
+            if comm.is_main_process():
+                stack.enter_context(self.folder.locked())
+                if self.start_iter == 0:
+                    self._start()  # another run may have begun and ended since this one was built
+                self.folder.begin(self.cfg, fresh=self.start_iter == 0)
+            self.register_hooks(self.build_hooks())
+            self.model.train()
+            if self._compiler:
+                logger.info("Compiling, which makes the first steps slow. The result is cached.")
+            stack.callback(lambda: self._batches.close())
             super().train(self.start_iter, self.max_iter)
-        if comm.is_main_process():
-            self.folder.checkpoint.unlink(missing_ok=True)
+            if comm.is_main_process():
+                self.folder.checkpoint.unlink(missing_ok=True)
         return {name: part.report for name, part in self.evaluators.items() if part.report}
+
+    def reload_data(self) -> None:
+        """Continue on the data sets as they are registered now. Call it between two steps."""
+        self.tiles, _ = training_tiles(self.cfg)
+        self._batches.close()
+        self._batches = training_batches(self.cfg, self.tiles, self._mapper, self._steps_done)
+        self.evaluators = self._build_evaluators()
+
+    def seconds_per_step(self, limit: float) -> float:
+        """Time a few steps, in about `limit` seconds at most. The trainer is of no use after."""
+        times, began = [], time.perf_counter()
+        with EventStorage() as self.storage, closing(self._batches):
+            for batch in islice(self._batches, _TIMED_STEPS):
+                self.stepper.step(batch)
+                self.stepper.log()  # waits for the device
+                times.append(time.perf_counter())
+                if len(times) > 2 and times[-1] - began > limit:
+                    break
+        return float(np.median(np.diff([began, *times])))
 
     def run_step(self) -> None:
         began = time.perf_counter()
@@ -184,6 +224,12 @@ class Trainer(TrainerBase):
             for name, evaluator in self.evaluators.items()
         }
         return next(iter(results.values())) if len(results) == 1 else results
+
+    def _build_evaluators(self) -> dict[str, SceneEvaluator]:
+        return {
+            name: build_evaluator(self.predictor, name, output_dir=self.folder.results(name))
+            for name in self.cfg.DATASETS.TEST
+        }
 
     def _build_model(self, checkpoint: ModelFile | None) -> torch.nn.Module:
         weights = self.cfg.MODEL.WEIGHTS
@@ -227,6 +273,7 @@ class Trainer(TrainerBase):
         if comm.is_main_process():
             training: dict[str, Any] = {"steps": self._steps_done, "tiles": len(self.tiles)}
             training["pass"] = self.cfg.SOLVER.IMS_PER_PASS
+            training["state"] = self.state
             training["scaler"] = self.stepper.scaler.state_dict()
             state = {"optimizer": solver.optimizer_state(self.optimizer, self.model)}
             state["average"] = self.average.model.state_dict() if self.average else {}

@@ -66,6 +66,7 @@ class Report:
     matcher: Matcher = field(compare=False, repr=False)
     files: Mapping[str, Sequence[tuple[Path, Patch]]] = field(compare=False, repr=False)
     count: Count | None = None
+    summary: str = ""
 
     def mean(self, figure: str) -> float | None:
         """Return the mean of a `ClassScore` figure over the classes that have it."""
@@ -140,7 +141,7 @@ class Report:
         titles, *rows = self.table()
         align = ["left"] + ["right"] * (len(titles) - 1)
         table = tabulate(rows, titles, colalign=align, disable_numparse=True)
-        return "\n".join([self.heading(), table, *self.footnotes()])
+        return "\n".join([self.heading(), table, *self.footnotes(), self.summary]).rstrip()
 
     @property
     def iou_name(self) -> str:

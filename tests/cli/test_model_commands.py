@@ -22,7 +22,7 @@ def run(request, aerodet_command, scenes, tmp_path_factory):
     printed = aerodet_command(
         "train", scenes, "--out", folder, "--model", request.param, "--epochs", 1, *QUICK
     )
-    assert "16 tiles" in printed
+    assert f"Plan for {request.param}" in printed and "set by TILES.SIZE" in printed
     assert "Protocol default" in printed
     return folder
 

@@ -106,6 +106,8 @@ def test_training_on_a_benchmark_scores_on_its_val(tmp_path, monkeypatch):
     def stop(cfg, **_):
         raise AerodetError(f"{cfg.DATASETS.TRAIN[0]} then {cfg.DATASETS.TEST[0]}")
 
+    miniatures.write_all(tmp_path / "sets")
+    monkeypatch.setenv("DETECTRON2_DATASETS", str(tmp_path / "sets"))
     monkeypatch.setattr("aerodet.training.Trainer", stop)
     with pytest.raises(AerodetError, match="dota_v1_train then dota_v1_val"):
-        api.train("dota_v1_train", tmp_path, "igoformer-tiny")
+        api.train("dota_v1_train", tmp_path, "igoformer")

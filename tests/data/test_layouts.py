@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from aerodet.data.holdout import hold_out
 from aerodet.data.layouts import find_splits, read_labels, scoring_split, training_splits
 from aerodet.errors import AerodetError
 from aerodet.formats.choices import LabelOptions
@@ -77,19 +78,23 @@ def test_the_labels_that_suit_are_taken(tmp_path, caplog):
 def test_whole_scenes_are_held_out(tmp_path, caplog, part):
     caplog.set_level(logging.INFO)
     write_split(tmp_path, ships(*(f"P{s}{part.format(n)}" for s in range(7) for n in range(3))))
-    train, val = ({name[:2] for name in split.labels} for split in training_splits(tmp_path))
+    train, val = (
+        {name[:2] for name in split.labels} for split in hold_out(scoring_split(tmp_path))
+    )
     assert (len(train), len(val), train & val) == (6, 1, set())
     assert "holding out 1 of 7 whole scenes" in caplog.text
 
 
 def test_the_hold_out_has_objects_and_leaves_every_class_to_learn(tmp_path):
     scenes = {f"rare{n}": [f"class{n}"] for n in range(3)} | {f"empty{n}": [] for n in range(3)}
-    train, val = training_splits(write_split(tmp_path, scenes | ships("a", "b")))
+    train, val = hold_out(scoring_split(write_split(tmp_path, scenes | ships("a", "b"))))
     assert list(val.labels) in (["a"], ["b"]) and len(train.images) == 7
 
 
 def test_patches_of_one_scene_are_all_trained_on(tmp_path):
-    train, val = training_splits(write_split(tmp_path, ships("a__1__0___0", "a__1__824___0")))
+    train, val = hold_out(
+        scoring_split(write_split(tmp_path, ships("a__1__0___0", "a__1__824___0")))
+    )
     assert (len(train.images), val) == (2, None)
 
 
@@ -102,13 +107,13 @@ def test_classes_agree_between_splits(tmp_path, caplog):
     assert "val split has objects of boat, but the train split has none" in caplog.text
 
 
-def test_a_val_split_that_is_the_train_split_is_replaced(tmp_path):
+def test_a_val_split_that_is_the_train_split_is_dropped(tmp_path):
     for name in "abc":
         write_image(tmp_path / "images" / f"{name}.png")
         write(tmp_path / "labels" / f"{name}.txt", "0 0.5 0.5 0.2 0.2")
     write(tmp_path / "data.yaml", "train: images\nval: images\nnc: 1")
     train, val = training_splits(tmp_path)
-    assert sorted([*train.labels, *val.labels]) == list("abc")
+    assert sorted(train.labels) == list("abc") and val is None
 
 
 def test_one_geotiff_with_one_vector_file_trains(tmp_path, aerodet_command):

@@ -1,0 +1,95 @@
+"""The trainer of planned runs, which ends with its best model and that model's thresholds."""
+
+import logging
+import math
+from typing import Any
+
+from detectron2.evaluation import inference_context
+from detectron2.utils import comm
+
+from aerodet.config import merge_overrides
+from aerodet.engine.model_file import ModelFile, save_model
+from aerodet.engine.testing import run_evaluator
+from aerodet.engine.trainer import Trainer
+from aerodet.evaluation.report import Report
+from aerodet.inference.predictor import without_duplicates
+from aerodet.inference.validation import SplitPredictions, predict_split
+from aerodet.planning.thresholds import Calibration, calibrate, duplicate_ious
+from aerodet.visualization.learning_curve import save_learning_curve
+
+logger = logging.getLogger(__name__)
+
+# Two models' AP on n labels differ by about this much over the square root of n, by chance alone.
+_NOISE = 0.25
+
+
+class CalibratingTrainer(Trainer):
+    """Keeps the best model as model.safetensors, with thresholds fitted to the validation set.
+
+    Attributes:
+        calibration: the result, once training has ended.
+    """
+
+    calibration: Calibration | None = None
+
+    def _score(self) -> dict[str, Any]:
+        evaluator = next(iter(self.evaluators.values()), None)
+        if not (evaluator and evaluator.truth.has_objects) or comm.get_world_size() > 1:
+            return super()._score()
+        with self._interrupt.suspended():
+            predictions = self._predict()
+            report, last = predictions.score(), self._steps_done == self.max_iter
+            best = self._record(report, save=not last or self.cfg.TEST.EVAL_PERIOD > 0)
+            if not last:
+                return {report.protocol.name: report.metrics()}
+            if not best:
+                file = ModelFile.open(self.folder.best)
+                file.load_into(self.result)
+                logger.info("Keeping the model of step %d.", (file.training or {})["steps"])
+                predictions = self._predict()
+            return self._finish(predictions)
+
+    def _predict(self) -> SplitPredictions:
+        evaluator = next(iter(self.evaluators.values()))
+        predictor = self.predictor.with_settings(protocol=evaluator.protocol.name)
+        with inference_context(self.result):
+            return predict_split(predictor, evaluator.truth, self.progress)
+
+    def _record(self, report: Report, save: bool) -> bool:
+        """Add to the curve, and say whether this is the best model. Near ties go to the later."""
+        ap50, ap = report.mean("ap50") or 0, report.mean("ap50_95") or 0
+        logger.info(
+            "Step %d: held-out AP50 %.1f, AP50:95 %.1f.", self._steps_done, 100 * ap50, 100 * ap
+        )
+        curve = self.state.setdefault("curve", [])
+        curve.append([self._steps_done, ap50, ap])
+        save_learning_curve(self.folder.curve, curve)
+        score, before = (ap50 + ap) / 2, self.folder.best_score()
+        noise = _NOISE / math.sqrt(max(1, sum(row.objects for row in report.classes.values())))
+        if (best := score >= before - noise) and save:
+            training = {"steps": self._steps_done, "score": max(score, before)}
+            save_model(self.folder.best, self.result, self.cfg, self.classes, training)
+        return best
+
+    def _finish(self, predictions: SplitPredictions) -> dict[str, Any]:
+        """Fit and store the thresholds, and score the model as it is saved."""
+        ious = duplicate_ious([tile.objects for tile in self.tiles])
+        if "TEST.DUPLICATE_IOU" in self.state.get("given", ()):  # the user has set it
+            ious = [self.cfg.TEST.DUPLICATE_IOU]
+        self.calibration = fitted = calibrate(predictions.score, ious, self.cfg.TEST.THRESHOLDS)
+        cfg = self.cfg.clone()
+        cfg.defrost()
+        merge_overrides(cfg, fitted.settings())
+        save_model(self.folder.model, self.result, cfg, self.classes)
+        if self.folder.best.exists():
+            training = ModelFile.open(self.folder.best).training
+            save_model(self.folder.best, self.result, cfg, self.classes, training)
+
+        first, *others = self.evaluators.values()
+        first.reset()
+        first.thresholds = fitted.thresholds
+        for image, window, detections in predictions.tiles:
+            first.add(image, window, without_duplicates(detections, fitted.duplicate_iou))
+        for evaluator in others:
+            run_evaluator(self.predictor, evaluator, self.progress)
+        return first.evaluate()

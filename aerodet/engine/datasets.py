@@ -1,0 +1,65 @@
+"""Making a folder or a registered name the data sets of a config."""
+
+from pathlib import Path
+
+from detectron2.config import CfgNode
+from detectron2.data import DatasetCatalog
+
+from aerodet.data import layouts
+from aerodet.data.benchmarks import get_benchmark
+from aerodet.data.catalog import load_split, register
+from aerodet.engine.model_file import ModelFile
+from aerodet.errors import AerodetError
+from aerodet.formats.choices import LabelOptions
+from aerodet.formats.sources import HORIZONTAL, ORIENTED, without_unlabelled
+from aerodet.planning.training_data import TrainingData, as_whole_scenes, prepare
+
+
+def label_kind(cfg: CfgNode) -> str:
+    """Return the kind of label that suits a model."""
+    return ORIENTED if cfg.MODEL.ORIENTED else HORIZONTAL
+
+
+def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
+    """Make a folder's images, whole, the config's DATASETS.TRAIN and TEST."""
+    splits = layouts.training_splits(folder, kind=label_kind(cfg), options=LabelOptions(format))
+    register_splits(cfg, folder.resolve().name, as_whole_scenes(*splits))
+
+
+def use_data(
+    cfg: CfgNode, data: str, options: LabelOptions, checkpoint: ModelFile | None, keep_test: bool
+) -> TrainingData:
+    """Make a folder's labelled ground, or a registered name, the config's data sets.
+
+    With `keep_test`, a benchmark's own test split does not replace DATASETS.TEST.
+    """
+    if data in DatasetCatalog and not Path(data).exists():
+        if options.area:
+            raise AerodetError(
+                f"--area needs a folder of rasters, but {data} is a registered name."
+            )
+        cfg.DATASETS.TRAIN, benchmark = (data,), get_benchmark(data)
+        if benchmark and benchmark.scored_on and not keep_test:
+            cfg.DATASETS.TEST = (benchmark.scored_on,)
+        splits = TrainingData(load_split(data), next(map(load_split, cfg.DATASETS.TEST), None))
+        cfg.TEST.HELD_OUT_FROM, cfg.TEST.PROVENANCE = "", splits.provenance
+        return splits
+    train, val = layouts.training_splits(Path(data), kind=label_kind(cfg), options=options)
+    state = checkpoint.state if checkpoint else {}
+    if checkpoint and not state:  # its run began as `use_folder` begins one
+        splits = as_whole_scenes(train, val)
+    else:
+        splits = prepare(without_unlabelled(train), val, options.area)
+        splits = splits.with_background(state.get("background", {}))
+    register_splits(cfg, Path(data).resolve().name, splits)
+    return splits
+
+
+def register_splits(cfg: CfgNode, name: str, splits: TrainingData) -> None:
+    """Register `name/train` and any `name/val` in Detectron2's catalog, and name them in `cfg`."""
+    register(f"{name}/train", lambda: splits.train)
+    cfg.DATASETS.TRAIN, cfg.DATASETS.TEST = (f"{name}/train",), ()
+    if val := splits.val:
+        register(f"{name}/val", lambda: val)
+        cfg.DATASETS.TEST = (f"{name}/val",)
+    cfg.TEST.HELD_OUT_FROM, cfg.TEST.PROVENANCE = splits.held_out_from, splits.provenance

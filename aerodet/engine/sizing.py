@@ -1,0 +1,60 @@
+"""Applying a plan to a config, and sizing a run to a time limit."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from aerodet.config import set_key
+from aerodet.engine.trainer import Trainer
+from aerodet.planning.measurements import Measurements
+from aerodet.planning.plan import Plan, make_plan
+from aerodet.planning.training_data import TrainingData
+
+logger = logging.getLogger(__name__)
+
+# This share of the time limit may go to timing a few steps.
+_TIMING_SHARE = 0.05
+
+
+def sized(
+    cfg: CfgNode, splits: TrainingData, given: Mapping[str, Any], deadline: float | None
+) -> CfgNode:
+    """Return the config with the plan's settings, and with the steps that fit before `deadline`.
+
+    `given` holds the user's own settings. `deadline` is by `time.monotonic`.
+    """
+    if not cfg.PLAN:
+        if deadline is not None:
+            cfg.SOLVER.MAX_ITER = _steps_until(deadline, cfg)[0]
+            logger.info("%d steps fit in the time.", cfg.SOLVER.MAX_ITER)
+        return cfg
+    train = Measurements.of(splits.train)
+    val = Measurements.of(splits.val) if splits.val else None
+
+    def planned(length: dict[str, int]) -> tuple[Plan, CfgNode]:
+        plan, own = make_plan(cfg.RECIPE, train, val, {**given, **length}), cfg.clone()
+        for key, value in (plan.settings | length).items():
+            set_key(own, key, value)
+        return plan, own
+
+    plan, result = planned({})
+    if deadline is not None:
+        steps, seconds = _steps_until(deadline, result)
+        steps = max(1, round(steps - planned({"SOLVER.MAX_ITER": steps})[0].scoring))
+        plan, result = planned({"SOLVER.MAX_ITER": steps})
+        plan = plan.timed(seconds)
+    logger.info("%s", plan)
+    return result
+
+
+def _steps_until(deadline: float, cfg: CfgNode) -> tuple[int, float]:
+    """Time a few steps. Return how many fit before the deadline, and the seconds of one."""
+    cfg, began = cfg.clone(), time.monotonic()
+    cfg.SOLVER.MAX_ITER, cfg.MODEL.COMPILE = 1000, "never"
+    trainer = Trainer(cfg, overwrite=True)  # it writes nothing until `train`
+    building = time.monotonic() - began
+    seconds = trainer.seconds_per_step(_TIMING_SHARE * (deadline - began))
+    return max(1, int((deadline - time.monotonic() - building) / seconds)), seconds

@@ -1,0 +1,78 @@
+"""Where the labels of a raster are complete, when the user does not say.
+
+Training starts on the ground around the labels. Part of the way in, the model looks at the rest.
+If it finds many objects there, they are unlabelled and that ground stays unused. If it finds few,
+the raster is fully labelled and that ground joins the data as background.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import shapely
+
+from aerodet.formats.records import LabelledImage
+from aerodet.geometry.objects import Objects
+from aerodet.planning.blocks import outline
+from aerodet.scenes.tiles import Window, tile_grid
+
+# Gaps up to twice this many object lengths, or typical spacings, wide are taken as inspected.
+_CLOSING = 3
+# If less than this share of a raster is outside, the labels cover it.
+_NEGLIGIBLE = 0.1
+_MAX_WINDOWS = 200
+# Unlabelled objects may be this share of the labels before the ground counts as unlabelled. The
+# confident half of them is left out even then.
+_TOLERATED = 0.3
+
+
+def around_labels(image: LabelledImage) -> LabelledImage:
+    """Limit an image to the ground around and between its labels, unless that is nearly all."""
+    objects, whole = image.objects, outline(image)
+    if not len(objects):
+        return image
+    centres = shapely.points(objects.corners.mean(1))
+    _, gaps = shapely.STRtree(centres).query_nearest(centres, exclusive=True, return_distance=True)
+    length = float(np.median(objects.boxes[:, 2]))
+    spacing = float(np.median(gaps)) if len(gaps) else length
+    # The next object beyond the last label is probably at least half a spacing away.
+    radius, margin = _CLOSING * max(length, spacing), max(length / 8, (spacing - length) / 2)
+    grown = shapely.union_all(
+        shapely.buffer(shapely.polygons(objects.corners), radius, quad_segs=2)
+    )
+    # A labeller stops at the raster's edge too, so a gap between the labels and the edge is closed.
+    beyond = whole.buffer(2 * radius, join_style="mitre").difference(
+        whole.buffer(-length, join_style="mitre")
+    )
+    closed = grown.union(beyond).buffer(-radius, quad_segs=4).intersection(grown)
+    shapes = [closed, *shapely.polygons(objects.corners)]
+    area = shapely.union_all(shapes).buffer(margin, quad_segs=2).simplify(1).intersection(whole)
+    return image if area.area > (1 - _NEGLIGIBLE) * whole.area else replace(image, area=area)
+
+
+def windows_outside(images: Sequence[LabelledImage], side: int) -> list[tuple[int, Window]]:
+    """Return a sample of the windows outside the images' areas, each with its image's number."""
+    found = []
+    for number, image in enumerate(images):
+        if image.area is not None:
+            _, _, width, height = map(int, outline(replace(image, area=None)).bounds)
+            grid = np.array(tile_grid(width, height, side, 0, image.path))
+            shapely.prepare(image.area)
+            outside = grid[~shapely.covers(image.area, shapely.box(*grid.T))]
+            found.append(np.column_stack([np.full(len(outside), number), outside]))
+    rows = np.concatenate(found) if found else np.zeros((0, 5), int)
+    chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MAX_WINDOWS])
+    return [(number, Window(*edges)) for number, *edges in rows[chosen].tolist()]
+
+
+def is_unlabelled(confident: int, labels: int) -> bool:
+    """Judge by the number of detections that are as confident as the median true one."""
+    return 2 * confident > _TOLERATED * labels
+
+
+def background(window: Window, labelled: shapely.Geometry, confident: Objects) -> shapely.Geometry:
+    """Return the part of a window that is outside the labelled area and clear of detections."""
+    avoided = shapely.buffer(
+        shapely.polygons(confident.corners), confident.boxes[:, 3] / 2, quad_segs=1
+    )
+    return shapely.box(*window).difference(shapely.union_all([labelled, *avoided]))

@@ -1,0 +1,220 @@
+"""Training settings that suit a data set, with the reason for each."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from tabulate import tabulate
+
+from aerodet.planning.measurements import Measurements
+
+
+class Model(NamedTuple):
+    """What the plan may ask of a model, and what a step costs.
+
+    `tile`, `queries` and `batch` are those of its config. `seconds` is the time of a step: fixed,
+    per million pixels and per thousand queries, on the `machine`.
+    """
+
+    tile: int
+    least_tile: int
+    queries: int
+    batch: int
+    seconds: tuple[float, float, float]
+    machine: str = "2 CPU cores with bf16"
+
+
+MODELS = {
+    "igoformer-tiny": Model(160, 160, 24, 4, (0.02, 0.15, 0.1)),
+    "igoformer-small": Model(640, 256, 100, 4, (0.13, 0.55, 0.4)),
+    "qodetr-small": Model(512, 256, 100, 4, (0.1, 0.6, 0.05)),
+    "igoformer-plus": Model(1024, 384, 500, 8, (0.07, 0.004, 0), "an H100"),
+    "qodetr-plus": Model(800, 384, 900, 8, (0.07, 0.015, 0), "an H100"),
+}
+
+# Objects are learnt fastest at about this size. Shrinking stops where the smaller ones reach the
+# second size, and images are enlarged if those are under the third.
+_BEST_SIZE, _SMALL_SIZE, _TINY_SIZE = 32, 16, 8
+_SCALES = (1 / 32, 1 / 16, 0.1, 0.125, 0.16, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.75, 1, 1.5, 2, 3, 4)
+_FEW_LABELS, _MIN_STEPS, _EPOCHS = 1000, 800, 12
+_LEAST_TILE, _MIN_QUERIES, _ZOOM = 128, 40, (0.75, 1.33)
+# Scoring may take this share of the time, and a tile is scored in a third of its training time.
+_SCORING_SHARE, _MAX_SCORINGS = 0.1, 5
+
+
+class Choice(NamedTuple):
+    topic: str
+    value: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Config keys, and the same as sentences. `scoring` is the time of all scoring, in steps."""
+
+    model: str
+    settings: dict[str, Any]
+    choices: list[Choice]
+    steps: int
+    scoring: float
+    step_seconds: float
+    machine: str
+
+    @property
+    def minutes(self) -> float:
+        return (self.steps + self.scoring) * self.step_seconds / 60
+
+    def timed(self, step_seconds: float) -> "Plan":
+        """Return the plan of a run whose length comes from a time limit and a measured step."""
+        reason = "as many as fit in --minutes"
+        choices = [c._replace(reason=reason) if c.topic == "steps" else c for c in self.choices]
+        return replace(self, choices=choices, step_seconds=step_seconds, machine="this machine")
+
+    def to_json(self) -> dict[str, Any]:
+        return {"model": self.model, "settings": self.settings, "minutes": round(self.minutes, 1)}
+
+    def __str__(self) -> str:
+        time = f"{self.minutes:.0f} min" if self.minutes < 120 else f"{self.minutes / 60:.0f} h"
+        time = "under 1 min" if self.minutes < 1 else f"about {time}"
+        rows = [*self.choices, ("time", time, f"on {self.machine}")]
+        table = tabulate(rows, tablefmt="plain", disable_numparse=True)
+        return f"Plan for {self.model}:\n  " + table.replace("\n", "\n  ")
+
+
+def default_model(oriented: bool, device: str) -> str:
+    """Return the name of the model for a kind of label and a device."""
+    return ("igoformer" if oriented else "qodetr") + ("-small" if device == "cpu" else "-plus")
+
+
+def make_plan(
+    model: str, train: Measurements, val: Measurements | None, given: Mapping[str, Any]
+) -> Plan:
+    """Plan a run of one of `MODELS`. The config keys in `given` are the user's, and stay."""
+    return _Planner(model, train, val, given).plan()
+
+
+class _Planner:
+    def __init__(
+        self, name: str, train: Measurements, val: Measurements | None, given: Mapping[str, Any]
+    ) -> None:
+        self.name, self.model, self.data, self.val = name, MODELS[name], train, val
+        self.given, self.batch = given, given.get("SOLVER.IMS_PER_BATCH", self.model.batch)
+        self.settings: dict[str, Any] = {}
+        self.choices: list[Choice] = []
+
+    def plan(self) -> Plan:
+        scale, labels = self._scale(), len(self.data.boxes)
+        occupied = len(self.data.occupancy(self.model.tile / scale))
+        # With little data, many small and varied samples teach more than a few large ones.
+        scarce = labels < _FEW_LABELS or _EPOCHS * occupied < _MIN_STEPS * self.model.batch
+        tile, overlap = self._tiling(scale, scarce)
+        queries = self._queries(tile / scale, scarce)
+        self._augmentation(scarce)
+        steps = self._steps(self.data.tiles(tile / scale, overlap / scale), tile / scale, scarce)
+        scoring = self._scoring(steps, tile / scale, overlap / scale)
+
+        pixels = tile**2 if scarce else np.minimum(self.data.extents * scale, tile).prod(1).mean()
+        queries += self.settings.get("MODEL.IGOFORMER.NOISY_QUERIES", 100)
+        work = 1, self.batch * pixels / 1e6, self.batch * queries / 1e3
+        seconds, machine = float(np.dot(self.model.seconds, work)), self.model.machine
+        return Plan(self.name, self.settings, self.choices, steps, scoring, seconds, machine)
+
+    def _choose(
+        self, key: str, value: Any, topic: str = "", reason: str = "", unit: str = ""
+    ) -> Any:
+        """Set a key unless the user has, and return the value that holds."""
+        if key in self.given:
+            value, reason = self.given[key], f"set by {key}"
+        else:
+            self.settings[key] = value
+        if topic:
+            text = f"{value:.3g}" if isinstance(value, float) else str(value)
+            self.choices.append(Choice(topic, text + unit, reason))
+        return value
+
+    def _scale(self) -> float:
+        small, median = np.percentile(self.data.sizes, [10, 50])
+        shrunk = min(1, max(_BEST_SIZE / median, _SMALL_SIZE / small))
+        wanted = (
+            _TINY_SIZE * 1.25 / small if small < _TINY_SIZE and median < _SMALL_SIZE else shrunk
+        )
+        scale = float(min(_SCALES, key=lambda scale: abs(math.log(scale / wanted))))
+        reason = f"the median object is {median:.0f} px, and a tenth are under {small:.0f} px"
+        if "TEST.SCALES" in self.given:
+            scale, reason = 1.0, "TEST.SCALES is set"
+        return self._choose("INPUT.SCALE", scale, "scale", reason)
+
+    def _tiling(self, scale: float, scarce: bool) -> tuple[int, int]:
+        length = np.percentile(self.data.boxes[:, 2], 95) * scale
+        overlap = self.given.get("TILES.OVERLAP", _round_up(max(1.2 * length, 32), 16))
+        tile, reason = self.model.tile, "the model's own"
+        if scarce:
+            extent = np.percentile(self.data.extents.max(1), 90) * scale
+            wanted = min(max(2.5 * overlap, self.model.least_tile), max(extent, _LEAST_TILE))
+            tile = min(_round_up(wanted, 32), tile)
+            reason = "with few labels, small tiles learn faster"
+        tile = max(tile, 2 * self.given.get("TILES.OVERLAP", 0))
+        tile = self._choose("TILES.SIZE", tile, "tile", reason, " px")
+        reason = f"at this scale, 95% of the objects are under {length:.0f} px long"
+        overlap = min(max(overlap, tile // 5 // 16 * 16), tile * 2 // 5)
+        return tile, self._choose("TILES.OVERLAP", overlap, "overlap", reason, " px")
+
+    def _queries(self, side: float, scarce: bool) -> int:
+        crowding, own = self.data.crowding(side), self.model.queries
+        least = min(_MIN_QUERIES, own) if scarce and self.model.batch < 8 else own
+        queries = min(max(_round_up(2 * crowding, 10), least), max(own, 300))
+        reason = f"the most objects in a tile, outliers aside, is {crowding}"
+        queries = self._choose("MODEL.NUM_QUERIES", queries, "queries", reason)
+        if scarce and self.name == "igoformer-small":
+            self._choose("MODEL.IGOFORMER.NOISY_QUERIES", min(max(30, crowding), 100))
+        return queries
+
+    def _augmentation(self, scarce: bool) -> None:
+        if not scarce:
+            self.choices.append(Choice("augmentation", "mosaics, flips", "there are many labels"))
+            return
+        angles = np.radians(self.data.boxes[:, 4])
+        # In an oblique view people stand upright and cars lie level, so rotating only misleads.
+        # The second bound is four standard errors of the mean for random angles.
+        aligned = np.cos(4 * angles).mean() > max(0.25, 4 / math.sqrt(2 * len(angles)))
+        if not self.name.startswith("igoformer") or not self.data.oriented:
+            turns, reason = "quarter", "upright boxes stay tight only under quarter turns"
+        elif aligned and not self.data.georeferenced:
+            turns, reason = "none", "most objects line up with the image, as in an oblique view"
+        else:
+            turns, reason = "any", "objects seen from above can point any way"
+        self._choose("INPUT.TURNS", turns, "rotation", reason)
+        self._choose("INPUT.WARP", True)
+        self._choose("SOLVER.AVERAGE_OVER", 0.15)
+        low, high = self._choose("INPUT.SCALE_RANGE", _ZOOM)
+        jitter = self._choose("INPUT.COLOR_JITTER", 0.2)
+        reason = f"zoom {low:g} to {high:g}, colour jitter {jitter:g}: there are few labels"
+        self.choices.append(Choice("augmentation", "strong", reason))
+
+    def _steps(self, tiles: float, side: float, scarce: bool) -> int:
+        if "SOLVER.EPOCHS" in self.given and not self.given.get("SOLVER.MAX_ITER"):
+            steps = math.ceil(self.given["SOLVER.EPOCHS"] * tiles / self.batch)
+            self.choices.append(Choice("steps", f"about {steps}", "set by the epochs"))
+            return steps
+        labels = len(self.data.boxes)
+        # Empty ground counts only in part, or a huge sparse raster would take hours.
+        steps = _EPOCHS * min(tiles, 2 * len(self.data.occupancy(side))) / self.batch
+        reason = f"{_EPOCHS} epochs"
+        if scarce and steps < (least := _MIN_STEPS * math.sqrt(max(1, labels / 250))):
+            steps, reason = least, f"{labels} labels to train on"
+        return self._choose("SOLVER.MAX_ITER", _round_up(steps, 10), "steps", reason)
+
+    def _scoring(self, steps: int, side: float, overlap: float) -> float:
+        if self.val is None:
+            return 0
+        each = self.val.tiles(side, overlap) / self.batch / 3
+        count = int(np.clip(_SCORING_SHARE * steps / each, 1, _MAX_SCORINGS))
+        count = min(count, max(1, steps // 20))
+        self._choose("TEST.EVAL_PERIOD", math.ceil(steps / count) if count > 1 else 0)
+        return count * each
+
+
+def _round_up(value: float, step: int) -> int:
+    return math.ceil(value / step) * step

@@ -1,0 +1,45 @@
+"""`check` with the plan that `train` would follow."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from aerodet.data import checking
+from aerodet.data.check_report import Findings, Tiling
+from aerodet.formats.choices import LabelOptions
+from aerodet.formats.records import Split
+from aerodet.formats.sources import HORIZONTAL, ORIENTED, without_unlabelled
+from aerodet.planning.measurements import Measurements
+from aerodet.planning.plan import Choice, Plan, default_model, make_plan
+from aerodet.planning.training_data import prepare
+from aerodet.progress import Progress, quietly
+
+
+def check_and_plan(
+    data: str | Path,
+    model: str | None,
+    device: str | None,
+    options: LabelOptions,
+    progress: Progress = quietly,
+) -> Findings:
+    """Check data for one of the planned models, by default the one that `train` would choose."""
+    # PyTorch may not be installed, so the driver's own program stands for a GPU.
+    device = device or ("cuda" if shutil.which("nvidia-smi") else "cpu")
+    plans: list[Plan] = []
+
+    def tiling(splits: dict[str, Split]) -> Tiling:
+        source = next((splits[name] for name in splits if name not in ("val", "test")), None)
+        if not (source and any(source.labels.values())):
+            return Tiling()
+        parts = prepare(without_unlabelled(source), splits.get("val"), options.area)
+        train, val = Measurements.of(parts.train), parts.val and Measurements.of(parts.val)
+        plans.append(make_plan(model or default_model(train.oriented, device), train, val, {}))
+        if obstacle := parts.obstacle():
+            plans[0].choices.insert(0, Choice("labels", "not enough", obstacle))
+        keys = plans[0].settings
+        sides = (round(keys[key] / keys["INPUT.SCALE"]) for key in ("TILES.SIZE", "TILES.OVERLAP"))
+        return Tiling(next(sides), next(sides), keys["MODEL.NUM_QUERIES"])
+
+    kind = HORIZONTAL if model and model.startswith("qodetr") else ORIENTED
+    findings = checking.check(data, tiling, kind=kind, options=options, progress=progress)
+    return replace(findings, plan=next(iter(plans), None))

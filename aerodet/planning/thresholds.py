@@ -1,0 +1,149 @@
+"""From held-out detections to confidence thresholds, and to the error of a count made with them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from aerodet.evaluation.diagnosis import Verdicts
+from aerodet.evaluation.matching import Matcher
+from aerodet.evaluation.report import Report
+from aerodet.geometry.boxes import Floats
+from aerodet.geometry.objects import Objects
+from aerodet.geometry.polygons import polygon_iou, touching_pairs
+from aerodet.inference.settings import DEFAULT_THRESHOLD
+
+_DUPLICATE_IOUS = (0.7, 0.5, 0.4, 0.3, 0.2)
+# The threshold of all classes together weighs as much as this many labels of a class's own.
+_POOLED_LABELS = 10
+_Z_95 = 1.96
+_USABLE_RECALL = 0.1
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The thresholds that make the count right on held-out data, and the result there.
+
+    Attributes:
+        thresholds: the minimum confidence of each class.
+        count_error: the 95% interval of (found - true) / true on new data of the same kind.
+    """
+
+    thresholds: dict[str, float]
+    duplicate_iou: float
+    hits: int
+    false_alarms: int
+    misses: int
+    count_error: tuple[float, float]
+
+    @property
+    def objects(self) -> int:
+        return self.hits + self.misses
+
+    @property
+    def is_usable(self) -> bool:
+        return self.hits > _USABLE_RECALL * self.objects
+
+    def settings(self) -> list[object]:
+        """Return it as config overrides. A model that has learnt nothing gets no thresholds."""
+        if not self.is_usable:
+            return ["TEST.DUPLICATE_IOU", self.duplicate_iou]
+        return [
+            *("TEST.THRESHOLDS", tuple(self.thresholds.values())),
+            *("TEST.DUPLICATE_IOU", self.duplicate_iou),
+            *("TEST.COUNT_ERROR", self.count_error),
+        ]
+
+    def __str__(self) -> str:
+        true, found = self.objects, self.hits + self.false_alarms
+        if not self.is_usable:
+            return f"The model finds only {self.hits} of the {true} held-out objects."
+        low, high = self.count_error
+        thresholds = ", ".join(f"{name} {value:.2f}" for name, value in self.thresholds.items())
+        return (
+            f"Minimum confidence: {thresholds}. Boxes that overlap by more than IoU "
+            f"{self.duplicate_iou:g} are duplicates.\n"
+            f"On held-out data it finds {self.hits} of {true} objects (recall "
+            f"{self.hits / true:.0%}), and {self.hits} of its {found} detections are right "
+            f"(precision {self.hits / found:.0%}).\n"
+            f"It counts {found} where there are {true}. On similar imagery, expect the total count "
+            f"to be off by {low:+.0%} to {high:+.0%} (95% interval)."
+        )
+
+
+def duplicate_ious(labels: Sequence[Objects]) -> list[float]:
+    """Return the NMS thresholds worth trying: those under which 99% of the labels would survive."""
+    overlaps = [np.zeros(0)]
+    for objects in labels:
+        corners, codes = objects.corners, np.unique(objects.classes, return_inverse=True)[1]
+        i, j = touching_pairs(corners, corners, (codes, codes))
+        i, j, highest = i[i < j], j[i < j], np.zeros(len(objects))
+        np.maximum.at(highest, j, polygon_iou(corners[i], corners[j]))
+        overlaps.append(highest)
+    least = np.percentile(np.concatenate([*overlaps, [0]]), 99)
+    return [iou for iou in _DUPLICATE_IOUS if iou > least] or [_DUPLICATE_IOUS[0]]
+
+
+def calibrate(
+    score: Callable[[float], Report], ious: Sequence[float], given: Sequence[float] = ()
+) -> Calibration:
+    """Choose the NMS threshold among `ious`, and fit the confidence thresholds unless `given`.
+
+    `score` returns the held-out report under an NMS threshold.
+    """
+    reports = {iou: score(iou) for iou in ious}
+    aps = {iou: report.mean("ap50") or 0 for iou, report in reports.items()}
+    # A few labels often cannot tell the candidates apart. The strictest NMS then counts best.
+    iou = min(iou for iou, ap in aps.items() if ap >= max(aps.values()) - 0.002)
+    matcher = reports[iou].matcher
+    outcome, scores = matcher.match(0.5), matcher.found.scores
+    counts = np.bincount(matcher.truth_classes[matcher.wanted()], minlength=len(matcher.rows))
+    pooled = _break_even(scores[outcome.counted], counts.sum())
+    own = [
+        _break_even(scores[rows][outcome.counted[rows]], count)
+        for rows, count in zip(matcher.rows, counts, strict=True)
+    ]
+    thresholds = ((counts * own + _POOLED_LABELS * pooled) / (counts + _POOLED_LABELS)).round(3)
+    thresholds = np.array(given) if given else thresholds
+    verdicts = Verdicts.of(matcher, outcome, thresholds[matcher.found_classes])
+    return Calibration(
+        dict(zip(reports[iou].classes, thresholds.tolist(), strict=True)),
+        iou,
+        *map(len, verdicts),
+        _count_error(matcher, verdicts),
+    )
+
+
+def _break_even(scores: Floats, objects: int) -> float:
+    """Return the confidence at which there are as many detections as objects.
+
+    Precision then equals recall, and false alarms make up for misses. The mean over a few ranks is
+    steadier than one score, and lands in the middle of a gap between the right and the wrong ones.
+    """
+    if not len(scores) or not objects:
+        return DEFAULT_THRESHOLD
+    reach = max(1, round(np.sqrt(objects) / 2))
+    ranked = np.append(np.sort(scores)[::-1], np.zeros(objects + reach))
+    # If the model has found all that it will, a far lower threshold would add only false alarms.
+    floor = ranked[min(objects // 2, len(scores) - 1)] / 3
+    return float(max(ranked[objects - reach : objects + reach].mean(), floor))
+
+
+def _count_error(matcher: Matcher, verdicts: Verdicts) -> tuple[float, float]:
+    """Return the 95% interval of the count's relative error.
+
+    False alarms and misses are taken as Poisson counts, with one of each added so that a clean
+    score on few labels claims no certainty. Where they cluster by image, that spread is used.
+    """
+    hits, alarms, misses = verdicts
+    true = max(len(hits) + len(misses), 1)
+    images = 1 + max(matcher.truth_images.max(initial=0), matcher.found_images.max(initial=0))
+    extra = np.bincount(matcher.found_images[alarms], minlength=images)
+    extra -= np.bincount(matcher.truth_images[misses], minlength=images)
+    error = extra.sum() / true
+    objects = np.bincount(matcher.truth_images[matcher.wanted()], minlength=images)
+    clustered = np.square(extra - error * objects).sum() * images / max(images - 1, 1)
+    reach = _Z_95 * np.sqrt(max(len(alarms) + len(misses) + 2, clustered)) / true
+    # On a log scale, so that the lower end stays above -100%.
+    low, high = (1 + error) * np.exp([-reach, reach]) - 1
+    return round(float(low), 3), round(float(high), 3)
