@@ -38,7 +38,7 @@ COMMANDS = [
 @pytest.fixture(scope="module")
 def files(tmp_path_factory, scenes):
     root = tmp_path_factory.mktemp("overwrite")
-    shutil.copytree(scenes / "val", root / "data")
+    shutil.copytree(scenes / "train", root / "data")
     write(root / "found/Task1_boat.txt", f"scene000 0.9 {BOX}")
     write(root / "patches/Task1_boat.txt", f"a__1__5___5 0.9 {BOX}")
     layout = {"width": 64, "height": 64, "count": 3, "dtype": "uint8"}
