@@ -37,7 +37,6 @@ def find_splits(
     root: Path,
     *,
     kind: str = ORIENTED,
-    format: str | None = None,
     options: LabelOptions | None = None,
 ) -> dict[str, Source]:
     """Return the labelled splits of `root`. A path that is itself one split is called `all`."""
@@ -45,7 +44,7 @@ def find_splits(
         raise AerodetError(f"The kind of label is {ORIENTED} or {HORIZONTAL}, not '{kind}'.")
     if not root.exists():
         raise AerodetError(f"{root}: no such file or folder, and no registered data set.")
-    options = options or LabelOptions(format)
+    options = options or LabelOptions()
     formats = [options.format.lower()] if options.format else list(FORMATS)
     found = _sources(root, formats, options)
     described = {name for name, source in found if source.split != "all"}
@@ -151,11 +150,10 @@ def training_splits(
     root: Path,
     *,
     kind: str = ORIENTED,
-    format: str | None = None,
     options: LabelOptions | None = None,
 ) -> tuple[Split, Split | None]:
     """Return the train split and any val split, with the same classes."""
-    sources = find_splits(root, kind=kind, format=format, options=options)
+    sources = find_splits(root, kind=kind, options=options)
     source = next(iter(sources.values()))
     if source.split in ("val", "test"):
         raise AerodetError(f"{root}: has no train split, only {', '.join(sources)}.")
