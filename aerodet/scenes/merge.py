@@ -19,7 +19,7 @@ from aerodet.geometry.boxes import (
 )
 from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
-from aerodet.geometry.polygons import areas, clip, intersection_areas, touching_pairs
+from aerodet.geometry.polygons import areas, clip, intersection_areas, touching_pairs, visible_fractions
 from aerodet.scenes.tiles import Window
 
 STRATEGIES = ("seams", "nms")
@@ -27,6 +27,8 @@ STRATEGIES = ("seams", "nms")
 # A box that comes this close to a seam, in pixels or as a share of its window, may be a piece of
 # something longer.
 _MARGIN, _MARGIN_SHARE = 3, 0.005
+# A window that shows less than this share of a box has cut it.
+_MOSTLY = 0.9
 # Two boxes show one object if, where both tiles see, they overlap this much...
 _SAME_IOU = 0.3
 # ...or if one is a piece and this much of it lies in the other.
@@ -74,9 +76,13 @@ def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: boo
     corners, scores = found.corners.copy(), found.scores.copy()
     kept = np.ones(len(found), bool)
     pairs = _same_objects(found, windows, tile_of, cut)
-    # Every piece gives way to a whole that another tile sees, whatever class the piece suggested.
     piece, other = np.concatenate([pairs, pairs[:, ::-1]]).T
-    fits = (size[piece] <= _OUTGROWN * size[other]) & (scores[other] >= CREDIBLE * scores[piece])
+    believed = scores[other] >= CREDIBLE * scores[piece]
+    # A box that ends short of the seam is a piece too, if another tile sees its object go on.
+    goes_on = _beyond_seam(found.corners[other], windows, tile_of[piece])
+    cut[piece[believed & goes_on & (size[other] > size[piece])]] = True
+    # Every piece gives way to a whole that another tile sees, whatever class the piece suggested.
+    fits = believed & (size[piece] <= _OUTGROWN * size[other])
     kept[piece[cut[piece] & ~cut[other] & fits]] = False
 
     first, second = pairs.T
@@ -97,10 +103,19 @@ def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: boo
 
 def _at_seam(corners: Floats, windows: Floats, tile_of: Indices) -> NDArray[np.bool_]:
     """Which boxes reach an edge of their window that is not an edge of the scene."""
-    scene = np.concatenate([windows[:, :2].min(0), windows[:, 2:].max(0)])
     clearance = (envelopes(corners) - windows[tile_of]) * [1, 1, -1, -1]
     margin = np.maximum(_MARGIN, _MARGIN_SHARE * (windows[:, 2:] - windows[:, :2]).max(1))
-    return ((clearance < margin[tile_of, None]) & (windows != scene)[tile_of]).any(1)
+    return ((clearance < margin[tile_of, None]) & _seams(windows)[tile_of]).any(1)
+
+
+def _beyond_seam(corners: Floats, windows: Floats, tiles: Indices) -> NDArray[np.bool_]:
+    """Which boxes reach well across a seam of the given windows."""
+    bounds = np.where(_seams(windows), windows, [-1e12, -1e12, 1e12, 1e12])
+    return visible_fractions(corners, bounds[tiles]) < _MOSTLY
+
+
+def _seams(windows: Floats) -> NDArray[np.bool_]:
+    return windows != np.concatenate([windows[:, :2].min(0), windows[:, 2:].max(0)])
 
 
 def _same_objects(

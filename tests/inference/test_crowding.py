@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from aerodet.formats import dota
+from aerodet.geometry import Objects, boxes_to_corners, clip, overlapping_pairs
+from aerodet.inference.backend import Backend, RawDetections
+from aerodet.inference.predictor import Predictor
+from aerodet.inference.settings import Settings
+
+
+class Oracle(Backend):
+    """Returns up to `queries` of the labels that show in a tile of `position_image`, as pieces."""
+
+    def __init__(self, labels, queries, noise=0.0):
+        self.labels, self.queries, self.noise = labels, queries, noise
+        self.classes, self.numbers = np.unique(labels.classes, return_inverse=True)
+        self.rng, self.tiles = np.random.default_rng(0), 0
+
+    def start(self, tiles):
+        self.tiles += len(tiles)
+        return lambda: [self.detect(tile) for tile in tiles]
+
+    def detect(self, pixels):
+        red, green, blue = pixels[0, 0].tolist()
+        x, y = red + 256 * (blue // 16 - 1), green + 256 * (blue % 16)
+        pieces, shown = clip(self.labels.corners, (x, y, x + pixels.shape[1], y + pixels.shape[0]))
+        rows = self.rng.permutation(np.flatnonzero(shown >= 0.2))[: self.queries]
+        boxes = self.labels.with_corners(pieces - (x, y))[rows].boxes
+        boxes[:, :4] += self.rng.normal(0, self.noise, (len(rows), 4))
+        return RawDetections(boxes, self.rng.uniform(0.6, 0.95, len(rows)), self.numbers[rows])
+
+
+def position_image(width, height):
+    y, x = np.mgrid[:height, :width]
+    return np.dstack([x % 256, y % 256, 16 * (x // 256 + 1) + y // 256]).astype(np.uint8)
+
+
+def errors(labels, size, queries, tile, overlap, noise=0.0):
+    """Return how many objects are missed, and how many boxes are repeated or wrong."""
+    oracle = Oracle(labels, queries, noise)
+    settings = Settings(tile=tile, overlap=overlap, queries=queries)
+    found = Predictor(oracle, settings, oracle.classes.tolist()).predict(position_image(*size))
+    truth, shown = clip(labels.corners, (0, 0, *size))
+    i, _, iou = overlapping_pairs(truth, found.corners, (labels.classes, found.classes))
+    hits = len(np.unique(i[iou > 0.5]))
+    return int((shown >= 0.2).sum()) - hits, len(found) - hits
+
+
+@pytest.mark.parametrize("angle", [0, 20])
+def test_a_car_park_of_objects_longer_than_a_quarters_overlap(angle):
+    boxes = [(x, y, 44, 10, angle) for x in range(25, 350, 50) for y in range(14, 340, 16)]
+    assert errors(Objects.from_boxes(boxes, "truck"), (352, 352), 24, 160, 64) == (0, 0)
+
+
+@pytest.mark.parametrize(("tile", "overlap"), [(1024, 200), (640, 128), (320, 64)])
+def test_a_real_marina_with_five_times_the_objects_as_queries(real_data, tile, overlap):
+    images = dota.read_split(real_data / "dota" / "scenes").images
+    (labels,) = (image.objects for image in images if image.id == "P0706")
+    labels = labels.with_corners(boxes_to_corners(labels.boxes))
+    assert errors(labels, (1111, 1182), 100, tile, overlap) == (0, 0)
