@@ -75,12 +75,14 @@ def predict(
     *,
     min_score: float | None = None,
     area: AnyArea | None = None,
+    mosaic: str | None = None,
     overwrite: bool = False,
     progress: Progress = quietly,
 ) -> Outcome | None:
     """Write the objects in images, folders of them or URLs, in the format that `out` names.
 
-    With `area`, a file of polygons, only that part of the imagery is read.
+    With `area`, a file of polygons, only that part of the imagery is read. `mosaic` says which
+    rasters that touch are one scene: `auto` (the default for a map), `folder`, `all` or `none`.
     """
     paths = [inputs] if isinstance(inputs, str | PathLike) else inputs
     images = collect_images([str(path) if is_url(path) else Path(path) for path in paths])
@@ -93,6 +95,7 @@ def predict(
         min_score,
         progress,
         area=area,
+        mosaic=mosaic,
         overwrite=overwrite,
         group=group,
     )

@@ -30,6 +30,12 @@ from aerodet.cli.console import progress
 )
 @click.option("--area", type=options.FILE, help="Polygons on the ground: look only inside them.")
 @click.option(
+    "--mosaic",
+    type=click.Choice(["auto", "folder", "all", "none"]),
+    help="Which rasters that touch are one scene, with one box per object. `auto` keeps apart "
+    "those that look like different dates.  [default: auto on a map, otherwise none]",
+)
+@click.option(
     "--tile", type=click.IntRange(32), help="Tile size in pixels.  [default: the model's]"
 )
 @click.option("--overlap", type=click.IntRange(0), help="Of two tiles.  [default: the model's]")
@@ -49,6 +55,7 @@ def predict(
     out: Path,
     min_score: float | None,
     area: Path | None,
+    mosaic: str | None,
     tile: int | None,
     overlap: int | None,
     scales: tuple[float, ...],
@@ -85,6 +92,7 @@ def predict(
             out,
             min_score=min_score,
             area=area,
+            mosaic=mosaic,
             overwrite=overwrite,
             progress=show,
         )

@@ -20,6 +20,8 @@ _CHUNK = 2048
 _REACH = 1e8
 # Up to this many pairs, comparing them all costs less than building a tree.
 _ALL_PAIRS = 1 << 18
+# A side this close to a bound, in pixels, lies on it.
+_SLACK = 1e-9
 
 
 def _cross(a: Floats, b: Floats) -> Floats:
@@ -152,18 +154,33 @@ def clip(corners: Floats, bounds: ArrayLike) -> tuple[Floats, Floats]:
     result = corners.copy()
     if len(cut):
         limits = np.broadcast_to(np.asarray(bounds, np.float64), (len(corners), 4))[cut]
-        # Snapping to a grid is what makes GEOS reliable on sides that nearly coincide.
-        pieces = shapely.intersection(
-            shapely.make_valid(shapely.polygons(corners[cut])),
-            shapely.box(*limits.T),
-            grid_size=1e-9,
-        )
-        points, owners = shapely.get_coordinates(pieces, return_index=True)
+        points, shown = _vertices_within(corners[cut], limits)
         axes = box_axes(corners_to_boxes(corners[cut])[:, 4])
-        along = (axes[owners] @ points[..., None])[..., 0]
-        left, starts = np.unique(owners, return_index=True)
-        extents = np.hstack(
-            [np.minimum.reduceat(along, starts), np.maximum.reduceat(along, starts)]
-        )
-        result[cut[left]] = envelopes_to_corners(extents) @ axes[left]
+        along = axes @ points.swapaxes(1, 2)
+        low = along.min(2, where=shown[:, None], initial=np.inf)
+        high = along.max(2, where=shown[:, None], initial=-np.inf)
+        left = shown.any(1)
+        result[cut[left]] = envelopes_to_corners(np.hstack([low, high])[left]) @ axes[left]
     return result, fractions
+
+
+def _vertices_within(corners: Floats, bounds: Floats) -> tuple[Floats, NDArray[np.bool_]]:
+    """Return 12 candidates for the vertices of each polygon's part in its bounds, and which are.
+
+    They are the ends of what is left of each side, and the bounds' corners inside the polygon.
+    """
+    sides, low, high = corners[:, _NEXT] - corners, bounds[:, None, :2], bounds[:, None, 2:]
+    # How far along each side it crosses each bound. A side parallel to one never does.
+    steps = np.where(np.abs(sides) < 1e-100, 1e-100, sides)
+    first, second = (low - _SLACK - corners) / steps, (high + _SLACK - corners) / steps
+    enter = np.minimum(first, second).max(2).clip(0, 2)
+    leave = np.maximum(first, second).min(2).clip(-1, 1)
+    ends = [(corners + share[..., None] * sides).clip(low, high) for share in (enter, leave)]
+
+    frame = envelopes_to_corners(bounds)
+    offsets = frame[:, :, None] - corners[:, None]
+    below = offsets[..., 1] >= 0
+    # A point is inside if a ray from it to the right crosses an odd number of sides.
+    crosses = (below != below[..., _NEXT]) & ((_cross(sides[:, None], offsets) > 0) == below)
+    shown = [enter <= leave, enter <= leave, crosses.sum(2) % 2 == 1]
+    return np.concatenate([*ends, frame], 1), np.concatenate(shown, 1)

@@ -10,6 +10,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import shapely
+
 from aerodet.errors import AerodetError
 from aerodet.formats import maps
 from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
@@ -20,7 +22,9 @@ from aerodet.inference.prefetch import ahead
 from aerodet.inference.views import AnyArea, View, pixel_area
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.georeference import Georeference
+from aerodet.scenes.neighbours import group_scenes
 from aerodet.scenes.raster import Raster
+from aerodet.scenes.scene import Header, Scene
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +79,7 @@ def predict_files(
     progress: Progress = quietly,
     *,
     area: AnyArea | None = None,
+    mosaic: str | None = None,
     overwrite: bool = False,
     group: Group = ALONE,
 ) -> Outcome | None:
@@ -82,8 +87,10 @@ def predict_files(
 
     By default a map gets the confident ones, and a format for scoring gets all. With several
     processes, each takes its share of the batches; the first one writes and returns the outcome.
+    `mosaic` is the mode of `group_scenes`: by default `auto` for a map, and otherwise `none`.
     """
-    job = _Job(predictor, images, out, min_score, progress, area, overwrite, group)
+    mosaic = mosaic or ("auto" if is_map(out) else "none")
+    job = _Job(predictor, images, out, min_score, progress, area, mosaic, overwrite, group)
     if group.get_rank() == 0:
         return job.lead()
     job.help()
@@ -105,16 +112,20 @@ class _Job:
         min_score: float | None,
         progress: Progress,
         area: AnyArea | None,
+        mosaic: str,
         overwrite: bool,
         group: Group,
     ) -> None:
         self.predictor, self.images, self.out = predictor, images, out
         self.progress, self.group, self.overwrite = progress, group, overwrite
-        self.area_on = pixel_area(area)
+        self.area_on, self.mosaic = pixel_area(area), mosaic
         area_file = area if isinstance(area, str | PathLike) else getattr(area, "path", None)
         self.inputs = [predictor.backend.path, area_file, *images.values()]
         self.versions: dict[str, Any] = {}
+        # A scene goes by the id of its first raster.
+        self.scenes: dict[str, Scene] = {}
         self.last_views: dict[str, View] = {}
+        self.changed: set[str] = set()
         self.counted = predictor.thresholds(min_score)
         everything = min_score is None and not is_map(out)
         self.written = predictor.thresholds(0) if everything else self.counted
@@ -149,7 +160,7 @@ class _Job:
             logger.info("The same command continues from here.")
             raise
         except _IncompleteError:
-            views = (v for batch in batches for v in batch if v.image_id not in self.failures)
+            views = (v for batch in batches for v in batch if self._has_survivors(v.image_id))
             out = self.out.resolve()
             beside = (
                 f"{out.name}_incomplete" if is_folder(out) else f"{out.stem}_incomplete{out.suffix}"
@@ -157,6 +168,9 @@ class _Job:
             self._check_destination(out.with_name(beside))
             outcome = self._write(out.with_name(beside), map(journal.get, views))
         finally:
+            if self.changed:
+                views = (view for batch in batches for view in batch)
+                journal.forget(v for v in views if self.changed & {*v.scene.members_in(v.window)})
             journal.close(keep=not finished)
         return outcome
 
@@ -169,8 +183,15 @@ class _Job:
         occupied = any(path.glob("Task[12]_*")) if is_folder(path) else path.exists()
         scenes = self._scenes(results, whole_or_nothing=occupied and path == self.out)
         classes, upright = self.predictor.classes, not self.predictor.settings.oriented
+        joined = {name: scene for name, scene in self.scenes.items() if len(scene.members) > 1}
         count = write_detections(
-            path, scenes, classes, upright=upright, places=self.places, overwrite=self.overwrite
+            path,
+            scenes,
+            classes,
+            upright=upright,
+            places=self.places,
+            mosaics={member: name for name, scene in joined.items() for member in scene.members},
+            overwrite=self.overwrite,
         )
         counts = {name: self.counts[name] for name in classes}
         likely = likely_total(self.counts.total(), *self.count_error) if self.count_error else None
@@ -180,22 +201,39 @@ class _Job:
         for _ in self._shared_out([]):
             pass
 
-    def _plan(self) -> Iterator[View]:
+    def _headers(self) -> dict[str, Header]:
+        headers = {}
         for name, path in self.images.items():
             try:
-                with Raster(path) as raster:
+                with Raster(path, self.predictor.settings.bands) as raster:
                     self.versions[name] = raster.version
                     self.inputs += raster.files
                     if is_map(self.out):
                         self.places[name] = maps.check_place(self.out, raster)
+                    header = Header.of(path, raster)
                 self.areas[name] = self.area_on(path)
-                if views := self.predictor.reader.plan(name, path, self.areas[name]):
-                    self.last_views[name] = views[-1]
-                else:
-                    self.outside.add(name)
-                yield from views
+                headers[name] = header
             except AerodetError as error:
                 self._fail(name, str(error))
+        return headers
+
+    def _plan(self) -> Iterator[View]:
+        for scene in group_scenes(self._headers(), self.mosaic, self.predictor.settings.bands):
+            self.scenes[name := next(iter(scene.members))] = scene
+            if self.areas[name] is not None:
+                parts = [scene.area_from_raster(self.areas.pop(m), m) for m in scene.members]
+                self.areas[name] = shapely.union_all(shapely.make_valid(parts))
+            try:
+                views = self.predictor.reader.plan(name, scene, self.areas[name])
+            except AerodetError as error:
+                for member in scene.members:
+                    self._fail(member, str(error))
+                continue
+            if views:
+                self.last_views[name] = views[-1]
+            else:
+                self.outside.update(scene.members)
+            yield from views
         if len(self.outside) == len(self.images):
             raise AerodetError("The area lies outside the imagery.")
         if self.outside:
@@ -222,33 +260,44 @@ class _Job:
                 count += len(batch)
                 self.progress("Predicting", count, total)
             for view, result in zip(batch, results, strict=True):
-                if view.window == self.last_views[view.image_id].window and (
-                    error := self._changed(view)
+                if view is self.last_views[view.image_id] and (
+                    changed := self._changes(view.scene)
                 ):
-                    journal.forget(v for b in batches for v in b if v.image_id == view.image_id)
-                    result = result._replace(error=error)
+                    self.changed.update(changed)
+                    result = result._replace(missing={**result.missing, **changed})
                 yield result
         deque(fresh, 0)  # even with nothing to do, the other processes wait to hear so
 
-    def _changed(self, view: View) -> str:
-        """Return an error if a view's image is no longer the one that was planned and placed."""
-        with suppress(AerodetError), Raster(self.images[view.image_id]) as raster:
-            if raster.version != self.versions[view.image_id]:
-                return f"{raster.path}: was changed while it was being read."
-        return ""
+    def _changes(self, scene: Scene) -> dict[str, str]:
+        """Return an error for each raster that is no longer the one that was planned and placed."""
+        errors = {}
+        for name in scene.members:
+            with suppress(AerodetError), Raster(self.images[name]) as raster:
+                if raster.version != self.versions[name]:
+                    errors[name] = f"{raster.path}: was changed while it was being read."
+        return errors
+
+    def _has_survivors(self, scene: str) -> bool:
+        return any(name not in self.failures for name in self.scenes[scene].members)
 
     def _scenes(
         self, results: Iterator[Result], whole_or_nothing: bool
     ) -> Iterator[tuple[str, Objects]]:
         self.counts.clear()
         for name, group in groupby(results, lambda result: result.image_id):
-            own = list(group)
-            if error := next((result.error for result in own if result.error), ""):
-                self._fail(name, error)
-            else:
-                detections = self.predictor.merge(own, self.written, self.areas[name])
-                self.counts.update(detections.confident(self.counted).classes.tolist())
-                yield name, detections
+            own, scene = list(group), self.scenes[name]
+            for result in own:
+                errors = (
+                    dict.fromkeys(scene.members, result.error) if result.error else result.missing
+                )
+                for member in errors.keys() - self.failures.keys():
+                    self._fail(member, errors[member])
+            if self._has_survivors(name):
+                merged = self.predictor.merge(own, self.written, self.areas[name])
+                for member, detections in scene.split(merged).items():
+                    if member not in self.failures:
+                        self.counts.update(detections.confident(self.counted).classes.tolist())
+                        yield member, detections
         self._stop_if_all_failed()
         if self.failures and whole_or_nothing:
             raise _IncompleteError

@@ -53,6 +53,7 @@ class Journal:
         self.path, self.classes = path, list(classes)
         self._numbers = {name: number for number, name in enumerate(classes)}
         self._states = {k: sha256(json.dumps(v).encode()).hexdigest() for k, v in versions.items()}
+        self._partial: dict[str, Result] = {}  # of views that lack a raster; these are not stored
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             self._open(settings)
@@ -65,6 +66,8 @@ class Journal:
         return self._fetch(view) is not None
 
     def get(self, view: View) -> Result:
+        if self._partial and (result := self._partial.get(self._key(view))):
+            return result
         if (table := self._fetch(view)) is None:
             raise AerodetError(f"{self.path} was damaged during the job. Run the command again.")
         names = np.array(self.classes)[table[:, 13].astype(int)]
@@ -76,11 +79,12 @@ class Journal:
 
     def put(self, views: Sequence[View], results: Sequence[Result]) -> None:
         """Store a batch's results, all or none."""
-        rows = [
-            (self._key(view), self._encoded(result))
-            for view, result in zip(views, results, strict=True)
-            if not result.error
-        ]
+        rows = []
+        for view, result in zip(views, results, strict=True):
+            if result.missing:
+                self._partial[self._key(view)] = result
+            elif not result.error:
+                rows.append((self._key(view), self._encoded(result)))
         with self._explained(), self._file:
             self._file.executemany("INSERT OR REPLACE INTO views VALUES (?, ?)", rows)
 
@@ -129,7 +133,12 @@ class Journal:
             self._file.execute("INSERT INTO settings VALUES (?)", [json.dumps(settings)])
 
     def _key(self, view: View) -> str:
-        return json.dumps([view.image_id, self._states[view.image_id], *view.window, *view.shape])
+        state = self._states[view.image_id]
+        if not view.scene.as_stored:
+            names = view.scene.members_in(view.window) if len(view.scene.members) > 1 else []
+            states = [self._states[name] for name in names] or [state]
+            state = sha256(json.dumps([view.scene.grid, states]).encode()).hexdigest()
+        return json.dumps([view.image_id, state, *view.window, *view.shape])
 
     def _fetch(self, view: View) -> Floats | None:
         """Return a view's table, unless it is missing or damaged."""

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain, count, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from aerodet.config_values import fraction
 from aerodet.errors import AerodetError
-from aerodet.geometry.boxes import Floats, boxes_to_corners, envelopes, envelopes_to_corners
+from aerodet.geometry.boxes import boxes_to_corners, envelopes, envelopes_to_corners
 from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
@@ -19,28 +19,31 @@ from aerodet.geometry.regions import centred_in
 from aerodet.inference.backend import Backend, RawDetections
 from aerodet.inference.prediction import Origin, Prediction
 from aerodet.inference.settings import DEFAULT_THRESHOLD, Settings
-from aerodet.inference.views import AnyArea, Image, LoadedView, TileReader, View, moved, pixel_area
+from aerodet.inference.subdivision import extents, is_crowded, subdivide
+from aerodet.inference.views import AnyArea, Image, LoadedView, TileReader, View, pixel_area
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.merge import CREDIBLE, merge_tiles
-from aerodet.scenes.tiles import Window, tile_grid
+from aerodet.scenes.tiles import Window
 
 logger = logging.getLogger(__name__)
 
-# Some queries always go to duplicates and clutter, so a tile is full well before all are confident.
-_FULL_SHARE = 0.5
-# Four rounds of subdividing make room for 40 times the objects.
-_MAX_ROUNDS = 4
+# A crowded tile's parts reach the model in batches of this many.
+_PARTS_AT_ONCE = 4
 
 Part = tuple[Window, Objects]
-"""A window of an image, with the detections in the window's own pixels."""
+"""A window of a scene, with the detections in the window's own pixels."""
 
 
 class Result(NamedTuple):
-    """What one view gave: the detections of its window, then of any parts of it, or an error."""
+    """What one view gave: the detections of its window, then of any parts of it, or an error.
+
+    `missing` is that of `LoadedView`.
+    """
 
     image_id: Any
     parts: list[Part]
     error: str = ""
+    missing: Mapping[Any, str] = {}
 
 
 _Pending = Callable[[], dict[int, RawDetections]]
@@ -60,7 +63,7 @@ class Predictor:
         self.reader = TileReader(settings, backend)
         self._names = np.array(self.classes, str)
         # A model whose scores run low fills its tiles at lower scores too.
-        self._confident = np.minimum([*self.thresholds().values()], DEFAULT_THRESHOLD)
+        self._confident = np.clip([*self.thresholds().values()], 0.15, DEFAULT_THRESHOLD)
         self._warned: set[Any] = set()
 
     def with_settings(self, **changes: Any) -> "Predictor":
@@ -104,9 +107,10 @@ class Predictor:
         if images and not any(plans):
             raise AerodetError("The area lies outside the imagery.")
         groups = self._by_image(plans, min(thresholds.values()), progress)
-        for image, pixels, results in zip(images, areas, groups, strict=True):
+        for image, pixels, plan, results in zip(images, areas, plans, groups, strict=True):
+            detections = in_stored_pixels(self.merge(results, thresholds), plan)
             origin = Origin(image, self.settings, self.classes)
-            yield Prediction.of(self.merge(results, thresholds, pixels), origin)
+            yield Prediction.of(detections[centred_in(detections.corners, pixels)], origin)
 
     def predict_windows(
         self, image: Image, windows: Iterable[Window], min_score: float | None = None
@@ -114,8 +118,9 @@ class Predictor:
         """Yield the objects in each window, in the image's pixels. A large window is tiled."""
         thresholds = self.thresholds(min_score)
         plans = [self.reader.plan(n, image, within=window) for n, window in enumerate(windows)]
-        for results in self._by_image(plans, min(thresholds.values()), quietly):
-            yield self.merge(results, thresholds)
+        groups = self._by_image(plans, min(thresholds.values()), quietly)
+        for plan, results in zip(plans, groups, strict=True):
+            yield in_stored_pixels(self.merge(results, thresholds), plan)
 
     def predict_tiles(
         self, views: Iterable[View], min_score: float, progress: Progress = quietly
@@ -146,13 +151,15 @@ class Predictor:
             following = next(reading, [])
             current, pending = pending, self._start(following)
             parts = self._postprocess(tiles, current, floor)
-            yield [Result(t.image_id, p, t.error) for t, p in zip(tiles, parts, strict=True)]
+            yield [
+                Result(t.image_id, p, t.error, t.missing) for t, p in zip(tiles, parts, strict=True)
+            ]
             tiles = following
 
     def merge(
         self, results: Iterable[Result], thresholds: Mapping[str, float], area: Any = None
     ) -> Objects:
-        """Join the results of one image's views. Keep the confident ones centred in `area`."""
+        """Join one scene's results, in its pixels. Keep the confident ones centred in `area`."""
         parts, settings = [part for result in results for part in result.parts], self.settings
         merged = merge_tiles(parts, settings.merge, settings.nms_iou, upright=not settings.oriented)
         merged = merged.confident(thresholds)
@@ -175,32 +182,67 @@ class Predictor:
         return lambda: dict(zip(shown, wait(), strict=True))
 
     def _postprocess(
-        self, tiles: Sequence[LoadedView], pending: _Pending, floor: float, rounds: int = 0
+        self, tiles: Sequence[LoadedView], pending: _Pending, floor: float
     ) -> list[list[Part]]:
-        """Return each tile's parts: its own window's and, if it is full, its quarters'."""
-        results = [[(tile.window, _NOTHING)] for tile in tiles]
-        closer, capacity = {}, self.settings.capacity  # all are started before any is waited for
-        for n, raw in pending().items():
-            tile = tiles[n]
-            detections = self._objects(raw, raw.scores >= np.float64(floor), tile)
-            detections = _on_the_image(detections, tile)
-            sure = raw.scores > self._confident[raw.classes]
-            if sure.sum() >= _FULL_SHARE * capacity:
-                quarters, overlap = _quarters(tile)
-                # Quarters help only if most objects fit well inside their overlap, and are not cut.
-                small = np.median(_extents(self._objects(raw, sure, tile))) <= 0.75 * overlap
-                if self.settings.subdivide and small and rounds < _MAX_ROUNDS:
-                    detections = detections[_extents(detections) > overlap]
-                    quarters = [q._replace(staged=self.backend.stage(q.pixels)) for q in quarters]
-                    closer[n] = quarters, self._start(quarters)
-                elif sure.sum() >= 0.9 * capacity:
-                    self._warn_full(tile)
-            results[n] = [
-                (tile.window, without_duplicates(detections, self.settings.duplicate_iou))
-            ]
-        for n, (quarters, started) in closer.items():
-            results[n] += chain(*self._postprocess(quarters, started, floor, rounds + 1))
+        """Return each tile's parts: its own window's and, where it is crowded, smaller ones'."""
+        results: list[list[Part]] = [[] for _ in tiles]
+        # By tile: the views of this round, each with its output if it has data.
+        outputs = pending()
+        looked = {n: [(tile, outputs.get(n))] for n, tile in enumerate(tiles)}
+        for round_number in count(1):
+            started = {}  # all are started before any is waited for
+            for n, views in looked.items():
+                parts, closer = self._refine(tiles[n], views, floor, round_number)
+                results[n] += parts
+                if closer:
+                    steps = range(0, len(closer), _PARTS_AT_ONCE)
+                    batches = (closer[start : start + _PARTS_AT_ONCE] for start in steps)
+                    started[n] = [(batch, self._start(batch)) for batch in batches]
+            if not started:
+                break
+            looked = {n: [] for n in started}
+            for n, running in started.items():
+                for batch, wait in running:
+                    outputs = wait()
+                    looked[n] += [(view, outputs.get(k)) for k, view in enumerate(batch)]
         return results
+
+    def _refine(
+        self,
+        tile: LoadedView,
+        views: Sequence[tuple[LoadedView, RawDetections | None]],
+        floor: float,
+        round_number: int,
+    ) -> tuple[list[Part], list[LoadedView]]:
+        """Return the detections in views of a tile, and the closer views that crowded ones need."""
+        parts, crowded, capacity = [], {}, self.settings.capacity
+        for n, (view, raw) in enumerate(views):
+            detections = _NOTHING
+            if raw is not None:
+                detections = self._objects(raw, raw.scores >= np.float64(floor), view)
+                detections = _on_the_image(detections, view)
+                if is_crowded(raw.scores, limits := self._confident[raw.classes], capacity):
+                    crowded[n] = extents(self._objects(raw, raw.scores > limits, view).corners)
+            parts.append((view.window, without_duplicates(detections, self.settings.duplicate_iou)))
+        windows: list[Window] = []
+        if crowded and self.settings.subdivide:
+            extent = float(np.median(np.concatenate([*crowded.values()])))
+            full = [parts[n][0] for n in crowded]
+            windows, overlap = subdivide(tile.window, full, extent, round_number)
+        for n, confident in crowded.items():
+            window, detections = parts[n]
+            if windows:  # only what may be cut in every closer view is kept from this one
+                parts[n] = window, detections[extents(detections.corners) > overlap]
+            elif len(confident) >= 0.9 * capacity:
+                self._warn_full(views[n][0])
+        return parts, [self._crop(tile, window) for window in windows]
+
+    def _crop(self, tile: LoadedView, window: Window) -> LoadedView:
+        """Return a part of a tile at the same scale."""
+        edges = np.tile(tile.zoom, 2) * np.subtract(window, tile.window[:2] * 2)
+        x0, y0, x1, y1 = edges.round().astype(int)
+        pixels = tile.pixels[y0 : max(y1, y0 + 1), x0 : max(x1, x0 + 1)]
+        return LoadedView(tile.image_id, window, pixels, self.backend.stage(pixels))
 
     def _objects(self, raw: RawDetections, rows: NDArray[np.bool_], tile: LoadedView) -> Objects:
         """Return the finite detections among `rows`, in the pixels of the tile's window."""
@@ -221,6 +263,13 @@ class Predictor:
 
 
 _NOTHING = Objects.empty()
+
+
+def in_stored_pixels(detections: Objects, plan: Sequence[View]) -> Objects:
+    """Take detections from the scene that `plan` shows to the pixels of its one raster."""
+    if not plan or plan[0].scene.as_stored:
+        return detections
+    return detections.with_corners(plan[0].scene.to_raster(detections.corners))
 
 
 def without_duplicates(detections: Objects, iou: float) -> Objects:
@@ -248,21 +297,3 @@ def _on_the_image(detections: Objects, tile: LoadedView) -> Objects:
         x0, y0, x1, y1 = boxes[row]
         shown[row] = pixels[y0 : y1 + 1, x0 : x1 + 1].any()
     return detections[shown]
-
-
-def _extents(detections: Objects) -> Floats:
-    bounds = envelopes(detections.corners)
-    return (bounds[:, 2:] - bounds[:, :2]).max(1)
-
-
-def _quarters(tile: LoadedView) -> tuple[list[LoadedView], int]:
-    """Return parts of a tile at the same scale, each 5/8 of its longer side, and their overlap."""
-    window = tile.window
-    side = max(window.width, window.height)
-    size = -(-side * 5 // 8)
-    overlap, parts = min(2 * size - side, size - 1), []
-    for part in tile_grid(window.width, window.height, size, overlap):
-        x0, y0, x1, y1 = (np.tile(tile.zoom, 2) * part).round().astype(int)
-        pixels = tile.pixels[y0:y1, x0:x1]
-        parts.append(LoadedView(tile.image_id, moved(part, window), pixels))
-    return parts, overlap

@@ -1,13 +1,17 @@
 """Looking again, in parts, at a tile that has more objects than the model has queries."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from aerodet.geometry.boxes import Floats, envelopes
-from aerodet.scenes.tiles import Window, tile_grid
+from aerodet.scenes.tiles import Window
 
-# Four rounds make room for 40 times the objects.
-MAX_ROUNDS = 4
+# Each round's parts have 5/8 of the side before, so four make room for 40 times the objects.
+_STEP, _MAX_ROUNDS = 5 / 8, 4
+# Parts overlap by a third more than their objects' size, within these shares of their side.
+_MIN_OVERLAP, _MAX_OVERLAP = 0.25, 0.7
 # Some queries always go to duplicates and clutter, so a tile is full well before all are confident.
 _FULL_SHARE = 0.5
 # Crowding also lowers the scores. Then few queries are confident, but hardly any is idle.
@@ -26,17 +30,33 @@ def extents(corners: Floats) -> Floats:
     return (bounds[:, 2:] - bounds[:, :2]).max(1)
 
 
-def subdivide(width: int, height: int, extent: float) -> tuple[list[Window], int]:
-    """Return a tile's parts, each 5/8 of its longer side, and their overlap.
+def subdivide(
+    tile: Window, crowded: Sequence[Window], extent: float, round_number: int
+) -> tuple[list[Window], int]:
+    """Return smaller parts of a tile that cover its `crowded` windows, and the parts' overlap.
 
-    There are 2 x 2, or 3 x 3 if objects of the given extent need more overlap to show whole in
-    one of them. There are none if even that is too little.
+    All parts of a round lie on one grid, so no ground is looked at more often than needed. There
+    are none after the last round, or if objects of the given extent would not show whole in them.
     """
-    side = max(width, height)
-    size = -(-side * 5 // 8)
-    for steps, room in (1, 0.75), (2, ROOM):
-        overlap = size - max(1, -(-(side - size) // steps))
-        if extent <= room * overlap:
-            return tile_grid(width, height, size, overlap), overlap
-    return [], 0
-ROOM=1
+    side = max(tile.width, tile.height)
+    size = int(np.ceil(side * _STEP**round_number))
+    wanted = np.clip(extent * 4 / 3, _MIN_OVERLAP * size, _MAX_OVERLAP * size)
+    if round_number > _MAX_ROUNDS or extent > wanted or size >= side:
+        return [], 0
+    (xs, x_cores), (ys, y_cores) = (_axis(*ends, size, wanted) for ends in (tile[::2], tile[1::2]))
+    needed = np.zeros((len(ys), len(xs)), bool)
+    for x0, y0, x1, y1 in crowded:
+        columns = (x_cores[:-1] < x1) & (x_cores[1:] > x0)
+        needed |= columns & ((y_cores[:-1] < y1) & (y_cores[1:] > y0))[:, None]
+    parts = [
+        Window(xs[i], ys[j], min(xs[i] + size, tile.x1), min(ys[j] + size, tile.y1))
+        for j, i in np.argwhere(needed)
+    ]
+    return parts, size - int(np.concatenate([np.diff(xs), np.diff(ys)]).max())
+
+
+def _axis(start: int, end: int, size: int, overlap: float) -> tuple[list[int], Floats]:
+    """Return where evenly spread parts start, and the borders of what each one sees best."""
+    last = max(start, end - size)
+    starts = np.linspace(start, last, int(np.ceil((last - start) / (size - overlap))) + 1).round()
+    return starts.astype(int).tolist(), np.r_[start, (starts[1:] + starts[:-1] + size) / 2, end]

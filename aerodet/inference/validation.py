@@ -2,25 +2,34 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, groupby
 
 from aerodet.evaluation.ground_truth import GroundTruth, TileDetections
 from aerodet.evaluation.protocols import Protocol, get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.formats.records import LabelledImage, Split
 from aerodet.geometry.objects import Objects
-from aerodet.inference.predictor import Predictor, without_duplicates
+from aerodet.inference.predictor import Predictor, in_stored_pixels, without_duplicates
 from aerodet.progress import Progress, quietly
+from aerodet.scenes.tiles import Window
 
 
 def tile_detections(
     predictor: Predictor, images: Iterable[LabelledImage], progress: Progress = quietly
 ) -> Iterator[TileDetections]:
     """Yield all detections of each tile that touches an image's labelled area."""
-    plan = predictor.reader.plan
-    views = (view for image in images for view in plan(image.id, image.path, image.area))
-    for result in predictor.predict_tiles(views, 0, progress):
-        for window, detections in result.parts:
-            yield result.image_id, window, detections
+    plans = {image.id: predictor.reader.plan(image.id, image.path, image.area) for image in images}
+    results = predictor.predict_tiles(chain.from_iterable(plans.values()), 0, progress)
+    for name, group in groupby(results, lambda result: result.image_id):
+        if (scene := plans[name][0].scene).as_stored:
+            yield from ((name, *part) for result in group for part in result.parts)
+        else:  # its tiles are not windows of the stored image, so it counts as one tile
+            (raster,), merged = (
+                scene.members.values(),
+                predictor.merge(group, predictor.thresholds(0)),
+            )
+            whole = Window(0, 0, raster.width, raster.height)
+            yield name, whole, in_stored_pixels(merged, plans[name])
 
 
 @dataclass(frozen=True)

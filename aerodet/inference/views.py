@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import compress, groupby, islice
@@ -17,11 +17,12 @@ from rasterio.io import DatasetReader
 
 from aerodet.errors import AerodetError
 from aerodet.formats.areas import Area
-from aerodet.geometry.boxes import Floats
+from aerodet.geometry.boxes import Floats, envelopes_to_corners
 from aerodet.inference.backend import Backend
 from aerodet.inference.prefetch import in_order
 from aerodet.inference.settings import Settings
 from aerodet.scenes.raster import ArrayRaster, Pixels, Raster, open_raster
+from aerodet.scenes.scene import Reader, Scene
 from aerodet.scenes.tiles import Window, tile_grid
 
 logger = logging.getLogger(__name__)
@@ -42,10 +43,10 @@ _CPU_QUERIES, _GPU_QUERIES = 1600, 16_000
 
 
 class View(NamedTuple):
-    """A window of an image, in the image's pixels, that the model sees `scale` times as large."""
+    """A window of a scene, in the scene's pixels, that the model sees `scale` times as large."""
 
     image_id: Any
-    image: Image
+    scene: Scene
     window: Window
     scale: float
 
@@ -56,13 +57,17 @@ class View(NamedTuple):
 
 
 class LoadedView(NamedTuple):
-    """A view's pixels as the model sees them, also in the back end's form; or a failed read."""
+    """A view's pixels as the model sees them, also in the back end's form; or a failed read.
+
+    In a scene of several rasters, `missing` gives the error of each that could not be read.
+    """
 
     image_id: Any
     window: Window
     pixels: Pixels = np.zeros((0, 0, 3), np.uint8)
     staged: Any = None
     error: str = ""
+    missing: Mapping[Any, str] = {}
 
     @property
     def zoom(self) -> Floats:
@@ -88,6 +93,16 @@ def moved(part: Window, frame: Window) -> Window:
     return Window(part.x0 + frame.x0, part.y0 + frame.y0, part.x1 + frame.x0, part.y1 + frame.y0)
 
 
+def _window_in_scene(window: Window, scene: Scene) -> Window:
+    """Return the window of a scene that holds a window of its one raster."""
+    (raster,), (x0, y0, x1, y1) = scene.members.values(), window
+    if not (0 <= x0 < x1 <= raster.width and 0 <= y0 < y1 <= raster.height):
+        raise AerodetError(f"{window} is not inside the {raster.width} x {raster.height} image.")
+    corners = scene.from_raster(envelopes_to_corners(window)[0])
+    edges = np.array([np.floor(corners.min(0)), np.ceil(corners.max(0))])
+    return Window(*edges.clip(0, (scene.width, scene.height)).astype(int).ravel().tolist())
+
+
 class TileReader:
     """Plans and reads the views of images."""
 
@@ -103,41 +118,46 @@ class TileReader:
     def open(self, image: Image) -> Raster | ArrayRaster:
         return open_raster(image, **self.settings.raster_options)
 
-    def scale(self, raster: Raster | ArrayRaster) -> float:
+    def scene(self, image: Image) -> Scene:
+        return Scene.of(image, bands=self.settings.bands)
+
+    def scale(self, raster: Raster | ArrayRaster | Scene) -> float:
         """Return how many times as large the model sees a raster, before TEST.SCALES."""
         return self.settings.scale * self._enlargement(raster)
 
     def plan(
         self,
         image_id: Any,
-        image: Image,
+        image: Image | Scene,
         area: shapely.Geometry | None = None,
         within: Window | None = None,
     ) -> list[View]:
         """Return the views of an image, scale by scale and row by row. No pixel is read.
 
-        Only those that touch `area`, in pixels, are kept. `within` is tiled in place of the image.
+        Only those that touch `area` are kept. `within` is tiled in place of the image. Both are in
+        the pixels of `image`: a raster's stored ones, or a scene's.
         """
-        with self.open(image) as raster:
-            frame, base = Window(0, 0, raster.width, raster.height), self.scale(raster)
-        if within is not None:
-            x0, y0, x1, y1 = within
-            if not (0 <= x0 < x1 <= frame.x1 and 0 <= y0 < y1 <= frame.y1):
-                raise AerodetError(f"{within} is not inside the {frame.x1} x {frame.y1} image.")
-            frame = Window(*within)
+        scene = image if isinstance(image, Scene) else self.scene(image)
+        if scene is not image:
+            area = scene.area_from_raster(area)
+            within = within and _window_in_scene(Window(*within), scene)
+        base = self.scale(scene)
         views, tile = [], self.settings.tile
         for scale in sorted({base * scale for scale in self.settings.test_scales or [1]}):
             size = max(2, round(tile / scale))
             overlap = min(round(self.settings.overlap / scale), size - 1)
-            grid = tile_grid(frame.width, frame.height, size, overlap, image_id)
-            grid = grid if within is None else [moved(window, frame) for window in grid]
+            if within is None:
+                grid = scene.windows(size, overlap)
+            else:
+                grid = tile_grid(within.width, within.height, size, overlap, scene.path)
+                grid = [moved(window, within) for window in grid]
             if area is not None:
                 shapely.prepare(area)
                 grid = list(
                     compress(grid, shapely.intersects(area, shapely.box(*np.array(grid).T)))
                 )
             zoom = tile / size
-            views += [View(image_id, image, window, zoom) for window in grid]
+            views += [View(image_id, scene, window, zoom) for window in grid]
         return views
 
     def batches(self, views: Iterable[View]) -> list[list[View]]:
@@ -162,7 +182,7 @@ class TileReader:
             for batch in batches:
                 yield list(islice(tiles, len(batch)))
 
-    def _enlargement(self, raster: Raster | ArrayRaster) -> float:
+    def _enlargement(self, raster: Raster | ArrayRaster | Scene) -> float:
         """Return the factor that brings a raster to a resolution that the model has learnt."""
         resolutions = self.settings.resolution
         if not (resolutions and (own := raster.resolution)):
@@ -188,7 +208,7 @@ class _Source:
 
     def __init__(self, reader: TileReader, views: Sequence[View]) -> None:
         self.reader, self.views = reader, views
-        self._idle: list[Raster | ArrayRaster] = []
+        self._idle: list[Reader] = []
         self._files, self._lock = ExitStack(), threading.Lock()
         self._left, self._error = len(views), ""
 
@@ -198,10 +218,9 @@ class _Source:
     def _read(self, view: View) -> LoadedView:
         try:
             if not self._error:
-                pixels = self._pixels(view)
-                return LoadedView(
-                    view.image_id, view.window, pixels, self.reader.backend.stage(pixels)
-                )
+                pixels, missing = self._pixels(view)
+                staged = self.reader.backend.stage(pixels)
+                return LoadedView(view.image_id, view.window, pixels, staged, missing=missing)
         except AerodetError as error:
             self._error = str(error)
         finally:
@@ -211,14 +230,19 @@ class _Source:
                     self._files.close()
         return LoadedView(view.image_id, view.window, error=self._error)
 
-    def _pixels(self, view: View) -> Pixels:
+    def _pixels(self, view: View) -> tuple[Pixels, dict[Any, str]]:
+        def read(source: Reader) -> tuple[Pixels, dict[Any, str]]:
+            pixels, failures = source.read(view.window, 1 / view.scale), source.failures
+            names = view.scene.members_in(view.window) if failures else []
+            return pixels, {name: failures[name] for name in names if name in failures}
+
         with self._lock:
             if not self._idle:
-                self._idle.append(self.reader.open(view.image))
+                self._idle.append(view.scene.open(**self.reader.settings.raster_options))
                 self._files.push(self._idle[-1])
-            if self._idle[-1].striped:  # readers take turns, or each would decode the same strips
-                return self._idle[-1].read(view.window, 1 / view.scale)
-            raster = self._idle.pop()
-        pixels = raster.read(view.window, 1 / view.scale)
-        self._idle.append(raster)
-        return pixels
+            if view.scene.striped:  # readers take turns, or each would decode the same strips
+                return read(self._idle[-1])
+            source = self._idle.pop()
+        loaded = read(source)
+        self._idle.append(source)
+        return loaded

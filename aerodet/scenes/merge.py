@@ -19,7 +19,13 @@ from aerodet.geometry.boxes import (
 )
 from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
-from aerodet.geometry.polygons import areas, clip, intersection_areas, touching_pairs, visible_fractions
+from aerodet.geometry.polygons import (
+    areas,
+    clip,
+    intersection_areas,
+    touching_pairs,
+    visible_fractions,
+)
 from aerodet.scenes.tiles import Window
 
 STRATEGIES = ("seams", "nms")
@@ -129,6 +135,9 @@ def _same_objects(
     rows = np.concatenate(near)
     pairs = rows[np.column_stack(touching_pairs(found.corners[rows], found.corners[rows]))]
     pairs = pairs[tile_of[pairs[:, 0]] < tile_of[pairs[:, 1]]]
+    # The envelopes of slanted neighbours often meet where the boxes do not.
+    meet = [intersection_areas(*found.corners[part.T]) > 0 for part in _chunks(pairs)]
+    pairs = pairs[np.concatenate(meet)]
     sureness = np.concatenate([_sureness(found, windows, tile_of, cut, p) for p in _chunks(pairs)])
     same = np.flatnonzero(sureness >= 0)
     return pairs[same[np.argsort(-sureness[same], kind="stable")]]

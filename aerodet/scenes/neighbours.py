@@ -34,6 +34,8 @@ MOSAIC_MODES = ("auto", "folder", "all", "none")
 _GAP = 1.5
 # Neighbours overlap by up to this share of the smaller one. Beyond it, their pixels must agree.
 _SIDELAP = 0.25
+# Two rasters that each cover this share of the other are two dates, whatever their pixels show.
+_SAME_FOOTPRINT = 0.9
 # Rasters whose pixel sizes differ by more than this factor are different products.
 _MAX_ZOOM = 4
 # More rasters than this with one footprint are a time series. They are not compared in pairs.
@@ -63,7 +65,7 @@ def group_scenes(
 ) -> list[Scene]:
     """Return the scenes that rasters form. Each raster is in exactly one.
 
-    `auto` joins rasters that touch, but keeps apart those that show the same ground differently.
+    `auto` joins rasters that touch, but keeps apart those that look like different dates.
     `folder` joins those that touch and share a folder, `all` all that touch, and `none` none.
     """
     if mode not in MOSAIC_MODES:
@@ -154,7 +156,13 @@ def _bounds_in_space(header: Header) -> Floats:
 
 
 def _larger_first(a: Header, b: Header) -> list[Header]:
-    return sorted((a, b), key=lambda h: -h.width * h.height * (h.resolution or 1) ** 2)
+    return sorted((a, b), key=_ground_area, reverse=True)
+
+
+def _ground_area(header: Header) -> float:
+    assert header.georeference
+    squaring = header.georeference.squaring(header.width, header.height)
+    return header.width * header.height * np.linalg.det(squaring) * (header.resolution or 1) ** 2
 
 
 def _footprints(base: Header, other: Header) -> tuple[shapely.Geometry, shapely.Geometry]:
@@ -177,9 +185,13 @@ def _join_by_date(
 
     def compare(pairs: Iterable[Pair]) -> None:
         for pair in pairs:
-            given_up = max(disagreements[number] for number in pair) >= _MAX_DISAGREEMENTS
-            changed[pair] = 1 if given_up else _difference(*(rasters[n] for n in pair), bands)
-            disagreements.update(pair if changed[pair] and not given_up else ())
+            large, small = _larger_first(rasters[pair[0]], rasters[pair[1]])
+            twins = shares[pair] * _ground_area(small) > _SAME_FOOTPRINT * _ground_area(large)
+            if twins or max(disagreements[number] for number in pair) >= _MAX_DISAGREEMENTS:
+                changed[pair] = 1
+            else:
+                changed[pair] = _difference(large, small, bands)
+                disagreements.update(pair if changed[pair] else ())
 
     def unlikeness(pair: Pair) -> tuple[bool, float]:
         a, b = (Path(rasters[number].path) for number in pair)
@@ -194,7 +206,7 @@ def _join_by_date(
     if rivals:
         first = min(rivals)
         logger.info(
-            "%s and %s show the same ground differently, as on two dates. All %d such rasters keep "
+            "%s and %s look like two dates of the same ground. All %d such rasters keep "
             "their own objects. For one box per object over all of them, use --mosaic all.",
             *(rasters[first].path, rasters[min(rivals[first])].path, len(rivals)),
         )

@@ -7,14 +7,16 @@ A model sees scenes. Labels and detections in files refer to the rasters' stored
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
 import cv2
 import numpy as np
+import shapely
 
 from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import Floats, envelopes_to_corners
@@ -30,14 +32,6 @@ _OPEN_RASTERS = 12
 # Edges this close to a pixel's edge, in pixels, are taken to lie on it.
 _SNAP = 0.01
 _GUESSING = threading.Lock()
-
-
-class MemberError(AerodetError):
-    """One raster of a scene cannot be read. `name` is its key in `Scene.members`."""
-
-    def __init__(self, message: str, name: Any = None) -> None:
-        super().__init__(message)
-        self.name = name
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +51,12 @@ class Header:
     def read(cls, source: Any, bands: Sequence[int] = ()) -> Self:
         """`source` is anything that `open_raster` takes."""
         with open_raster(source, bands) as raster:
-            facts = raster.georeference, raster.resolution, raster.striped, raster.deep
-            return cls(source, raster.path, raster.width, raster.height, *facts)
+            return cls.of(source, raster)
+
+    @classmethod
+    def of(cls, source: Any, raster: Raster | ArrayRaster) -> Self:
+        facts = raster.georeference, raster.resolution, raster.striped, raster.deep
+        return cls(source, raster.path, raster.width, raster.height, *facts)
 
     @property
     def outline(self) -> Floats:
@@ -122,11 +120,17 @@ class Scene:
         pixels = (points + self._origin) @ np.linalg.inv(self._matrix).T
         return self._base.transfer(pixels, self._member(name))
 
+    def area_from_raster(self, area: shapely.Geometry | None, name: Any = None) -> Any:
+        """Take an area, or None, from a raster's stored pixels to the scene's."""
+        return shapely.transform(area, partial(self.from_raster, name=name))
+
     def split(self, objects: Objects) -> dict[Any, Objects]:
         """Return each raster's objects in its stored pixels. An object goes to one raster only.
 
         That is the one in which its centre lies farthest from the edge.
         """
+        if self.as_stored:
+            return {self._names[0]: objects}
         owners = np.zeros(len(objects), int)
         if len(self.members) > 1:
             depths, centres = np.full(len(objects), -np.inf), objects.corners.mean(1)
@@ -158,6 +162,13 @@ class Scene:
             Window(x, y, min(x + size, self.width), min(y + size, self.height)) for y, x in origins
         ]
 
+    @cached_property
+    def grid(self) -> list[Any]:
+        """What decides where the scene's pixels lie, as JSON."""
+        georeference = self._base.georeference
+        corner = georeference.to_map(np.zeros(2)).tolist() if georeference else []
+        return [*corner, *self._origin.tolist(), *self._matrix.ravel().tolist()]
+
     def members_in(self, window: Window) -> list[Any]:
         """Return the names of the rasters that may show in a window."""
         meets = (self._bounds[:, :2] < window[2:]) & (self._bounds[:, 2:] > window[:2])
@@ -174,12 +185,15 @@ class Scene:
             if bands not in self._guesses:
                 deep, samples = spread([n for n, m in self.members.items() if m.deep]), []
                 for name in deep:
-                    try:
-                        with Raster(self.members[name].source, bands) as raster:
-                            samples.append(raster.sample(sample_side(len(deep))))
-                    except AerodetError as error:
-                        raise MemberError(str(error), name) from None
-                self._guesses[bands] = measure_levels(pool(samples)).value_range if deep else None
+                    source = self.members[name].source
+                    with (
+                        suppress(AerodetError),
+                        Raster(source, bands) as raster,
+                    ):  # `read` reports it
+                        samples.append(raster.sample(sample_side(len(deep))))
+                self._guesses[bands] = (
+                    measure_levels(pool(samples)).value_range if samples else None
+                )
             return self._guesses[bands]
 
 
@@ -197,6 +211,8 @@ class Reader:
         self.width, self.height = scene.width, scene.height
         self._options = bands, value_range
         self._rasters: dict[Any, Any] = {}  # the most recently used is last
+        self.failures: dict[Any, str] = {}
+        """Why each raster that could not be read is missing. A scene of one raises the error."""
 
     def __enter__(self) -> Self:
         return self
@@ -216,9 +232,12 @@ class Reader:
         pixels = np.zeros((*window.shape(shrink), 3), np.uint8)
         for name in scene.members_in(window):
             try:
-                paint(pixels, window, self._raster(name), partial(scene.to_raster, name=name))
+                if name not in self.failures:
+                    paint(pixels, window, self._raster(name), partial(scene.to_raster, name=name))
             except AerodetError as error:
-                raise MemberError(str(error), name) from None
+                if len(scene.members) == 1:
+                    raise
+                self.failures[name] = str(error)
         return pixels
 
     def _raster(self, name: Any) -> Any:

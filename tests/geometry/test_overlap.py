@@ -180,3 +180,17 @@ def test_the_tree_finds_the_pairs_that_comparing_all_does(monkeypatch):
         assert (np.diff(i) >= 0).all()
         found.append(set(zip(i, j, strict=True)))
     assert found[0] == found[1] != set()
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_clipped_polygon_spans_what_shapely_leaves_of_it(step):
+    points = np.random.default_rng(0).uniform(-6, 16, (2000, 4, 2))
+    corners = untangle(points.round() if step else points)[0]
+    corners = corners[shapely.is_valid(shapely.polygons(corners))]
+    pieces, shown = clip(corners, (0, 0, 10, 8))
+    cut = (shown > 1e-9) & (shown < 1)
+    left = shapely.intersection(shapely.polygons(corners[cut]), shapely.box(0, 0, 10, 8))
+    boxes = shapely.polygons(pieces[cut])
+    assert shapely.covers(shapely.buffer(boxes, 1e-6), left).all()
+    sides = shapely.linestrings(np.stack([pieces[cut], np.roll(pieces[cut], 1, 1)], 2))
+    assert shapely.distance(sides, left[:, None]).max() < 1e-6

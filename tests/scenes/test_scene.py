@@ -11,7 +11,7 @@ from rasterio.warp import calculate_default_transform, reproject
 from aerodet.data.generated import generate_scene
 from aerodet.geometry import Objects
 from aerodet.scenes.neighbours import group_scenes, shared_ground
-from aerodet.scenes.scene import Header, MemberError, Scene
+from aerodet.scenes.scene import Header, Scene
 from aerodet.scenes.tiles import Window, tile_grid
 from tests.rasters import UTM, at, write_raster
 
@@ -152,9 +152,17 @@ def test_a_crop_or_a_darker_recompressed_copy_is_no_other_date(tmp_path):
     paths = [
         write_raster(tmp_path / "a.tif", GROUND),
         write_raster(tmp_path / "b.tif", GROUND[50:150, 60:200], at(60, 50)),
-        write_raster(tmp_path / "c.tif", GROUND // 4 * 3, compress="jpeg", photometric="ycbcr"),
+        write_raster(
+            tmp_path / "c.tif", GROUND[:300] // 4 * 3, compress="jpeg", photometric="ycbcr"
+        ),
     ]
     assert members(paths) == [paths]
+
+
+def test_other_objects_on_part_of_the_ground_or_one_footprint_mean_another_date(tmp_path):
+    first = write_raster(tmp_path / "a.tif", GROUND)
+    for pixels, x in (LATER[:, 200:], 200), (GROUND, 0):
+        assert len(members([first, write_raster(tmp_path / "b.tif", pixels, at(x))])) == 2
 
 
 def test_shared_ground_spans_dates_and_the_antimeridian(tmp_path):
@@ -175,10 +183,10 @@ def test_shared_ground_spans_dates_and_the_antimeridian(tmp_path):
     assert scene.width == pytest.approx(800, rel=0.02)
 
 
-def test_a_broken_raster_is_named(tmp_path):
+def test_a_broken_raster_is_named_and_the_others_are_read(tmp_path):
     paths = cut(tmp_path, GROUND, 200, 0)
     (scene,) = scenes_of(paths)
     paths[2].write_bytes(paths[2].read_bytes()[:50_000])
-    with pytest.raises(MemberError) as error:
-        read(scene)
-    assert pickle.loads(pickle.dumps(error.value)).name == paths[2]
+    with scene.open() as reader:
+        np.testing.assert_array_equal(reader.read()[:, 200:], GROUND[:, 200:])
+    assert list(reader.failures) == [paths[2]]
