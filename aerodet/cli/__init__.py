@@ -1,5 +1,8 @@
 """The `aerodet` command. Each subcommand imports what it needs when it runs, so help is instant."""
 
+import io
+import sys
+
 import click
 
 from aerodet import __version__, allocator
@@ -26,4 +29,6 @@ from aerodet.cli.visualize import visualize
 def main(context: click.Context) -> None:
     """Find tiny and oriented objects in aerial images. Start with `aerodet demo --out DIR`."""
     allocator.allow_tuning()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected output may lack a class name's script
+        sys.stdout.reconfigure(errors="backslashreplace")
     context.with_resource(reporting())
