@@ -125,22 +125,16 @@ def evaluate(
     from aerodet.evaluation.ground_truth import GroundTruth
     from aerodet.inference.validation import predict_split
 
-    settings, area_file = (
-        predictor.settings,
-        Path(area) if isinstance(area, str | PathLike) else None,
-    )
+    settings, metadata = predictor.settings, dict[str, Any]()
     if registered := _registered_split(data):
         split, metadata = registered
     else:
+        area_file = Path(area) if isinstance(area, str | PathLike) else None
         options = LabelOptions(format, point_size, layer, class_field, area_file)
         kind = ORIENTED if settings.oriented else HORIZONTAL
-        split, metadata = (
-            scoring_split(Path(data), predictor.classes, kind=kind, options=options),
-            {},
-        )
-    if area is not None:
-        split = _within(split, area)
-    split = unseen_part(split, settings.provenance, settings.held_out_from)
+        split = scoring_split(Path(data), predictor.classes, kind=kind, options=options)
+    split = unseen_part(_within(split, area), settings.provenance, settings.held_out_from)
+    split = _within(split, area)  # a held-out part may reach outside it
     if not names:
         names, scene_labels = metadata.get("patch_names"), metadata.get("scene_labels")
     scenes = Path(scene_labels) if scene_labels else None
@@ -165,8 +159,10 @@ def _registered_split(data: AnyPath) -> tuple[Split, dict[str, Any]] | None:
     return (benchmark.read(), {"protocol": benchmark.protocol}) if benchmark else None
 
 
-def _within(split: Split, area: AnyArea) -> Split:
+def _within(split: Split, area: AnyArea | None) -> Split:
     """Limit each image's labelled area to `area`, and drop the images that it misses."""
+    if area is None:
+        return split
     on, images = pixel_area(area), []
     for image in split.images:
         part = on(image.path) if image.area is None else on(image.path).intersection(image.area)

@@ -27,7 +27,7 @@ import yaml
 from filelock import FileLock, Timeout
 from tabulate import tabulate
 
-from aerodet import api
+from aerodet import allocator, api
 from aerodet.engine.model_file import stored_config
 from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
@@ -110,6 +110,7 @@ def table(runs: list[Run], out: Path) -> str:
 
 
 def main() -> None:
+    allocator.allow_tuning()
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -35,9 +35,6 @@ def demo(
     from aerodet.engine.run_folder import RunFolder
     from aerodet.formats import dota
     from aerodet.outputs import check_output
-    from aerodet.scenes.raster import Raster
-    from aerodet.visualization.drawing import save_picture
-    from aerodet.visualization.scenes import draw_scene
 
     cfg = api.get_config(model or "igoformer-tiny")
     merge_file(cfg, CONFIGS / "demo.yaml")
@@ -53,7 +50,5 @@ def demo(
         click.echo(api.train(scenes, out, cfg, overwrite=True, overrides=given, progress=show))
 
     predictor, scene = api.load(run.model, device), dota.read_split(scenes / "val").images[0]
-    with Raster(scene.path) as raster:
-        picture = draw_scene(raster, None, predictor.predict(scene.path, 0.5), predictor.classes)
-    save_picture(out / "demo.png", picture, overwrite=overwrite)
+    predictor.predict(scene.path, 0.5).save(out / "demo.png", overwrite=overwrite)
     click.echo(f"Saved {run.model}, and its detections in an unseen scene as {out / 'demo.png'}")

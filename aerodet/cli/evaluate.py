@@ -1,5 +1,6 @@
 """`aerodet evaluate`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -68,7 +69,7 @@ def evaluate(
             iou=iou,
             names=names,
             scene_labels=scene_labels,
-            **vars(label_options) | {"area": area},
+            **vars(replace(label_options, area=area)),
             progress=show,
         )
     click.echo(report)

@@ -90,7 +90,7 @@ class YoloBackend(OnnxBackend):
         kept = np.flatnonzero((scores > 0) & (scores >= self.settings.min_score))
         kept = kept[np.isfinite(rows[kept]).all(1)]
         kept = kept[np.argsort(-scores[kept], kind="stable")]
-        rows, scores = rows[kept], scores[kept]
+        rows, scores = rows[kept].astype(float), scores[kept].astype(float)
         classes = (
             rows[:, 5].astype(int) if self._final else rows[:, 4:][:, : self.class_count].argmax(1)
         )
@@ -102,7 +102,7 @@ class YoloBackend(OnnxBackend):
             boxes = np.column_stack([boxes, angles])
         if not self._final:
             if self._oriented:
-                kept = _probiou_nms(boxes.astype(float), classes)
+                kept = _probiou_nms(boxes, classes)
             else:
                 kept = polygon_nms(boxes_to_corners(boxes), scores, _NMS_IOU, classes)
             boxes, scores, classes = boxes[kept], scores[kept], classes[kept]

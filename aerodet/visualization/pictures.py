@@ -39,7 +39,7 @@ def draw_files(
     Return those paths, and the ids of any images among several that could not be drawn.
     """
     _check_folder(images, out)
-    inputs = [*images.values(), *detections, labels and labels.path, model and model.path]
+    inputs = [*images.values(), *detections, *(source.path for source in (labels, model) if source)]
     endings = ["png", *(f"{figure}.png" for figure in (model.figures if model else ()))]
     pictures = [out / f"{name}.{ending}" for name in images for ending in endings]
     check_outputs(pictures, inputs, overwrite=overwrite)

@@ -125,3 +125,13 @@ def test_the_anchors_are_those_that_each_layer_starts_from():
     for corners, (_, _, boxes, memory, _) in zip(anchors, (one, two), strict=False):
         centres = (corners[:, :2] + corners[:, 2:]) / 2
         np.testing.assert_allclose(centres, (boxes[..., :2] * memory.canvas)[0], atol=1e-3)
+
+
+def test_a_figure_is_at_the_scale_that_the_model_sees(tmp_path):
+    Image.new("RGB", (224, 96)).save(image := tmp_path / "a.png")
+    labels, seen = Objects.from_boxes([(10, 12, 10, 6, 0)], "boat"), []
+    drawer = Drawer(lambda tile: seen.append(tile) or Figure((1, 1)))
+    view = FigureView(predictor("qodetr-small", INPUT__SCALE=2), "m", {"f": drawer})
+    view.write_figures(image, tmp_path / "b", labels, labels)
+    assert seen[0].pixels.shape == (96, 96, 3)
+    assert seen[0].objects.boxes.tolist() == [[20, 24, 20, 12, 0]]
