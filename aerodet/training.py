@@ -27,7 +27,6 @@ from aerodet.model_zoo import (
     get_config,
     resuming_config,
 )
-from aerodet.outputs import check_output
 from aerodet.planning import plan
 from aerodet.planning.measurements import Measurements
 from aerodet.planning.training_data import TrainingData
@@ -69,12 +68,12 @@ def train(
     deadline = None if minutes is None else time.monotonic() + 60 * positive("minutes", minutes)
     folder = RunFolder(Path(out))
     checkpoint = folder.starting_point(resume=resume, overwrite=overwrite)
-    if not checkpoint and isinstance(model, str | Path):
-        check_output(folder.config, [model], overwrite=True)
     settings = _settings(out, epochs, weights, overrides)
     asked = _asked_config(model, weights, out if resume else None, overrides)
     merge_overrides(cfg := asked or default_config(), settings)
     given = {key: value for key, value in flatten(cfg) if key in settings[::2]}
+    if not checkpoint:
+        folder.spare([cfg.MODEL.WEIGHTS or None, None if isinstance(model, CfgNode) else model])
     if minutes is not None and given.keys() & {"SOLVER.EPOCHS", "SOLVER.MAX_ITER"}:
         raise AerodetError("Give the run's length once: in minutes, in epochs or in steps.")
 

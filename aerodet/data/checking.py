@@ -51,18 +51,18 @@ def check(
         if splits:
             splits = layouts.share_classes(splits)
         for name, split in splits.items():
+            if name != "test" and not any(split.labels.values()):
+                report = problems.warning if name == "val" else problems.error
+                report(f"{sources[name].path}: the labels hold no objects.")
             splits[name] = _readable(split, f"Checking {name}", progress)
         choose, tiling = tiling, tiling if isinstance(tiling, Tiling) else Tiling()
         if callable(choose):
             with problems.skippable():
                 tiling = choose(splits)
-        for name, split in splits.items():
+        for split in splits.values():
             for image in split.images:
                 with problems.skippable():
                     fullest = max(fullest, (_check_image(image, tiling), str(image.path)))
-            if name != "test" and not any(split.labels.values()):
-                report = problems.warning if name == "val" else problems.error
-                report(f"{sources[name].path}: the labels hold no objects.")
         _check_leaks(splits)
         if fullest[0] > tiling.queries:
             problems.warning(

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from aerodet.checksums import is_unchanged
 from aerodet.engine.model_file import ModelFile, stored_config, with_defaults
 from aerodet.errors import AerodetError
-from aerodet.outputs import check_output, write_output
+from aerodet.outputs import AnyPath, check_output, write_output
 
 logger = logging.getLogger(__name__)
 
@@ -67,6 +67,11 @@ class RunFolder:
                 check_output(path, overwrite=overwrite)
         return None
 
+    def spare(self, inputs: Sequence[AnyPath | None]) -> None:
+        """Refuse to start a run that would replace one of its own inputs."""
+        for path in self.checkpoint, self.config, *map(_previous, (self.model, self.best)):
+            check_output(path, [i for i in inputs if i and Path(i).is_file()], overwrite=True)
+
     def _holds_a_model(self) -> bool:
         return self.model.exists() or self.checkpoint.exists()
 
@@ -106,13 +111,16 @@ class RunFolder:
         Earlier model files are set aside, so that they cannot pass for this run's.
         """
         if fresh:
+            stale = "events.out.tfevents.*", "inference/*/Task[12]_*.txt", "inference/*/score.json"
             ours = self._holds_a_model() or is_unchanged(self.config)
+            results = [path for name in stale if ours for path in self.path.glob(name)]
             for model in filter(Path.exists, (self.model, self.best)):
-                model.replace(model.with_stem(f"{model.stem}_previous"))
-            logs = [*self.path.glob("events.out.tfevents.*")] if ours else []
-            results = [*self.path.glob("inference/*/Task1_*.txt")]
-            results += self.path.glob("inference/*/score.json")
-            for path in (self.checkpoint, self.metrics, self.curve, *logs, *results):
+                model.replace(_previous(model))
+            for path in (self.checkpoint, self.metrics, self.curve, *results):
                 path.unlink(missing_ok=True)
         if fresh or not self.config.exists():
             write_output(self.config, cfg.dump(), overwrite=True)
+
+
+def _previous(model: Path) -> Path:
+    return model.with_stem(f"{model.stem}_previous")

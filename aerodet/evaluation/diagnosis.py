@@ -52,7 +52,9 @@ class Verdicts(NamedTuple):
     misses: Indices
 
     @classmethod
-    def of(cls, matcher: Matcher, outcome: Outcome, min_score: float = -np.inf) -> "Verdicts":
+    def of(
+        cls, matcher: Matcher, outcome: Outcome, min_score: float | Floats = -np.inf
+    ) -> "Verdicts":
         """Better detections choose first, so leaving out the fainter ones changes no match."""
         kept = outcome.counted & (matcher.found.scores >= min_score)
         hits, missed = np.flatnonzero(kept & outcome.hit), matcher.wanted()

@@ -42,8 +42,8 @@ def cut_blocks(scene: Sequence[LabelledImage]) -> list[tuple[shapely.Geometry, l
     for image in scene:
         objects = image.objects[centred_in(image.objects.corners, image.area)]
         shapes = np.append(shapely.points(objects.corners.mean(1)), outline(image))
-        *points, frame = moved(shapes, image, scene[0])
-        centres.append(shapely.get_coordinates(points))
+        *own, frame = moved(shapes, image, scene[0])
+        centres.append(shapely.get_coordinates(own))
         classes.append(objects.classes)
         frames.append(frame)
     points, names = np.concatenate(centres), np.concatenate(classes)
@@ -74,7 +74,7 @@ def split_at(
     if not blocks:
         return list(scene), []
     held = np.array([shapely.union_all(blocks)])
-    train, val = [], []
+    train, val = list[LabelledImage](), list[LabelledImage]()
     for image in scene:
         whole, (own,) = outline(image), moved(held, scene[0], image)
         for images, area in (train, whole.difference(own)), (val, whole.intersection(own)):

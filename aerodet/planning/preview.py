@@ -32,7 +32,8 @@ def check_and_plan(
         if not (source and any(source.labels.values())):
             return Tiling()
         parts = prepare(without_unlabelled(source), splits.get("val"), options.area)
-        train, val = Measurements.of(parts.train), parts.val and Measurements.of(parts.val)
+        train = Measurements.of(parts.train)
+        val = Measurements.of(parts.val) if parts.val else None
         plans.append(make_plan(model or default_model(train.oriented, device), train, val, {}))
         if obstacle := parts.obstacle():
             plans[0].choices.insert(0, Choice("labels", "not enough", obstacle))

@@ -98,10 +98,10 @@ def calibrate(
     matcher = reports[iou].matcher
     outcome, scores = matcher.match(0.5), matcher.found.scores
     counts = np.bincount(matcher.truth_classes[matcher.wanted()], minlength=len(matcher.rows))
-    pooled = _break_even(scores[outcome.counted], counts.sum())
+    pooled = _break_even(scores[outcome.counted], int(counts.sum()))
     own = [
         _break_even(scores[rows][outcome.counted[rows]], count)
-        for rows, count in zip(matcher.rows, counts, strict=True)
+        for rows, count in zip(matcher.rows, counts.tolist(), strict=True)
     ]
     thresholds = ((counts * own + _POOLED_LABELS * pooled) / (counts + _POOLED_LABELS)).round(3)
     thresholds = np.array(given) if given else thresholds
@@ -109,7 +109,9 @@ def calibrate(
     return Calibration(
         dict(zip(reports[iou].classes, thresholds.tolist(), strict=True)),
         iou,
-        *map(len, verdicts),
+        len(verdicts.hits),
+        len(verdicts.false_alarms),
+        len(verdicts.misses),
         _count_error(matcher, verdicts),
     )
 

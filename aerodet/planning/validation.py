@@ -66,7 +66,8 @@ def set_aside(split: Split) -> tuple[Split, Split | None]:
 
 def _scenes(images: Sequence[LabelledImage]) -> list[list[LabelledImage]]:
     """Group rasters that share ground, and patches or copies of one image."""
-    by_id, scenes = {image.id: image for image in images}, defaultdict(list)
+    by_id = {image.id: image for image in images}
+    scenes: dict[str, list[LabelledImage]] = defaultdict(list)
     for names in shared_ground({image.id: image.path for image in images}):
         scenes[scene_of(by_id[names[0]])] += map(by_id.__getitem__, names)
     return list(scenes.values())

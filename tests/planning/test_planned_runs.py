@@ -124,3 +124,9 @@ def test_a_folder_in_use_or_with_the_users_files_is_left_alone(tmp_path, scenes)
         with pytest.raises(AerodetError, match=name):
             train(scenes, file.parent)
         assert file.read_text() == "mine"
+
+
+def test_overwrite_spares_the_weights_that_the_run_starts_from(tmp_path, scenes):
+    (weights := tmp_path / "model_previous.safetensors").write_text("weights")
+    with pytest.raises(AerodetError, match="is an input"):
+        train(scenes, tmp_path, weights=weights, overwrite=True)

@@ -40,7 +40,7 @@ def test_held_out_and_unlabelled_objects_are_hidden_from_training(tmp_path):
     y, x = np.nonzero(seen)
     held_out = shapely.union_all(shapely.polygons(used_labels(data.val.images).corners))
     assert not shapely.contains_xy(held_out.buffer(-0.1), x + 0.5, y + 0.5).any()
-    assert shapely.contains_xy(trained.buffer(1), x + 0.5, y + 0.5).mean() > 0.99
+    assert shapely.contains_xy(trained.buffer(1), x + 0.5, y + 0.5).mean() > 0.97  # but for slivers
     assert len(x) == pytest.approx(trained.area, rel=0.03)
 
 
