@@ -12,6 +12,7 @@ from aerodet.data import layouts
 from aerodet.data.benchmarks import get_benchmark
 from aerodet.data.check_report import Findings, Tiling
 from aerodet.data.holdout import scene_of
+from aerodet.errors import AerodetError
 from aerodet.formats import problems
 from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import LabelledImage, Split
@@ -77,8 +78,12 @@ def _readable(split: Split, job: str, progress: Progress) -> Split:
     images = []
     for done, image in enumerate(split.images, 1):
         with problems.skippable(), Raster(image.path) as raster:
-            with problems.at(f"{image.path}: is cut short or damaged"):
+            try:
                 raster.verify()
+            except AerodetError:
+                raise AerodetError(
+                    f"{image.path}: is cut short or damaged. Copy it again."
+                ) from None
             images.append(image)
         progress(job, done, len(split.images))
     return replace(split, images=images)
