@@ -19,7 +19,7 @@ from aerodet.geometry.regions import centred_in
 from aerodet.inference.backend import Backend, RawDetections
 from aerodet.inference.prediction import Origin, Prediction
 from aerodet.inference.settings import DEFAULT_THRESHOLD, Settings
-from aerodet.inference.subdivision import extents, is_crowded, subdivide
+from aerodet.inference.subdivision import extents, is_crowded, seen_better_elsewhere, subdivide
 from aerodet.inference.views import AnyArea, Image, LoadedView, TileReader, View, pixel_area
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.merge import CREDIBLE, merge_tiles
@@ -187,12 +187,14 @@ class Predictor:
         """Return each tile's parts: its own window's and, where it is crowded, smaller ones'."""
         results: list[list[Part]] = [[] for _ in tiles]
         # By tile: the views of this round, each with its output if it has data.
-        outputs = pending()
+        outputs, overlaps = pending(), [0] * len(tiles)
         looked = {n: [(tile, outputs.get(n))] for n, tile in enumerate(tiles)}
         for round_number in count(1):
             started = {}  # all are started before any is waited for
             for n, views in looked.items():
-                parts, closer = self._refine(tiles[n], views, floor, round_number)
+                parts, closer, overlaps[n] = self._refine(
+                    tiles[n], views, overlaps[n], floor, round_number
+                )
                 results[n] += parts
                 if closer:
                     steps = range(0, len(closer), _PARTS_AT_ONCE)
@@ -211,16 +213,25 @@ class Predictor:
         self,
         tile: LoadedView,
         views: Sequence[tuple[LoadedView, RawDetections | None]],
+        overlap: int,
         floor: float,
         round_number: int,
-    ) -> tuple[list[Part], list[LoadedView]]:
-        """Return the detections in views of a tile, and the closer views that crowded ones need."""
+    ) -> tuple[list[Part], list[LoadedView], int]:
+        """Return the detections in views of a tile, which overlap by `overlap`.
+
+        Also return the closer views that the crowded ones need, and the overlap of those.
+        """
         parts, crowded, capacity = [], {}, self.settings.capacity
         for n, (view, raw) in enumerate(views):
             detections = _NOTHING
             if raw is not None:
                 detections = self._objects(raw, raw.scores >= np.float64(floor), view)
                 detections = _on_the_image(detections, view)
+                if overlap:
+                    pieces = seen_better_elsewhere(
+                        detections.corners, view.window, tile.window, overlap
+                    )
+                    detections = detections[~pieces]
                 if is_crowded(raw.scores, limits := self._confident[raw.classes], capacity):
                     crowded[n] = extents(self._objects(raw, raw.scores > limits, view).corners)
             parts.append((view.window, without_duplicates(detections, self.settings.duplicate_iou)))
@@ -235,7 +246,7 @@ class Predictor:
                 parts[n] = window, detections[extents(detections.corners) > overlap]
             elif len(confident) >= 0.9 * capacity:
                 self._warn_full(views[n][0])
-        return parts, [self._crop(tile, window) for window in windows]
+        return parts, [self._crop(tile, window) for window in windows], overlap
 
     def _crop(self, tile: LoadedView, window: Window) -> LoadedView:
         """Return a part of a tile at the same scale."""

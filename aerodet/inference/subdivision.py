@@ -40,8 +40,8 @@ def subdivide(
     """
     side = max(tile.width, tile.height)
     size = int(np.ceil(side * _STEP**round_number))
-    wanted = np.clip(extent * 4 / 3, _MIN_OVERLAP * size, _MAX_OVERLAP * size)
-    if round_number > _MAX_ROUNDS or extent > wanted or size >= side:
+    wanted = max(extent * 4 / 3, _MIN_OVERLAP * size)
+    if round_number > _MAX_ROUNDS or wanted > _MAX_OVERLAP * size or size >= side:
         return [], 0
     (xs, x_cores), (ys, y_cores) = (_axis(*ends, size, wanted) for ends in (tile[::2], tile[1::2]))
     needed = np.zeros((len(ys), len(xs)), bool)
@@ -53,6 +53,19 @@ def subdivide(
         for j, i in np.argwhere(needed)
     ]
     return parts, size - int(np.concatenate([np.diff(xs), np.diff(ys)]).max())
+
+
+def seen_better_elsewhere(
+    corners: Floats, part: Window, tile: Window, overlap: int
+) -> NDArray[np.bool_]:
+    """Say which of a part's boxes are centred near a seam and lie wholly in the next part.
+
+    Each look at an object can go wrong, and most easily where it is cut or nearly so.
+    """
+    bounds, size = envelopes(corners), np.array([part.width, part.height])
+    near = np.hstack([bounds[:, :2], size - bounds[:, 2:]])
+    far = np.hstack([bounds[:, 2:], size - bounds[:, :2]])
+    return (np.not_equal(part, tile) & (near + far < overlap / 2)).any(1)
 
 
 def _axis(start: int, end: int, size: int, overlap: float) -> tuple[list[int], Floats]:

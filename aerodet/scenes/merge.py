@@ -1,7 +1,8 @@
 """Merging the detections of a scene's tiles into one set."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import shapely
@@ -33,6 +34,8 @@ STRATEGIES = ("seams", "nms")
 # A box that comes this close to a seam, in pixels or as a share of its window, may be a piece of
 # something longer.
 _MARGIN, _MARGIN_SHARE = 3, 0.005
+# A box that another tile sees go on may end this many such margins short of the seam.
+_SHORT_OF_SEAM = 4
 # A window that shows less than this share of a box has cut it.
 _MOSTLY = 0.9
 # Two boxes show one object if, where both tiles see, they overlap this much...
@@ -84,16 +87,21 @@ def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: boo
     pairs = _same_objects(found, windows, tile_of, cut)
     piece, other = np.concatenate([pairs, pairs[:, ::-1]]).T
     believed = scores[other] >= CREDIBLE * scores[piece]
-    # A box that ends short of the seam is a piece too, if another tile sees its object go on.
+    # A box that ends just short of the seam is a piece too, if another tile sees its object go on.
     goes_on = _beyond_seam(found.corners[other], windows, tile_of[piece])
-    cut[piece[believed & goes_on & (size[other] > size[piece])]] = True
+    near = _at_seam(found.corners, windows, tile_of, _SHORT_OF_SEAM)[piece]
+    cut[piece[believed & near & goes_on & (size[other] > size[piece])]] = True
     # Every piece gives way to a whole that another tile sees, whatever class the piece suggested.
     fits = believed & (size[piece] <= _OUTGROWN * size[other])
     kept[piece[cut[piece] & ~cut[other] & fits]] = False
 
     first, second = pairs.T
     joinable = (found.classes[first] == found.classes[second]) | ~(cut[first] | cut[second])
-    for members in _gather(pairs[joinable], tile_of):
+    # A piece that has given way must not link its object to the pieces of the next one.
+    joinable &= (kept[first] & kept[second]) | ~(cut[first] & cut[second])
+    votes = np.ones(len(found), int)
+    for members in _gather(pairs[joinable], tile_of, cut):
+        votes[members] = len(members)
         best = scores[members].max()
         credible = members[scores[members] >= CREDIBLE * best]
         largest_piece = size[credible[cut[credible]]].max(initial=0)
@@ -104,14 +112,19 @@ def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: boo
             corners[keeper] = _enclose(corners[credible], upright)
         kept[members] = (members == keeper) & kept[credible].any()
         scores[keeper] = best
+    # Some tiles may see two objects where at least twice as many see one. The second box goes.
+    outvoted = (votes[other] >= np.maximum(3, 2 * votes[piece])) & believed & ~cut[other]
+    kept[piece[outvoted & fits]] = False
     return replace(found, corners=corners, scores=scores)[kept]
 
 
-def _at_seam(corners: Floats, windows: Floats, tile_of: Indices) -> NDArray[np.bool_]:
+def _at_seam(
+    corners: Floats, windows: Floats, tile_of: Indices, margins: float = 1
+) -> NDArray[np.bool_]:
     """Which boxes reach an edge of their window that is not an edge of the scene."""
     clearance = (envelopes(corners) - windows[tile_of]) * [1, 1, -1, -1]
     margin = np.maximum(_MARGIN, _MARGIN_SHARE * (windows[:, 2:] - windows[:, :2]).max(1))
-    return ((clearance < margin[tile_of, None]) & _seams(windows)[tile_of]).any(1)
+    return ((clearance < margins * margin[tile_of, None]) & _seams(windows)[tile_of]).any(1)
 
 
 def _beyond_seam(corners: Floats, windows: Floats, tiles: Indices) -> NDArray[np.bool_]:
@@ -168,12 +181,23 @@ def _sureness(
     return np.where(same, overlap * np.minimum(found.scores[i], found.scores[j]), -1)
 
 
-def _gather(pairs: Indices, tile_of: Indices) -> list[Indices]:
-    """Chain pairs into groups that hold at most one box of any tile."""
+def _gather(pairs: Indices, tile_of: Indices, cut: NDArray[np.bool_]) -> list[Indices]:
+    """Chain pairs into groups that hold at most one box of any tile.
+
+    Two groups join only if half of the pairs between their whole boxes show one object. Otherwise
+    one sloppy box would chain two neighbours.
+    """
+    linked, is_cut = set(map(frozenset, pairs.tolist())), cut.tolist()
+
+    def agree(a: Iterable[int], b: Iterable[int]) -> bool:
+        wholes = ([box for box in group if not is_cut[box]] for group in (a, b))
+        votes = [frozenset(pair) in linked for pair in product(*wholes)]
+        return 2 * sum(votes) >= len(votes)
+
     group_of: dict[int, dict[int, int]] = {}  # box -> its group, as tile -> box
     for pair in pairs.tolist():
         a, b = (group_of.get(box) or {int(tile_of[box]): box} for box in pair)
-        if a.keys().isdisjoint(b):
+        if a.keys().isdisjoint(b) and agree(a.values(), b.values()):
             joined = a | b
             group_of.update(dict.fromkeys(joined.values(), joined))
     groups = {id(group): group for group in group_of.values()}

@@ -55,6 +55,24 @@ def test_a_piece_that_was_taken_for_another_class_gives_way_too():
     assert_same_boxes(merged.corners[::2], [(1020, 500, 80, 20, 0), pieces[2]])
 
 
+@pytest.mark.parametrize("gap", [4, 7, 10])
+def test_a_piece_that_ends_short_of_the_seam_gives_way_under_every_class(gap):
+    whole, piece = (820, 500, 80, 20, 0), ((36 + gap) / 2, 500, 36 - gap, 20, 0)
+    pieces = Objects.from_boxes([piece, piece], ["ship", "car"], [0.6, 0.4])
+    merged = merge_tiles([(LEFT, Objects.from_boxes([whole], "ship", 0.8)), (RIGHT, pieces)])
+    assert_same_boxes(merged.corners, [whole])
+
+
+def test_a_sloppy_box_does_not_chain_two_neighbours():
+    upper, lower, both = (50, 50, 40, 10, 0), (50, 62, 40, 10, 0), (50, 56, 40, 22, 0)
+    seen = [upper, upper, upper, both, lower, lower, lower]
+    tiles = [
+        (Window(0, 0, 100 + n, 100), Objects.from_boxes([box], "car", 0.5 if box == both else 0.9))
+        for n, box in enumerate(seen)
+    ]
+    assert_same_boxes(merge_tiles(tiles).corners, [upper, lower])
+
+
 @pytest.mark.parametrize("small", ["ship", "harbor"])
 def test_a_long_object_does_not_give_way_to_a_small_one_in_the_overlap(small):
     left = Objects.from_boxes([(812, 500, 424, 60, 0)], "harbor", 0.95)
