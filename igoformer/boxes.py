@@ -60,9 +60,12 @@ def relative_distance(boxes: Tensor, truth: Tensor) -> Tensor:
     return (boxes[..., :2] - truth[..., :2]).abs().sum(-1) / size + torch.minimum(*shapes)
 
 
-def jitter(boxes: Tensor) -> Tensor:
-    """Move boxes by up to a quarter of each side, scale the sides by e^±0.4 and turn by ±35°."""
-    shift, growth, turn = (2 * torch.rand_like(boxes) - 1).split([2, 2, 1], -1)
+def jitter(boxes: Tensor, draws: Tensor) -> Tensor:
+    """Move boxes by up to a quarter of each side, scale the sides by e^±0.4 and turn by ±35°.
+
+    `draws` are uniform random numbers from 0 to 1, in the shape of `boxes`.
+    """
+    shift, growth, turn = (2 * draws - 1).split([2, 2, 1], -1)
     deltas = torch.cat([0.5 * shift, 0.4 * growth, math.radians(35) * turn], -1)
     # Real queries start at angle 0, so they reach an object in its spelling nearest to that.
     return apply_deltas(nearest_upright(boxes), deltas)

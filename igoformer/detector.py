@@ -9,7 +9,7 @@ from detectron2.structures import RotatedBoxes
 from torch import Tensor
 
 import aerodet.modeling.backbone  # noqa: F401  (registers the timm backbones)
-from aerodet.modeling.denoising import copy_objects, within_groups
+from aerodet.modeling.denoising import Noise, copy_objects, within_groups
 from aerodet.modeling.dense import dense_losses, nearest_positions
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.layers import pick
@@ -93,8 +93,9 @@ class IGOFormer(QueryDetector):
         self, pyramid: Pyramid, proposals: Proposals, targets: Targets
     ) -> tuple[Predictions, dict[str, Tensor]]:
         """Decode jittered labels beside the proposals, unseen by them, and score their repair."""
-        copies = copy_objects(targets, self.noisy_queries, repeat=True)
-        noisy = jitter(copies.boxes)
+        noise = Noise(targets)
+        copies = copy_objects(targets, self.noisy_queries, noise, repeat=True)
+        noisy = jitter(copies.boxes, noise.uniform(self.noisy_queries, 5))
         features = pick(pyramid.table, nearest_positions(pyramid.layout, noisy, 1)[0][..., 0])
         count = proposals.queries.shape[1]
         stages = self.decoder(

@@ -11,7 +11,7 @@ from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
 from aerodet.config import positive
-from aerodet.modeling.denoising import Copies, copy_objects, within_groups
+from aerodet.modeling.denoising import Copies, Noise, copy_objects, within_groups
 from aerodet.modeling.layers import ClassLayer
 from aerodet.modeling.structures import Targets
 from qodetr.boxes import from_corners, to_corners, to_logits
@@ -38,7 +38,7 @@ class NoisyQueries(NamedTuple):
 class GroupDenoising(nn.Module):
     """Makes at most 2 * `budget` queries per image, however many objects it has.
 
-    The batch's fullest image sets M, and so how many groups the budget pays for. An image with more
+    The step's fullest image sets M, and so how many groups the budget pays for. An image with more
     objects than the budget gives a random sample of them.
     """
 
@@ -71,27 +71,29 @@ class GroupDenoising(nn.Module):
         }
 
     def forward(self, targets: Targets, matching_queries: int) -> NoisyQueries:
-        size = min(max(1, *targets.counts), self.budget)  # M
+        noise = Noise(targets)
+        size = min(max(1, *noise.step_counts), self.budget)  # M
         groups, device = self.budget // size, targets.boxes.device  # P
-        once = copy_objects(targets, size, repeat=False)
+        once = copy_objects(targets, size, noise, repeat=False)
         slots = torch.arange(2 * groups * size, device=device)
         truth = Copies(*(part[:, slots % size] for part in once))
         positive = slots // size % 2 == 0
 
-        redrawn = torch.rand(truth.classes.shape, device=device) < self.class_noise
-        drawn = torch.randint_like(truth.classes, self.embedding.num_embeddings)
+        redrawn = noise.uniform(len(slots)) < self.class_noise
+        drawn = noise.integers(self.embedding.num_embeddings, len(slots))
         content = self.embedding(torch.where(redrawn, drawn, truth.classes))
-        anchors = to_logits(self.add_noise(truth.boxes, positive))
+        anchors = to_logits(self.add_noise(truth.boxes, positive, noise))
 
         allowed = within_groups([2 * size] * groups + [matching_queries], device)
         allowed[:, len(slots) :] = True
         truth = truth._replace(weights=truth.weights / groups)
         return NoisyQueries(content, anchors, truth, positive, allowed)
 
-    def add_noise(self, boxes: Tensor, positive: Tensor) -> Tensor:
+    def add_noise(self, boxes: Tensor, positive: Tensor, noise: Noise) -> Tensor:
         """Move each edge by under λ1 half-sides for a positive, by λ1 to λ2 for a negative."""
-        draw, inner, outer = torch.rand_like(boxes), self.positive_noise, self.negative_noise
+        draw = noise.uniform(*boxes.shape[1:])
+        inner, outer = self.positive_noise, self.negative_noise
         amount = torch.where(positive[:, None], draw * inner, inner + draw * (outer - inner))
-        sign = 2 * torch.randint_like(boxes, 2) - 1
+        sign = 2 * noise.integers(2, *boxes.shape[1:]) - 1
         half_sides = torch.cat([boxes[..., 2:], boxes[..., 2:]], -1) / 2
         return from_corners((to_corners(boxes) + sign * amount * half_sides).clamp(0, 1))

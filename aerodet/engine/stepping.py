@@ -19,6 +19,7 @@ from aerodet.engine.muon import Muon
 from aerodet.errors import AerodetError
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.precision import number_type, read_precision
+from aerodet.modeling.structures import Step
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Stepper:
         self._bad_steps = 0
 
     def step(self, batch: list[Record]) -> None:
+        """Call `torch.manual_seed` before each step: the denoising queries start from that seed."""
         self.optimizer.zero_grad()
         size = min(self.solver.IMS_PER_PASS or len(batch), len(batch))
         advice = f"Set SOLVER.IMS_PER_PASS below {size}, which leaves the gradient as it is."
@@ -86,11 +88,12 @@ class Stepper:
 
     def _accumulate(self, batch: list[Record], size: int) -> Tensor:
         """Add up the batch's gradient in passes of `size` tiles, and return its losses."""
-        # With the whole step's count as their normaliser, the passes add up to one large batch.
-        step = {"step_objects": sum(len(item["instances"].gt_classes) for item in batch)}
+        # With the whole step's normaliser and noise, the passes add up to one large batch.
+        counts = [len(item["instances"].gt_classes) for item in batch]
         passes = []
         for start in range(0, len(batch), size):
             part = batch[start : start + size]
+            step = {"step": Step(counts, start, torch.initial_seed())}
             share = 1 if self._sums_up else len(part) / len(batch)
             hold = start + size < len(batch) and comm.get_world_size() > 1
             with self.model.no_sync() if hold else nullcontext():

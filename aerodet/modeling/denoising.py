@@ -22,7 +22,38 @@ class Copies(NamedTuple):
     weights: Tensor
 
 
-def copy_objects(targets: Targets, slots: int, *, repeat: bool) -> Copies:
+class Noise:
+    """Random numbers for a batch's images, which are the same however a step is cut into passes.
+
+    Each pass draws the whole step's numbers from the step's seed, and keeps its own images' rows.
+    """
+
+    def __init__(self, targets: Targets) -> None:
+        step, self._device = targets.step, targets.boxes.device
+        self.step_counts, first = (step.counts, step.first) if step else (targets.counts, 0)
+        self._rows = slice(first, first + len(targets.counts))
+        self._generators = {
+            device: torch.Generator(device).manual_seed(step.seed) if step else None
+            for device in (torch.device("cpu"), self._device)
+        }
+
+    def orders(self) -> list[Tensor]:
+        """Return a random order of each image's objects, on the host."""
+        generator = self._generators[torch.device("cpu")]
+        return [torch.randperm(n, generator=generator) for n in self.step_counts][self._rows]
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Return (B, *shape) numbers from 0 to 1."""
+        size, generator = (len(self.step_counts), *shape), self._generators[self._device]
+        return torch.rand(size, generator=generator, device=self._device)[self._rows]
+
+    def integers(self, end: int, *shape: int) -> Tensor:
+        """Return (B, *shape) integers from 0 to `end` - 1."""
+        size, generator = (len(self.step_counts), *shape), self._generators[self._device]
+        return torch.randint(end, size, generator=generator, device=self._device)[self._rows]
+
+
+def copy_objects(targets: Targets, slots: int, noise: Noise, *, repeat: bool) -> Copies:
     """Deal each image's objects, in random order, into `slots` queries.
 
     Objects that do not fit are left out. With `repeat` they are dealt again until all slots are
@@ -31,10 +62,10 @@ def copy_objects(targets: Targets, slots: int, *, repeat: bool) -> Copies:
     slot, total = torch.arange(slots), len(targets.boxes)
     objects = torch.full((len(targets.counts), slots), total)
     weights, first = torch.zeros(objects.shape), 0
-    for image, count in enumerate(targets.counts):
-        if count:
+    for image, order in enumerate(noise.orders()):
+        if count := len(order):
             used = slots if repeat else min(count, slots)
-            objects[image, :used] = first + torch.randperm(count)[slot[:used] % count]
+            objects[image, :used] = first + order[slot[:used] % count]
             weights[image, :used] = count / used
         first += count
     objects, weights = (

@@ -153,7 +153,7 @@ class QueryDetector(nn.Module):
         return found
 
     def _targets(self, batch: list[dict[str, Any]]) -> Targets:
-        """A batch that is one pass of a larger step gives the step's count as `step_objects`."""
+        """A batch that is one pass of a larger step carries that `Step` as `step`."""
         labels = [item["instances"] for item in batch]
         for item in labels:
             if type(item.gt_boxes) is not self.box_type:
@@ -168,11 +168,11 @@ class QueryDetector(nn.Module):
             torch.arange(len(labels)).repeat_interleave(torch.tensor(counts)),
         )
         boxes, classes, images = (c.to(self.device, non_blocking=True) for c in columns)
-        total, processes = batch[0].get("step_objects", sum(counts)), comm.get_world_size()
-        total = torch.full((), float(total), device=self.device)
+        step, processes = batch[0].get("step"), comm.get_world_size()
+        total = torch.full((), float(sum(step.counts if step else counts)), device=self.device)
         if processes > 1:
             dist.all_reduce(total)
-        return Targets(boxes, classes, images, counts, total.clamp(min=1) / processes)
+        return Targets(boxes, classes, images, counts, total.clamp(min=1) / processes, step)
 
     def _output(
         self, item: dict[str, Any], boxes: Tensor, scores: Tensor, classes: Tensor

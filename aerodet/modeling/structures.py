@@ -28,6 +28,20 @@ class Predictions(NamedTuple):
         return Predictions(self.logits[..., which, :], self.boxes[..., which, :])
 
 
+class Step(NamedTuple):
+    """The optimiser step that a batch is one pass of, under gradient accumulation.
+
+    Attributes:
+        counts: the number of objects in each of the step's images, in this process.
+        first: the place of the pass's first image among those.
+        seed: of the denoising queries' noise.
+    """
+
+    counts: list[int]
+    first: int
+    seed: int
+
+
 @dataclass(frozen=True)
 class Targets:
     """The objects of a batch, image after image: one crowded image does not pad the others.
@@ -38,6 +52,7 @@ class Targets:
         images: (G,) the image that each object is in.
         counts: the number of objects in each image, known without waiting for the device.
         normaliser: what summed losses are divided by: the objects of the whole step, per process.
+        step: None if the batch is a whole step.
     """
 
     boxes: Tensor
@@ -45,6 +60,7 @@ class Targets:
     images: Tensor
     counts: list[int]
     normaliser: Tensor
+    step: Step | None = None
 
 
 class Matches(NamedTuple):

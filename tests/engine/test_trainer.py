@@ -155,9 +155,10 @@ WITHOUT_NOISE = {
 
 
 @pytest.mark.parametrize("name", ["igoformer-small", "qodetr"])
-def test_passes_add_up_to_the_whole_batch(config, name):
+def test_passes_add_up_to_the_whole_batch_with_denoising_on(config, name):
+    noisy = {"MODEL__IGOFORMER__NOISY_QUERIES": 10, "MODEL__QODETR__GROUP_DENOISING": True}
     whole, parts = (
-        first_gradients(config(name, str(size), SOLVER__IMS_PER_PASS=size, **WITHOUT_NOISE))
+        first_gradients(config(name, str(size), SOLVER__IMS_PER_PASS=size, **WITHOUT_NOISE | noisy))
         for size in (0, 3)
     )
     torch.testing.assert_close(parts, whole, atol=1e-4, rtol=1e-3)

@@ -45,7 +45,8 @@ def test_deltas_apply_in_the_boxs_own_frame():
 
 def test_jitter_stays_within_its_bounds():
     torch.manual_seed(0)
-    noisy = jitter(box(100, 100, 10, 40, 90).expand(2000, 5))  # also spelled (40, 10, 0)
+    label = box(100, 100, 10, 40, 90)  # also spelled (40, 10, 0)
+    noisy = jitter(label.expand(2000, 5), torch.rand(2000, 5))
     changes = torch.cat([noisy[:, :2] - 100, (noisy[:, 2:4] / box(40, 10)).log(), noisy[:, 4:]], 1)
     for extreme in changes.amax(0), -changes.amin(0):
         torch.testing.assert_close(extreme, box(10, 2.5, 0.4, 0.4, 35), rtol=0.01, atol=0)

@@ -6,7 +6,7 @@ from fvcore.nn import sigmoid_focal_loss
 
 from aerodet.geometry import iou
 from aerodet.modeling.assignment import identity_shift, match
-from aerodet.modeling.denoising import copy_objects
+from aerodet.modeling.denoising import Noise, copy_objects
 from aerodet.modeling.dense import best_positions, nearest_positions
 from aerodet.modeling.losses import SetLoss, focal_cost, focal_loss, quality_focal_loss
 from aerodet.modeling.structures import Matches, Predictions, Targets
@@ -87,7 +87,7 @@ def test_an_iou_aware_target_is_the_overlap():
 def test_copies_count_each_object_once():
     targets = targets_of([[n] * 5 for n in range(1, 9)], [0] * 8, [2, 0, 6])
     for repeat in False, True:
-        copies = copy_objects(targets, 4, repeat=repeat)
+        copies = copy_objects(targets, 4, Noise(targets), repeat=repeat)
         torch.testing.assert_close(copies.weights.sum(1), torch.tensor([2, 0, 6]) / 8)
         assert set(copies.boxes[0, copies.weights[0] > 0, 0].tolist()) == {1, 2}
         assert len(set(copies.boxes[2, :, 0].tolist()) & {3, 4, 5, 6, 7, 8}) == 4
