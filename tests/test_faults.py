@@ -99,7 +99,8 @@ def test_nan_is_no_data_and_zero_is_data(tmp_path):
     with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 5, 1, 1, *UTM, "float32", -9999) as file:
         file.write(np.float32([[[-9999, np.nan, 0, 0.2, 1]]]))
     with Raster(tmp_path / "a.tif") as raster:
-        assert raster.sample().ravel() == pytest.approx([0, 0.2, 1])
+        values, valid = raster.sample()
+        assert values[valid].ravel() == pytest.approx([0, 0.2, 1])
 
 
 def test_a_turned_jpeg_is_upright_in_training_prediction_and_drawing(tmp_path, aerodet_command):

@@ -365,7 +365,9 @@ class Raster:
             planes = self._file.read(self._bands, window=stored, out_shape=shape, resampling=method)
             values = upright(planes)
             flags = self._file.mask_flag_enums[self._bands[0] - 1]
-            if not {MaskFlags.all_valid, MaskFlags.alpha} & set(flags):
+            if MaskFlags.nodata in flags and self._alpha_bands():  # rasterio would warn
+                valid = values != self._file.nodata
+            elif not {MaskFlags.all_valid, MaskFlags.alpha} & set(flags):
                 masks = self._file.read_masks(self._bands, window=stored, out_shape=shape)
                 valid = upright(masks) > 0
             # GDAL's masks follow alpha only in 2 or 4 bands of 8 or 16 bits, and without nodata.

@@ -19,7 +19,7 @@ Mask = NDArray[np.bool_]
 # Fill that is brighter than the data has a value such as 9999, 32767 or 65535.
 _HIGH_FILL = 9999
 # A cloud covers at least this many pixels of a sample.
-_CLOUD_PIXELS = 1000
+_CLOUD_PIXELS = 500
 # This many bright pixels may be an object. Fewer are taken for faults of the sensor.
 _OBJECT_PIXELS = 10
 # Rare bright values raise the range to at most this multiple of the median, so glints stay out.
@@ -114,8 +114,7 @@ def _is_featureless(pixels: Floats) -> bool:
     brightness = pixels.mean(1)
     median = np.median(brightness)
     deviations = np.abs(brightness - median)
-    noise = np.median(deviations)
-    return bool(_peak(deviations) <= 10 * noise and noise <= 0.15 * median)
+    return bool(_peak(deviations) <= min(10 * np.median(deviations), 0.45 * median))
 
 
 def _without_fill(values: Floats, valid: Mask) -> Mask:
@@ -136,16 +135,17 @@ def _without_cloud(values: Floats, valid: Mask) -> Mask:
     # Brightness from 0 on dark ground to 1 in the supposed cloud.
     height = np.zeros(valid.shape, np.float32)
     height[valid] = ((values[valid].mean(1) - ground) / (level - ground)).clip(-2, 2)
-    _, regions, sizes, _ = cv2.connectedComponentsWithStats((height > 0.6).astype(np.uint8))
-    core = (sizes[:, cv2.CC_STAT_AREA] >= _CLOUD_PIXELS)[regions] & (regions > 0)
-    if not core.any() or np.median(np.abs(height - cv2.blur(height, (5, 5)))[core]) > 0.15:
+    smooth = cv2.blur(np.abs(height - cv2.blur(height, (5, 5))), (3, 3)) < 0.07
+    # Thin cloud around it goes with it.
+    _, regions = cv2.connectedComponents((smooth & (height > 0.3)).astype(np.uint8))
+    cloud = np.isin(regions, np.unique(regions[smooth & (height > 0.6)]))
+    rest = valid & ~_grown(cloud, 8)
+    if cloud.sum() < _CLOUD_PIXELS or not rest.any() or _is_featureless(values[rest]):
+        return valid  # it may be the only land in a sea, or the objects themselves
+    median, high = np.percentile(values[rest].mean(1), [50, 99.7])
+    if level - ground < 1.5 * (max(high, 2 * median) - ground):
         return valid
-    # Its thin edges and its smaller puffs go with it.
-    _, regions = cv2.connectedComponents((height > 0.3).astype(np.uint8))
-    rest = valid & ~_grown(np.isin(regions, np.unique(regions[height > 0.6])), 3)
-    if not rest.any() or _is_featureless(values[rest]):
-        return valid  # then it may be the only land, or the objects themselves
-    return rest if level - ground > 1.5 * (_levels(values[rest]).value_range[1] - ground) else valid
+    return rest & ~_grown(height > 0.6, 2)
 
 
 def _grown(mask: Mask, pixels: int) -> Mask:

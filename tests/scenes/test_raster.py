@@ -7,8 +7,9 @@ from rasterio.enums import ColorInterp
 
 from aerodet.data.augmentation import Rescale
 from aerodet.errors import AerodetError
+from aerodet.scenes import raster as raster_module
 from aerodet.scenes.raster import ArrayRaster, Raster
-from aerodet.scenes.tiles import Window
+from aerodet.scenes.tiles import Window, tile_grid
 
 
 @pytest.fixture
@@ -52,8 +53,7 @@ def test_nodata_in_one_band_or_most_rows_does_not_spoil_the_scaling(geotiff):
     pixels[:2] = np.linspace(500, 1500, 6000)[:, None]
     pixels[:, :300, 0] = -9999
     top = read(geotiff(pixels, "int16", nodata=-9999))[0, 300:, 1]
-    assert (top[0], top[-1]) == (0, 255)
-    assert top[2850] == pytest.approx(128, abs=2)
+    assert top[[0, 2850, -1]] == pytest.approx([27, 141, 255], abs=2)
 
 
 def test_resampling_does_not_spread_nan(geotiff):
@@ -143,3 +143,71 @@ def test_a_jpegs_world_file_counts_among_its_files(tmp_path):
     (tmp_path / "a.jgw").write_text("0.5\n0\n0\n-0.5\n500000\n4000000\n")
     with Raster(tmp_path / "a.jpg") as raster:
         assert [path.name for path in raster.files] == ["a.jpg", "a.jgw"]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16", "float32"])
+@pytest.mark.parametrize("layout", ["rgba", "rgbuua", "argb", "ua", "uua"])
+def test_alpha_hides_pixels_in_any_layout_and_type(geotiff, layout, dtype):
+    names = {"r": "red", "g": "green", "b": "blue", "u": "undefined", "a": "alpha"}
+    pixels = np.full((1, 3, len(layout)), 100)
+    pixels[0, :, layout.index("a")] = 0, 1, 255
+    path = geotiff(pixels, dtype, [names[letter] for letter in layout], nodata=7)
+    assert read(path, value_range=(0, 255)).tolist() == [[[0] * 3, [100] * 3, [100] * 3]]
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.tif", "a.bmp"])
+def test_verify_finds_a_file_that_was_cut_short(tmp_path, name):
+    noise, path = np.random.default_rng(0).integers(256, size=(300, 200, 3)), tmp_path / name
+    Image.fromarray(noise.astype(np.uint8)).save(path)
+    rasterio.shutil.copy(path, tmp_path / "a.vrt", driver="VRT")
+    whole = path.read_bytes()
+    for source in path, tmp_path / "a.vrt":
+        for data in whole, whole + b"trailer":
+            path.write_bytes(data)
+            with Raster(source) as raster:
+                raster.verify()
+        path.write_bytes(whole[: len(whole) * 9 // 10])
+        with pytest.raises(AerodetError, match=name), Raster(source) as raster:
+            raster.verify()
+
+
+@pytest.mark.parametrize("shrink", [1, 2])
+def test_wide_strips_are_decoded_once_and_read_the_same(geotiff, monkeypatch, shrink):
+    path = geotiff(np.random.default_rng(0).integers(1, 4000, (150, 500, 4)), "uint16")
+    windows = tile_grid(500, 150, 64, 16)
+    expected = [read(path, window, shrink, value_range=(0, 4000)) for window in windows]
+    decode, rows = Raster._decode, []
+    monkeypatch.setattr(raster_module, "_MAX_ROW_IN_MEMORY", 0)
+    monkeypatch.setattr(Raster, "_decode", lambda *a: rows.append(a[1].height) or decode(*a))
+    with Raster(path, value_range=(0, 4000)) as raster:
+        for window, pixels in zip(windows, expected, strict=True):
+            # GDAL's filter reaches past the window's edge.
+            inner = np.s_[:] if shrink == 1 else np.s_[1:-1, 1:-1]
+            np.testing.assert_allclose(raster.read(window, shrink)[inner], pixels[inner], atol=1)
+    assert sum(rows) == 64 + 150
+
+
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_vrt_is_in_strips_only_if_its_sources_are(geotiff, tmp_path, tiled):
+    rasterio.shutil.copy(geotiff(np.ones((9, 600, 1)), tiled=tiled), tmp_path / "a.vrt", "VRT")
+    with Raster(tmp_path / "a.vrt") as raster:
+        assert raster.striped != tiled
+
+
+def test_a_progressive_jpeg_beyond_the_limit_is_refused(tmp_path, monkeypatch):
+    Image.new("L", (40, 40), 99).save(tmp_path / "a.jpg", progressive=True)
+    assert (read(tmp_path / "a.jpg") == 99).all()
+    monkeypatch.setattr(raster_module, "_MAX_PROGRESSIVE_PIXELS", 1000)
+    with pytest.raises(AerodetError, match="progressive JPEG may have 1,000 pixels"):
+        read(tmp_path / "a.jpg")
+
+
+def test_jpeg_2000(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(60, 90, 3), dtype=np.uint8)
+    Image.fromarray(noise).save(tmp_path / "a.jp2")
+    try:
+        np.testing.assert_array_equal(read(tmp_path / "a.jp2"), noise)
+    except AerodetError as error:
+        if "libgdal-jp2openjpeg" not in str(error):
+            raise
+        pytest.skip("This environment lacks GDAL's JPEG 2000 plug-in; run `make env`.")
