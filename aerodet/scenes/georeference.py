@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 import pyproj
 from rasterio import Affine
+from rasterio._err import CPLE_BaseError
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
+from rasterio.errors import CRSError
 from rasterio.io import DatasetReader
 from rasterio.rpc import RPC
 from rasterio.transform import GCPTransformer, RPCTransformer
 
+from aerodet.errors import AerodetError
 from aerodet.files import read_text
 from aerodet.geometry.boxes import Floats
 
@@ -177,16 +180,26 @@ def read_georeference(file: DatasetReader) -> Georeference | None:
         # GDAL reads a world file beside an image, but not the .prj that comes with it.
         projection = Path(file.name).with_suffix(".prj")
         if file.crs or projection.is_file():
-            crs = file.crs or CRS.from_wkt(read_text(projection))
-            return Georeference(crs, file.transform, centre)
+            return Georeference(file.crs or _read_prj(projection), file.transform, centre)
     points, crs = file.gcps
     spread = np.linalg.matrix_rank([(p.col, p.row, 1) for p in points]) if points else 0
-    if crs and spread == 3:
-        return Georeference(crs, points, centre)
-    with suppress(KeyError, ValueError, IndexError):  # incomplete RPCs
-        if file.rpcs:
-            return Georeference(CRS.from_epsg(4326), file.rpcs, centre)
+    # Control points or RPCs that GDAL cannot solve place nothing.
+    with suppress(KeyError, ValueError, IndexError, CPLE_BaseError):
+        if crs and spread == 3:
+            model = Georeference(crs, points, centre)
+        elif file.rpcs:
+            model = Georeference(CRS.from_epsg(4326), file.rpcs, centre)
+        else:
+            return None
+        return model if np.isfinite(model.to_map(np.array(centre))).all() else None
     return None
+
+
+def _read_prj(path: Path) -> CRS:
+    try:
+        return CRS.from_wkt(read_text(path))
+    except CRSError:
+        raise AerodetError(f"{path}: holds no coordinate system. Mend or delete it.") from None
 
 
 def _joined(columns: Any, like: Floats) -> Floats:

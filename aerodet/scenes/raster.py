@@ -31,7 +31,7 @@ from aerodet.scenes import remote
 from aerodet.scenes.georeference import Georeference, read_georeference
 from aerodet.scenes.strips import RowCache
 from aerodet.scenes.tiles import Window
-from aerodet.scenes.value_range import Sample, ValueRange, is_for_bytes, measure_levels
+from aerodet.scenes.value_range import Sample, ValueRange, bright_fill, is_for_bytes, measure_levels
 
 logger = logging.getLogger(__name__)
 
@@ -247,17 +247,19 @@ class Raster:
     def verify(self) -> None:
         """Raise an AerodetError if the file is cut short. An intact file is hardly read."""
         if self._file.driver == "VRT":
-            with self._reading():
-                sources = [name for name in self._file.files[1:] if is_image(Path(name))]
-            for name in sources:
-                if not name.startswith("/vsi"):
-                    with Raster(name) as source:
+            for name in self._sources():
+                with Raster(name) as source:
+                    if source._file.driver != "VRT":
                         source.verify()
         elif not self._ends_properly():
             width, height = self._file.width, self._file.height
             with self._reading():
                 for x, y in (0, 0), (width - 1, height - 1):
                     self._file.read(window=((y, y + 1), (x, x + 1)), masked=True)
+
+    def _sources(self) -> list[Path]:
+        """Return the local images that a VRT is made of."""
+        return [path for path in self.files[1:] if is_image(path)]
 
     def _ends_properly(self) -> bool:
         if self._borrowed or self._url or not (ending := _LAST_BYTES.get(self._file.driver)):
@@ -278,6 +280,8 @@ class Raster:
         elif self.value_range:
             low, high = self.value_range
             scaled = (values.astype(np.float32).clip(low, high) - low) * (255 / (high - low))
+            if (fill := bright_fill(values, self.value_range)) is not None:
+                scaled[fill] = 0
             values = np.nan_to_num(scaled).round().astype(np.uint8)
         if valid is not None:
             values = values * valid.any(2, keepdims=True)
@@ -405,9 +409,7 @@ class Raster:
         """Whether reading a window decodes whole rows. For a VRT, some of its sources tell."""
         if self._file.driver != "VRT":
             return bool(self._file.block_shapes[0][1] == self._file.width)
-        with self._reading():
-            sources = [name for name in self._file.files[1:] if is_image(Path(name))]
-        for name in spread(sources, 4):
+        for name in spread(self._sources(), 4):
             with suppress(AerodetError), Raster(name) as source:  # reading will report a bad one
                 if source._file.driver == "VRT" or source._in_strips:
                     return True

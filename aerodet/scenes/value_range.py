@@ -56,6 +56,19 @@ def is_for_bytes(value_range: ValueRange) -> bool:
     return 0 <= low < low + 1 < high <= 255 and low % 1 == high % 1 == 0
 
 
+def bright_fill(values: NDArray, value_range: ValueRange) -> Mask | None:
+    """Return where rows x columns x bands hold untagged fill that would show as white, if at all.
+
+    Fill is one value, far above the range, over more pixels than a glint covers.
+    """
+    low, high = value_range
+    top = np.fmax.reduce(values, None)
+    if not top >= max(_HIGH_FILL, high + 2 * (high - low)):
+        return None
+    flat = cv2.erode((values == top).all(2).astype(np.uint8), np.ones((5, 5))) > 0
+    return _grown(flat, 3)
+
+
 def measure_levels(sample: Sample) -> Levels:
     """Return the levels of a scene's ground."""
     return _levels(sample.values[ground_only(sample).valid])

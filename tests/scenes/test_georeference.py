@@ -70,3 +70,10 @@ def test_rpcs_place_an_image_at_their_own_mean_height(tmp_path):
     np.testing.assert_allclose(corners, [[14.999, 0.001], [15.001, -0.001]], atol=1e-8)
     assert place.to_map(np.zeros((0, 4, 2))).shape == (0, 4, 2)
     assert place.resolution(200, 200) == pytest.approx(1.11, abs=0.01)
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.TransformWarning")
+def test_rpcs_that_cannot_be_solved_are_no_georeference(tmp_path):
+    broken = rpcs(15)
+    broken.line_num_coeff = broken.samp_num_coeff = [0.0] * 20
+    assert georeference(tmp_path, crs=None, rpcs=broken) is None

@@ -117,6 +117,15 @@ def test_neighbours_in_other_coordinate_systems_join(tmp_path):
     assert np.abs(read(scene, Window(x, y, x + 400, y + 400)) - GROUND.astype(int)).mean() < 4
 
 
+def test_neighbours_on_a_sites_own_grid_join(tmp_path):
+    site = 'LOCAL_CS["site",UNIT["metre",1]]'
+    paths = [
+        write_raster(tmp_path / f"{x}.tif", GROUND[:, x : x + 200], at(x), site) for x in (0, 200)
+    ]
+    (scene,) = scenes_of([*paths, write_raster(tmp_path / "utm.tif", GROUND)])[:1]
+    np.testing.assert_array_equal(read(scene), GROUND)
+
+
 def test_each_object_goes_to_one_raster_in_its_own_pixels(tmp_path):
     paths = cut(tmp_path, GROUND, 220, 40)
     boxes = [(195, 50, 40, 10, 0), (205, 300, 40, 10, 0), (401, 399, 40, 10, 0)]

@@ -57,6 +57,16 @@ def test_untagged_fill_does_not_change_the_guess(tmp_path, fill, dtype, rows):
     assert_near(value_range(tmp_path, filled), value_range(tmp_path, DEEP), 0.01)
 
 
+def test_bright_fill_is_no_data_and_a_glint_is_white(tmp_path):
+    pixels = DEEP.copy()
+    pixels[:, 380:] = pixels[100:103, 100:103] = 65535
+    with Raster(write_raster(tmp_path / "a.tif", pixels), value_range=(200, 2240)) as raster:
+        shown = raster.read()
+    assert not shown[:, 380:].any()
+    assert (shown[100:103, 100:103] == 255).all()
+    np.testing.assert_array_equal(shown[110:, :379], BYTES[110:, :379])
+
+
 def test_open_water_stays_dark_and_calm_with_ships_with_a_coast_or_with_nothing(tmp_path):
     ships, coast = sea(), sea()
     ships[100:110, 100:140] = 2000
