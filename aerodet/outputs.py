@@ -152,7 +152,7 @@ def _objection(target: Path) -> str | None:
 
 
 def _is_being_edited(geopackage: Path) -> bool:
-    wal, _, journal = _stale_after(geopackage)
+    wal, _, journal = stale_after(geopackage)
     if any(file.exists() and file.stat().st_size for file in (wal, journal)):
         return True
     if not wal.exists():
@@ -166,7 +166,7 @@ def _is_being_edited(geopackage: Path) -> bool:
     return False
 
 
-def _stale_after(target: Path) -> list[Path]:
+def stale_after(target: Path) -> list[Path]:
     """Return the journals and indexes that would corrupt a new file of this name."""
     match format_of(target):
         case ".gpkg":
@@ -205,7 +205,7 @@ def _belongings(source: Path) -> Iterator[Path]:
 
 
 def _move(partial: Path, target: Path) -> None:
-    for stale in _stale_after(target):
+    for stale in stale_after(target):
         stale.unlink(missing_ok=True)
     for new, old in zip(files_of(partial), files_of(target), strict=True):
         new.replace(_real(old))
@@ -213,9 +213,13 @@ def _move(partial: Path, target: Path) -> None:
 
 def _keep(partials: Sequence[Path], target: Path) -> Path:
     """Move finished files into a new folder beside their target, and return it."""
-    names = (f"{target.stem}_new{n if n > 1 else ''}" for n in count(1))
-    folder = next(path for path in map(target.with_name, names) if not os.path.lexists(path))
-    folder.mkdir()
+    (folder := unused_name(target)).mkdir()
     for file in (file for partial in partials for file in files_of(partial) if file.exists()):
         shutil.move(file, folder)
     return folder
+
+
+def unused_name(target: Path) -> Path:
+    """Return a free path beside an output, for a folder that takes what could not replace it."""
+    names = (f"{target.stem}_new{n if n > 1 else ''}" for n in count(1))
+    return next(path for path in map(target.with_name, names) if not os.path.lexists(path))

@@ -8,6 +8,7 @@ import click
 from aerodet import __version__, allocator
 from aerodet.cli.check import check
 from aerodet.cli.console import reporting
+from aerodet.cli.convert import convert
 from aerodet.cli.count import count
 from aerodet.cli.demo import demo
 from aerodet.cli.evaluate import evaluate
@@ -21,7 +22,20 @@ from aerodet.cli.visualize import visualize
 
 
 @click.group(
-    commands=[demo, check, train, evaluate, predict, count, split, merge, score, visualize, export],
+    commands=[
+        demo,
+        check,
+        train,
+        evaluate,
+        predict,
+        count,
+        convert,
+        split,
+        merge,
+        score,
+        visualize,
+        export,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(__version__)

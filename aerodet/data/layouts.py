@@ -162,7 +162,11 @@ def training_splits(
         raise AerodetError(f"{source.path}: the labels hold no objects to learn from.")
     if "val" not in sources:
         return train, None
-    train, val = share_classes({"train": train, "val": sources["val"].read()}).values()
+    return without_leak(*share_classes({"train": train, "val": sources["val"].read()}).values())
+
+
+def without_leak(train: Split, val: Split) -> tuple[Split, Split | None]:
+    """Take the val split's images out of train. If that would leave none, drop the val split."""
     scored = {image.path.resolve() for image in val.images}
     unseen = [image for image in train.images if image.path.resolve() not in scored]
     if not unseen:

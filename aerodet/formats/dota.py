@@ -60,13 +60,14 @@ def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     for place, line in values.lines(file):
         if not _HEADER.match(line):
             try:
-                rows.append(Row(place, *_parse(line)))
+                rows.append(Row(place, *parse_line(line)))
             except AerodetError as error:
                 problems.error(f"{place}: {error} {_LAYOUT}")
     return labelled(name, image, file, rows)
 
 
-def _parse(line: str) -> tuple[list[float], str, int]:
+def parse_line(line: str) -> tuple[list[float], str, int]:
+    """Return an object's corners, class and difficulty."""
     fields = values.fields(line)
     if len(fields) < 9:
         raise AerodetError(f"only {len(fields)} fields.")
@@ -93,12 +94,16 @@ def _parse(line: str) -> tuple[list[float], str, int]:
 
 
 def write_labels(path: Path, objects: Objects) -> None:
+    write_text(path, as_text(objects))
+
+
+def as_text(objects: Objects) -> str:
     rows = zip(objects.corners.reshape(-1, 8), objects.classes, objects.difficult, strict=True)
     lines = (
         f"{' '.join(map(str, corners.round(4).tolist()))} {name} {difficult}\n"
         for corners, name, difficult in rows
     )
-    write_text(path, "".join(lines))
+    return "".join(lines)
 
 
 def read_split(folder: Path, classes: Sequence[str] | None = None) -> Split:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from aerodet.checksums import is_unchanged
 from aerodet.errors import AerodetError
 from aerodet.files import read_json
 from aerodet.formats import problems, values
@@ -20,13 +21,20 @@ from aerodet.scenes.raster import is_image
 
 Entry = dict[str, Any]
 
-_EXPORT = re.compile(r'\s*\[\s*\{(?s:.*)"original_width"')
+DIFFICULT = "difficult"
+"""The choice that marks a region as difficult."""
+ORIGINAL = "original_image"
+"""The key of a task's own image, where the task shows a copy that browsers can open."""
+
+_EXPORT = re.compile(r'\s*\[\s*\{(?s:.*)("original_width"|"result"\s*:\s*\[\s*\])')
 # An uploaded file gets a random prefix.
 _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")
 
 
 def find(path: Path) -> list[Source]:
     files = [f for f in files_near(path, ".json") if any(map(_EXPORT.match, samples([f])))]
+    # The tasks that aerodet wrote give way to an export of them that is put beside them.
+    files = [file for file in files if not is_unchanged(file)] or files
     return [
         Source(file, ORIENTED, partial(read, file), split_of(file) if len(files) > 1 else "all")
         for file in files
@@ -54,7 +62,8 @@ def read(file: Path) -> Split:
                     size = values.stated_size(
                         *map(region.get, ("original_width", "original_height"))
                     )
-                    rows.append(Row(where, _corners(region, size, points), _class(region)))
+                    flag = isinstance(c := region.get("choices"), list) and DIFFICULT in c
+                    rows.append(Row(where, _corners(region, size, points), _class(region), flag))
             images[name] = labelled(name, path, file, rows, size)
     if unlabelled:
         problems.note(f"{file}: {len(unlabelled)} tasks are skipped or not yet labelled. Left out.")
@@ -65,7 +74,7 @@ def read(file: Path) -> Split:
 
 def _image(task: Entry, finder: ImageFinder) -> tuple[str, Path]:
     data = task["data"] if isinstance(task.get("data"), dict) else task
-    for key, value in data.items():
+    for key, value in [(ORIGINAL, data.get(ORIGINAL)), *data.items()]:
         # Local storage is served as /data/local-files/?d=PATH. Any other query is a signature.
         written = unquote(values.text(value).rpartition("?d=")[2].partition("?")[0])
         if is_image(Path(written)) or (written and key == "image"):

@@ -22,6 +22,8 @@ FORMATS = (
     *("dota", "yolo", "voc", "coco", "vector", "labelme", "cvat", "label-studio", "csv"),
     *("hrsc", "fair1m", "visdrone", "ucas-aod"),
 )
+# Those that `aerodet.conversion` writes.
+WRITTEN_FORMATS = ("dota", "yolo", "coco", "cvat", "label-studio", "labelme", "gpkg")
 
 
 def find_sources(name: str, path: Path, options: LabelOptions | None = None) -> "list[Source]":

@@ -1,10 +1,13 @@
 """GIS labels: polygons or points in any coordinate system, and the rasters that they belong to."""
 
+import sqlite3
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from aerodet.checksums import open_unchanging
 from aerodet.errors import AerodetError
 from aerodet.formats import problems
 from aerodet.formats.areas import Area
@@ -17,6 +20,9 @@ from aerodet.formats.overlay import lay_over
 from aerodet.formats.records import LabelledImage, Split, find_images
 from aerodet.formats.sources import ORIENTED, SPLIT_NAMES, Source
 from aerodet.scenes.raster import Raster, is_image
+
+BACKGROUND = "background"
+"""A GeoPackage's table of the rasters that were looked at and have no objects."""
 
 _LABEL_FOLDERS = ("labels", "annotations")
 
@@ -66,7 +72,7 @@ def _read_file(file: Path) -> Split:
     folder = images_beside(file.parent, _LABEL_FOLDERS)
     near = find_images(folder, below=False)
     own = {name: path for name, path in near.items() if folded(name) == folded(file.stem)}
-    return _over_all(file, own or _rasters(folder, below=not near))
+    return _over_all(file, own or _rasters(folder, below=not near or folder != file.parent))
 
 
 def _read_folder(files: Sequence[Path], rasters: Mapping[str, Path], images: Path) -> Split:
@@ -90,7 +96,18 @@ def _read_folder(files: Sequence[Path], rasters: Mapping[str, Path], images: Pat
 def _over_all(file: Path, rasters: Mapping[str, Path]) -> Split:
     images = lay_over(file, rasters)
     bare = [image for image in images if not len(image.objects)]
-    return _without(images, bare if len(bare) < len(images) else [], file)
+    background = _background(file) if bare else set()
+    unlabelled = [image for image in bare if image.id not in background]
+    return _without(images, unlabelled if len(bare) < len(images) else [], file)
+
+
+def _background(file: Path) -> set[str]:
+    with suppress(sqlite3.Error), closing(open_unchanging(file)) as database:
+        # A view could run any query.
+        tables = database.execute("SELECT name FROM sqlite_master WHERE rootpage > 0").fetchall()
+        if (BACKGROUND,) in tables:
+            return {name for (name,) in database.execute(f"SELECT image FROM {BACKGROUND}")}
+    return set()
 
 
 def _without(images: list[LabelledImage], bare: list[LabelledImage], source: Path) -> Split:

@@ -64,6 +64,9 @@ def _described(file: Path, document: dict[str, Any], names: Names) -> list[Sourc
     """Return the splits that a `data.yaml` lists."""
     sources, extra = [], _keypoint_values(document, file)
     for key in filter(document.get, SPLIT_NAMES):
+        # Ultralytics needs a val split, so a data set without one names its train split again.
+        if key == "val" and document[key] == document.get("train"):
+            continue
         entries = document[key] if isinstance(document[key], list) else [document[key]]
         root = document.get("path", "")
         if not all(isinstance(entry, str) for entry in (root, *entries)):
