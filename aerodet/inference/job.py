@@ -285,22 +285,24 @@ class _Job:
     ) -> Iterator[tuple[str, Objects]]:
         self.counts.clear()
         for name, group in groupby(results, lambda result: result.image_id):
-            own, scene = list(group), self.scenes[name]
-            for result in own:
-                errors = (
-                    dict.fromkeys(scene.members, result.error) if result.error else result.missing
-                )
-                for member in errors.keys() - self.failures.keys():
-                    self._fail(member, errors[member])
-            if self._has_survivors(name):
-                merged = self.predictor.merge(own, self.written, self.areas[name])
-                for member, detections in scene.split(merged).items():
-                    if member not in self.failures:
-                        self.counts.update(detections.confident(self.counted).classes.tolist())
-                        yield member, detections
+            merged = self.predictor.merge(
+                self._noting_failures(group), self.written, self.areas[name]
+            )
+            for member, detections in self.scenes[name].split(merged).items():
+                if member not in self.failures:
+                    self.counts.update(detections.confident(self.counted).classes.tolist())
+                    yield member, detections
         self._stop_if_all_failed()
         if self.failures and whole_or_nothing:
             raise _IncompleteError
+
+    def _noting_failures(self, results: Iterator[Result]) -> Iterator[Result]:
+        for result in results:
+            members = self.scenes[result.image_id].members
+            errors = dict.fromkeys(members, result.error) if result.error else result.missing
+            for member in errors.keys() - self.failures.keys():
+                self._fail(member, errors[member])
+            yield result
 
     def _fail(self, name: str, error: str) -> None:
         self.failures[name] = error

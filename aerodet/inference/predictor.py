@@ -160,7 +160,7 @@ class Predictor:
         self, results: Iterable[Result], thresholds: Mapping[str, float], area: Any = None
     ) -> Objects:
         """Join one scene's results, in its pixels. Keep the confident ones centred in `area`."""
-        parts, settings = [part for result in results for part in result.parts], self.settings
+        parts, settings = (part for result in results for part in result.parts), self.settings
         merged = merge_tiles(parts, settings.merge, settings.nms_iou, upright=not settings.oriented)
         merged = merged.confident(thresholds)
         return merged[centred_in(merged.corners, area)]

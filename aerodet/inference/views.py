@@ -8,7 +8,7 @@ from functools import partial
 from itertools import compress, groupby, islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import shapely
@@ -27,9 +27,9 @@ from aerodet.scenes.tiles import Window, tile_grid
 
 logger = logging.getLogger(__name__)
 
-Image = str | PathLike[str] | DatasetReader | NDArray[np.uint8]
+Image: TypeAlias = str | PathLike[str] | DatasetReader | NDArray[np.uint8]
 """A file, a URL, an open rasterio data set, or pixels as rows x columns (x RGB or RGBA)."""
-AnyArea = str | PathLike[str] | Area | shapely.Geometry
+AnyArea: TypeAlias = str | PathLike[str] | Area | shapely.Geometry
 """A file of polygons on the ground, or a Shapely geometry in pixels."""
 
 # A model copes with this much change of scale, and resampling would only blur.
@@ -212,8 +212,8 @@ class _Source:
         self._files, self._lock = ExitStack(), threading.Lock()
         self._left, self._error = len(views), ""
 
-    def jobs(self) -> list[Callable[[], LoadedView]]:
-        return [partial(self._read, view) for view in self.views]
+    def jobs(self) -> Iterator[Callable[[], LoadedView]]:
+        return (partial(self._read, view) for view in self.views)
 
     def _read(self, view: View) -> LoadedView:
         try:

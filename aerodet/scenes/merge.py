@@ -1,8 +1,8 @@
 """Merging the detections of a scene's tiles into one set."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 import shapely
@@ -49,12 +49,13 @@ _SAME_OUTLINE, _TWINS = 0.5, 0.7
 _OUTGROWN = 1.5
 # Pairs per pass, which bounds the memory that a huge scene takes.
 _CHUNK = 20_000
+_TILES_AT_ONCE = 1024
 # A box with less than this share of its object's best score has no say in the object's outline.
 CREDIBLE = 0.5
 
 
 def merge_tiles(
-    tiles: Sequence[tuple[Window, Objects]],
+    tiles: Iterable[tuple[Window, Objects]],
     strategy: str = "seams",
     nms_iou: float = 0.1,
     *,
@@ -68,16 +69,32 @@ def merge_tiles(
     """
     if strategy not in STRATEGIES:
         raise AerodetError(f"Unknown merge '{strategy}'. Choose from: {', '.join(STRATEGIES)}.")
-    windows = np.array([window for window, _ in tiles], float).reshape(-1, 4)
-    tile_of = np.repeat(np.arange(len(tiles)), [len(part) for _, part in tiles])
-    found = Objects.concatenate(part for _, part in tiles)
+    found, windows, tile_of = _collect(tiles)
     found = found.with_corners(found.corners + windows[tile_of, None, :2])
     if strategy == "nms":
         outlines = upright_corners(found.corners, inclusive=True) if upright else found.corners
         return found[polygon_nms(outlines, found.scores, nms_iou, found.classes)]
-    if len(tiles) > 1:
+    if len(windows) > 1:
         found = _close_seams(found, windows, tile_of, upright)
     return found[np.argsort(-found.scores, kind="stable")]
+
+
+def _collect(tiles: Iterable[tuple[Window, Objects]]) -> tuple[Objects, Floats, Indices]:
+    """Return all detections, the (W, 4) windows, and each detection's window.
+
+    Tiles are packed into arrays as they come, since a scene may have a million. Of the empty ones,
+    only those that show how far the scene reaches are kept.
+    """
+    tiles, parts, tables = iter(tiles), [], [np.zeros((0, 5), int)]
+    while block := list(islice(tiles, _TILES_AT_ONCE)):
+        table = np.array([(*window, len(part)) for window, part in block])
+        kept = table[:, 4] > 0
+        kept[[*table[:, :2].argmin(0), *table[:, 2:4].argmax(0)]] = True
+        tables.append(table[kept])
+        parts.append(Objects.concatenate(part for _, part in block if len(part)))
+    table = np.concatenate(tables)
+    tile_of = np.repeat(np.arange(len(table)), table[:, 4].astype(int))
+    return Objects.concatenate(parts), table[:, :4].astype(float), tile_of
 
 
 def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: bool) -> Objects:

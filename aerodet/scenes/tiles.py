@@ -57,8 +57,8 @@ def tile_grid(
 ) -> list[Window]:
     """Return the windows row by row. They are smaller than `size` only if the scene is."""
     check_tile_count(width, height, size, overlap, name)
-    return [
-        Window(x, y, min(x + size, width), min(y + size, height))
-        for y in tile_origins(height, size, overlap)
-        for x in tile_origins(width, size, overlap)
-    ]
+    columns, rows = (
+        [(start, min(start + size, length)) for start in tile_origins(length, size, overlap)]
+        for length in (width, height)
+    )
+    return [Window(x0, y0, x1, y1) for y0, y1 in rows for x0, x1 in columns]
