@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from aerodet.conversion.converting import convert as convert
+from aerodet.conversion.label_output import LabelOutput
 from aerodet.errors import AerodetError, missing_extra
 from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import Split, collect_images
@@ -73,6 +75,7 @@ def predict(
     inputs: AnyPath | Iterable[AnyPath],
     out: AnyPath,
     *,
+    to: str | None = None,
     min_score: float | None = None,
     area: AnyArea | None = None,
     mosaic: str | None = None,
@@ -83,8 +86,12 @@ def predict(
 
     With `area`, a file of polygons, only that part of the imagery is read. `mosaic` says which
     rasters that touch are one scene: `auto` (the default for a map), `folder`, `all` or `none`.
+    With `to`, a format of `convert`, the confident objects are written as pre-labels instead.
     """
-    paths = [inputs] if isinstance(inputs, str | PathLike) else inputs
+    paths, labels = [inputs] if isinstance(inputs, str | PathLike) else list(inputs), None
+    if to is not None:
+        labels = LabelOutput(Path(out), to, overwrite, True, predictor.settings.raster_options)
+        labels.check_outside(Path(path) for path in paths if not is_url(path))
     images = collect_images([str(path) if is_url(path) else Path(path) for path in paths])
     # Only a process that has imported Detectron2 can be one of a group.
     group: Any = sys.modules.get("detectron2.utils.comm", ALONE)
@@ -94,6 +101,7 @@ def predict(
         Path(out),
         min_score,
         progress,
+        labels=labels,
         area=area,
         mosaic=mosaic,
         overwrite=overwrite,

@@ -10,6 +10,7 @@ import click
 
 from aerodet.cli import options
 from aerodet.cli.console import progress
+from aerodet.formats.registry import WRITTEN_FORMATS
 
 
 @click.command()
@@ -20,13 +21,18 @@ from aerodet.cli.console import progress
     type=options.PATH,
     required=True,
     help="A .gpkg, .geojson, .shp or .csv for a map, a folder for DOTA's Task files, a .zip "
-    "for DOTA's server, or a .json for COCO results.",
+    "for DOTA's server, or a .json for COCO results. With --to, a folder.",
+)
+@click.option(
+    "--to",
+    type=click.Choice(WRITTEN_FORMATS, case_sensitive=False),
+    help="Write pre-labels in this format, to correct in a labelling tool and train on.",
 )
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
-    help="Minimum confidence score.  [default: on a map the model's thresholds, or 0.3; "
-    "otherwise all that is scored]",
+    help="Minimum confidence score.  [default: on a map and with --to, the model's thresholds, "
+    "or 0.3; otherwise all that is scored]",
 )
 @click.option("--area", type=options.FILE, help="Polygons on the ground: look only inside them.")
 @click.option(
@@ -53,6 +59,7 @@ def predict(
     model: str,
     inputs: tuple[str, ...],
     out: Path,
+    to: str | None,
     min_score: float | None,
     area: Path | None,
     mosaic: str | None,
@@ -90,6 +97,7 @@ def predict(
             predictor,
             inputs,
             out,
+            to=to,
             min_score=min_score,
             area=area,
             mosaic=mosaic,

@@ -5,6 +5,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from itertools import groupby
 from os import PathLike
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import shapely
 
+from aerodet.conversion.label_output import LabelOutput
 from aerodet.errors import AerodetError
 from aerodet.formats import maps
 from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
@@ -78,6 +80,7 @@ def predict_files(
     min_score: float | None = None,
     progress: Progress = quietly,
     *,
+    labels: LabelOutput | None = None,
     area: AnyArea | None = None,
     mosaic: str | None = None,
     overwrite: bool = False,
@@ -88,9 +91,15 @@ def predict_files(
     By default a map gets the confident ones, and a format for scoring gets all. With several
     processes, each takes its share of the batches; the first one writes and returns the outcome.
     `mosaic` is the mode of `group_scenes`: by default `auto` for a map, and otherwise `none`.
+    With `labels`, whose path is `out`, the confident ones are written as pre-labels.
     """
-    mosaic = mosaic or ("auto" if is_map(out) else "none")
-    job = _Job(predictor, images, out, min_score, progress, area, mosaic, overwrite, group)
+    on_map = labels.format == "gpkg" if labels else is_map(out)
+    mosaic = mosaic or ("auto" if on_map else "none")
+    if labels and not on_map and mosaic != "none":
+        raise AerodetError(
+            f"In {labels.format} each image needs all of its own boxes, so --mosaic cannot be used."
+        )
+    job = _Job(predictor, images, out, labels, min_score, progress, area, mosaic, overwrite, group)
     if group.get_rank() == 0:
         return job.lead()
     job.help()
@@ -109,6 +118,7 @@ class _Job:
         predictor: Predictor,
         images: Mapping[str, Path | str],
         out: Path,
+        labels: LabelOutput | None,
         min_score: float | None,
         progress: Progress,
         area: AnyArea | None,
@@ -117,6 +127,7 @@ class _Job:
         group: Group,
     ) -> None:
         self.predictor, self.images, self.out = predictor, images, out
+        self.labels, self.is_folder = labels, not labels.is_file if labels else is_folder(out)
         self.progress, self.group, self.overwrite = progress, group, overwrite
         self.area_on, self.mosaic = pixel_area(area), mosaic
         area_file = area if isinstance(area, str | PathLike) else getattr(area, "path", None)
@@ -127,7 +138,7 @@ class _Job:
         self.last_views: dict[str, View] = {}
         self.changed: set[str] = set()
         self.counted = predictor.thresholds(min_score)
-        everything = min_score is None and not is_map(out)
+        everything = min_score is None and not (labels or is_map(out))
         self.written = predictor.thresholds(0) if everything else self.counted
         self.min_score = min(self.written.values())
         calibrated = min_score is None and predictor.settings.thresholds
@@ -163,7 +174,7 @@ class _Job:
             views = (v for batch in batches for v in batch if self._has_survivors(v.image_id))
             out = self.out.resolve()
             beside = (
-                f"{out.name}_incomplete" if is_folder(out) else f"{out.stem}_incomplete{out.suffix}"
+                f"{out.name}_incomplete" if self.is_folder else f"{out.stem}_incomplete{out.suffix}"
             )
             self._check_destination(out.with_name(beside))
             outcome = self._write(out.with_name(beside), map(journal.get, views))
@@ -175,24 +186,36 @@ class _Job:
         return outcome
 
     def _check_destination(self, path: Path) -> None:
-        check_destination(
-            path, self.images, on_map=True, inputs=self.inputs, overwrite=self.overwrite
-        )
+        if self.labels:
+            replace(self.labels, path=path).check(self.inputs, self.images, self.predictor.classes)
+        else:
+            check_destination(
+                path, self.images, on_map=True, inputs=self.inputs, overwrite=self.overwrite
+            )
 
     def _write(self, path: Path, results: Iterator[Result]) -> Outcome:
-        occupied = any(path.glob("Task[12]_*")) if is_folder(path) else path.exists()
+        files = "[!.]*" if self.labels else "Task[12]_*"
+        occupied = any(path.glob(files)) if self.is_folder else path.exists()
         scenes = self._scenes(results, whole_or_nothing=occupied and path == self.out)
         classes, upright = self.predictor.classes, not self.predictor.settings.oriented
-        joined = {name: scene for name, scene in self.scenes.items() if len(scene.members) > 1}
-        count = write_detections(
-            path,
-            scenes,
-            classes,
-            upright=upright,
-            places=self.places,
-            mosaics={member: name for name, scene in joined.items() for member in scene.members},
-            overwrite=self.overwrite,
-        )
+        if self.labels:
+            headers = {m: h for scene in self.scenes.values() for m, h in scene.members.items()}
+            images = {name: (headers[name], detections) for name, detections in scenes}
+            output = replace(self.labels, path=path)
+            count = output.write({"all": images}, classes, not upright, self.progress)
+        else:
+            joined = {name: scene for name, scene in self.scenes.items() if len(scene.members) > 1}
+            count = write_detections(
+                path,
+                scenes,
+                classes,
+                upright=upright,
+                places=self.places,
+                mosaics={
+                    member: name for name, scene in joined.items() for member in scene.members
+                },
+                overwrite=self.overwrite,
+            )
         counts = {name: self.counts[name] for name in classes}
         likely = likely_total(self.counts.total(), *self.count_error) if self.count_error else None
         return Outcome(path, count, self.failures, counts, likely)
@@ -208,9 +231,11 @@ class _Job:
                 with Raster(path, self.predictor.settings.bands) as raster:
                     self.versions[name] = raster.version
                     self.inputs += raster.files
-                    if is_map(self.out):
-                        self.places[name] = maps.check_place(self.out, raster)
                     header = Header.of(path, raster)
+                    if self.labels:
+                        self.labels.check_image(header)
+                    elif is_map(self.out):
+                        self.places[name] = maps.check_place(self.out, raster)
                 self.areas[name] = self.area_on(path)
                 headers[name] = header
             except AerodetError as error:
@@ -316,7 +341,7 @@ class _Job:
 
     def _journal_path(self) -> Path:
         out = self.out
-        return out / ".progress" if is_folder(out) else out.with_name(f".{out.name}.progress")
+        return out / ".progress" if self.is_folder else out.with_name(f".{out.name}.progress")
 
     def _settings(self) -> dict[str, Any]:
         predictor, least = self.predictor, {"The least score": self.min_score}

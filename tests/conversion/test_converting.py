@@ -222,9 +222,12 @@ def test_what_cannot_be_written_is_refused_and_leaves_nothing(data, tmp_path):
 
 def test_converting_needs_no_pytorch(data, tmp_path):
     script = (
-        "import sys; from aerodet.conversion import converting as api\n"
+        "import sys; from aerodet import api\n"
         f"for to in {WRITTEN_FORMATS}: api.convert(*sys.argv[1:], to)\n"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, data, tmp_path / "out"], check=True)
-    assert sorted(path.name for path in (tmp_path / "out/val").iterdir()) == ["images", "labels.gpkg"]
+    assert sorted(path.name for path in (tmp_path / "out/val").iterdir()) == [
+        "images",
+        "labels.gpkg",
+    ]

@@ -1,0 +1,72 @@
+"""`predict --to`: detections as a data set to correct and train on."""
+
+import json
+
+import numpy as np
+import pytest
+
+from aerodet import api
+from aerodet.data.layouts import training_splits
+from aerodet.errors import AerodetError
+from aerodet.formats.registry import WRITTEN_FORMATS
+from aerodet.inference import Predictor, Settings
+from tests.inference.test_areas_and_counts import Fixed
+from tests.miniatures import write, write_geotiff
+
+
+@pytest.fixture
+def model():
+    backend = Fixed((10, 0.25, 0), (30, 0.15, 0), (50, 0.55, 1), (70, 0.65, 1))
+    return Predictor(backend, Settings(thresholds=(0.2, 0.6)), ["=1+1", '<b>&"x'])
+
+
+@pytest.fixture
+def images(tmp_path):
+    return write_geotiff(tmp_path / "new/images/a.tif").parents[1]
+
+
+@pytest.mark.parametrize("to", WRITTEN_FORMATS)
+def test_train_reads_the_detections_above_the_models_thresholds(
+    model, images, tmp_path, aerodet_command, monkeypatch, to
+):
+    monkeypatch.setattr(api, "load", lambda *_: model)
+    for _ in range(2):  # an unchanged output is replaced
+        said = aerodet_command("predict", "model", images, "--to", to, "--out", tmp_path / "pre.v2")
+    assert "Wrote 2 detections" in said
+    (image,) = training_splits(tmp_path / "pre.v2")[0].images
+    assert image.id == "a" and image.path.samefile(images / "images/a.tif")
+    assert image.objects.classes.tolist() == ['<b>&"x', "=1+1"]
+    np.testing.assert_allclose(image.objects.corners, model.predict(image.path).corners, atol=1e-3)
+
+
+def test_label_studio_gets_predictions_with_their_scores(model, images, tmp_path):
+    api.predict(model, images, tmp_path / "pre", to="label-studio", min_score=0.5)
+    (task,) = json.loads((tmp_path / "pre/tasks.json").read_text())
+    assert "annotations" not in task
+    assert [region["score"] for region in task["predictions"][0]["result"]] == [0.65, 0.55]
+
+
+def test_corrections_are_not_replaced_and_the_model_does_not_run(model, images, tmp_path):
+    api.predict(model, images, tmp_path / "pre", to="dota")
+    corrected = write(tmp_path / "pre/labelTxt/a.txt", "")
+    model.backend.shapes.clear()
+    with pytest.raises(AerodetError, match=r"a\.txt: was changed"):
+        api.predict(model, images, tmp_path / "pre", to="dota")
+    with pytest.raises(AerodetError, match="holds the input"):
+        api.predict(model, tmp_path / "pre/images", tmp_path / "pre", to="dota", overwrite=True)
+    assert not corrected.read_text() and not model.backend.shapes
+
+
+def test_an_incomplete_run_goes_beside_the_earlier_output(model, images, tmp_path):
+    api.predict(model, images, tmp_path / "pre", to="coco")
+    write(images / "images/b.tif", "no image")
+    outcome = api.predict(model, images, tmp_path / "pre", to="coco")
+    assert outcome.path == tmp_path / "pre_incomplete"
+    assert list(training_splits(outcome.path)[0].labels) == ["a"]
+
+
+def test_options_that_would_spoil_the_labels_are_refused(model, images, tmp_path):
+    with pytest.raises(AerodetError, match="--mosaic"):
+        api.predict(model, images, tmp_path / "pre", to="yolo", mosaic="all")
+    with pytest.raises(AerodetError, match="there twice"):
+        api.predict(model, images, images / "pre", to="yolo")
