@@ -1,6 +1,6 @@
 """Merging the detections of a scene's tiles into one set."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice, product
 
@@ -49,7 +49,7 @@ _SAME_OUTLINE, _TWINS = 0.5, 0.7
 _OUTGROWN = 1.5
 # Pairs per pass, which bounds the memory that a huge scene takes.
 _CHUNK = 20_000
-_TILES_AT_ONCE = 1024
+_TILES_AT_ONCE, _BOXES_AT_ONCE = 1024, 30_000
 # A box with less than this share of its object's best score has no say in the object's outline.
 CREDIBLE = 0.5
 
@@ -75,7 +75,10 @@ def merge_tiles(
         outlines = upright_corners(found.corners, inclusive=True) if upright else found.corners
         return found[polygon_nms(outlines, found.scores, nms_iou, found.classes)]
     if len(windows) > 1:
-        found = _close_seams(found, windows, tile_of, upright)
+        found = Objects.concatenate(
+            _close_seams(found[rows], windows, tile_of[rows], upright)
+            for rows in _bands(found.corners)
+        )
     return found[np.argsort(-found.scores, kind="stable")]
 
 
@@ -95,6 +98,23 @@ def _collect(tiles: Iterable[tuple[Window, Objects]]) -> tuple[Objects, Floats, 
     table = np.concatenate(tables)
     tile_of = np.repeat(np.arange(len(table)), table[:, 4].astype(int))
     return Objects.concatenate(parts), table[:, :4].astype(float), tile_of
+
+
+def _bands(corners: Floats) -> Iterator[Indices]:
+    """Split boxes, from the top down, into sets that do not touch and so can be merged apart."""
+    _, tops, _, bottoms = envelopes(corners).T
+    coming, waiting = np.argsort(tops, kind="stable"), np.zeros(0, np.intp)
+    # Taking at least as many as are waiting keeps the time linear where all boxes touch.
+    while len(coming) > (count := max(_BOXES_AT_ONCE, len(waiting))):
+        rows, coming = np.concatenate([waiting, coming[:count]]), coming[count:]
+        i, j = touching_pairs(corners[rows], corners[rows])
+        unfinished = bottoms[rows] >= tops[coming[0]]
+        while (reached := unfinished[i] & ~unfinished[j]).any():
+            unfinished[j[reached]] = True
+            i, j = i[~unfinished[j]], j[~unfinished[j]]
+        waiting = rows[unfinished]
+        yield np.sort(rows[~unfinished])
+    yield np.sort(np.concatenate([waiting, coming]))
 
 
 def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: bool) -> Objects:

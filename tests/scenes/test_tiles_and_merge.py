@@ -140,3 +140,18 @@ def found_once(folder, strategy):
 def test_real_scenes_come_back_whole(real_data):
     folder = real_data / "dota" / "scenes"
     assert found_once(folder, "seams") >= 0.99 > found_once(folder, "nms")
+
+
+def test_merging_band_by_band_changes_nothing(monkeypatch):
+    rng, tiles = np.random.default_rng(0), []
+    boxes = rng.uniform([0, 0, 10, 4, -90], [900, 900, 90, 12, 90], (300, 5))
+    for window in tile_grid(900, 900, 160, 64):
+        corners, shown = clip(boxes_to_corners(boxes), window)
+        corners = corners[shown > 0.2] - window[:2]
+        tiles.append(
+            (window, Objects.from_corners(corners, "a", rng.uniform(0.5, 1, len(corners))))
+        )
+    whole = merge_tiles(tiles)
+    monkeypatch.setattr("aerodet.scenes.merge._BOXES_AT_ONCE", 40)
+    assert 270 < len(whole) < 330
+    np.testing.assert_array_equal(merge_tiles(iter(tiles)).corners, whole.corners)
