@@ -101,7 +101,8 @@ class Georeference:
         if self.wkt != other.wkt:
             if (transformer := _transformer(self.wkt, other.wkt)) is None:
                 return np.full(pixels.shape, np.nan)
-            points = _joined(transformer.transform(*points.reshape(-1, 2).T.tolist()), pixels)
+            x, y = points.reshape(-1, 2).T.tolist()
+            points = _joined(transformer.transform(x, y), pixels)
         with np.errstate(invalid="ignore"):
             return other.to_pixels(points)
 
@@ -137,7 +138,7 @@ class Georeference:
         if (sides := self._pixel_sides(width, height)) is None:
             if self.crs.is_geographic:
                 return np.eye(2)
-            corners = self.to_map(np.add([[0.0, 0], [1, 0], [0, 1]], (width // 2, height // 2)))
+            corners = self.to_map(np.add([[0, 0], [1, 0], [0, 1]], (width // 2, height // 2)))
             sides = (corners[1:] - corners[0]).T
         return self._squaring(sides)
 
@@ -153,7 +154,7 @@ class Georeference:
 
     def _pixel_sides(self, width: int, height: int) -> Floats | None:
         """Return the central pixel's two sides as columns, in metres to the east and north."""
-        ends = np.add([[0.0, 0], [0, 0], [1, 0], [0, 1]], (width // 2, height // 2))
+        ends = np.add([[0, 0], [0, 0], [1, 0], [0, 1]], (width // 2, height // 2))
         start, end = self.to_lonlat(ends).reshape(2, 2, 2)
         headings, _, lengths = _EARTH.inv(*start.T, *end.T)
         sides = lengths * np.array([np.sin(np.radians(headings)), np.cos(np.radians(headings))])

@@ -109,7 +109,7 @@ class Raster:
 
     def __init__(
         self,
-        source: "PathLike[str] | str | DatasetReader",
+        source: Any,
         bands: Sequence[int] = (),
         value_range: ValueRange | None = None,
     ) -> None:
