@@ -56,7 +56,7 @@ def _with_pytorch(module: str) -> Any:
 
 
 def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()) -> Predictor:
-    """Open a run folder, a `.safetensors` or `.onnx` file, or `hf://OWNER/NAME`.
+    """Open a run folder, a `.safetensors`, `.pth` or `.onnx` file, or `hf://OWNER/NAME`.
 
     It runs on the best device present, unless one is given.
     """

@@ -1,15 +1,27 @@
 """The config keys that all models share, and reading configs without running code."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode
+from detectron2.config import CfgNode, get_cfg
 from detectron2.utils.file_io import PathManager
 
-from aerodet.config_values import choice, flatten, fraction, merge_overrides, positive, set_key
+from aerodet.config_values import (
+    choice,
+    converted,
+    flatten,
+    fraction,
+    locate,
+    merge_overrides,
+    positive,
+    set_key,
+    unknown_key,
+)
 from aerodet.errors import AerodetError
 from aerodet.files import MAX_YAML_BYTES, checked_path, parse_yaml, read_text
 
@@ -17,13 +29,17 @@ __all__ = [
     "CONFIGS",
     "add_aerodet_config",
     "choice",
+    "defaults",
     "flatten",
     "fraction",
     "merge_file",
     "merge_overrides",
     "positive",
     "set_key",
+    "warn_if_set",
 ]
+
+logger = logging.getLogger(__name__)
 
 CONFIGS = Path(__file__).parent / "configs"
 
@@ -55,6 +71,10 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.MODEL.NUM_CLASSES = 15
     # The most objects that one pass over a tile can find.
     cfg.MODEL.NUM_QUERIES = 500
+    # Names in `aerodet.registry.BOX_DISTANCE_REGISTRY`, which replace the model's own box distance
+    # in its loss and in its matching cost.
+    cfg.MODEL.BOX_LOSS = ""
+    cfg.MODEL.BOX_COST = ""
     cfg.MODEL.PIXEL_MEAN = [123.675, 116.28, 103.53]
     cfg.MODEL.PIXEL_STD = [58.395, 57.12, 57.375]
 
@@ -78,6 +98,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.TILES.SUBDIVIDE = True
 
     cfg.INPUT.FORMAT = "RGB"
+    # Detectron2's `DefaultPredictor` and test loader then leave an image at its own size.
+    cfg.INPUT.MIN_SIZE_TEST = 0
     # The raster bands to use as red, green and blue, from 1; empty follows each file's own tags.
     cfg.INPUT.BANDS = ()
     # The raster values that become 0 and 255; empty stretches each scene that is not 8-bit.
@@ -108,11 +130,12 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # A process takes its share of the batch in passes of this many tiles, to save memory; the
     # gradient is the same. 0 takes it in one.
     cfg.SOLVER.IMS_PER_PASS = 0
-    # "adamw", or "muon": Muon for the hidden matrices, and AdamW for the rest.
-    cfg.SOLVER.ALGORITHM = "adamw"
+    # "adamw"; "muon": Muon for the hidden matrices, and AdamW for the rest; "sgd": Detectron2's
+    # optimiser; or "auto": "sgd" for Detectron2's own models, and otherwise "adamw".
+    cfg.SOLVER.ALGORITHM = "auto"
     cfg.SOLVER.BASE_LR = 1e-4
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
-    # The limit on the norm of all gradients together.
+    # Global gradient-norm clipping; 0 for none.
     cfg.SOLVER.CLIP_NORM = 1.0
     # EPOCHS sizes the schedule unless MAX_ITER is set. The rate drops by GAMMA at the shares
     # DECAY_AT of it unless STEPS is set. The warm-up takes at most a tenth of it.
@@ -121,13 +144,13 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.SOLVER.DECAY_AT = (24 / 36, 33 / 36)
     cfg.SOLVER.STEPS = ()
     cfg.SOLVER.WARMUP_ITERS = 500
-    # The saved model is a running average over about this last share of the steps. 0 is none.
+    # Save an exponential moving average (EMA) over about this last share of the steps. 0 is none.
     cfg.SOLVER.AVERAGE_OVER = 0.0
     cfg.SOLVER.CHECKPOINT_PERIOD = 500
 
     # False lets a query give one detection per class, as in the papers.
     cfg.TEST.BEST_CLASS_ONLY = True
-    # Of two boxes of a tile and a class that overlap more than this, the fainter is a duplicate.
+    # Of two boxes of a tile and a class that overlap more than this, the less confident one goes.
     # Real neighbours do not overlap so much. 1 keeps all, as the papers do.
     cfg.TEST.DUPLICATE_IOU = 0.7
     # Per tile.
@@ -150,6 +173,25 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.TEST.PROTOCOL = ""
 
 
+@cache
+def defaults() -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """Return Detectron2's defaults and aerodet's, by dotted key."""
+    add_aerodet_config(ours := get_cfg())
+    return dict(flatten(get_cfg())), dict(flatten(ours))
+
+
+def warn_if_set(cfg: CfgNode, replacements: Mapping[str, str]) -> None:
+    """Report the unused keys that differ from their defaults, given by how they start."""
+    for start, replacement in replacements.items():
+        keys = [
+            key
+            for key, value in flatten(cfg)
+            if key.startswith(start) and all(value != known.get(key) for known in defaults())
+        ]
+        if keys:
+            logger.warning("Setting %s has no effect here. Use %s.", ", ".join(keys), replacement)
+
+
 # The most files in one config, counting a base each time that it is named.
 _MAX_FILES = 100
 
@@ -162,9 +204,25 @@ def merge_file(cfg: CfgNode, path: Path) -> None:
     for file, values in _with_bases(path, (), []):
         try:
             for key, value in flatten(values):
-                set_key(cfg, key, value)
+                _merge_key(cfg, key, value)
         except AerodetError as error:
             raise AerodetError(f"{file}: {error}") from None
+
+
+def _merge_key(cfg: CfgNode, key: str, value: Any) -> None:
+    """Leave the merging to yacs, so that its deprecated keys and open nodes work as usual."""
+    node, leaf = locate(cfg, key)
+    if isinstance(node.get(leaf), dict):
+        raise unknown_key(cfg, key)
+    if leaf in node:
+        value = converted(key, node[leaf], value)
+        value = repr(value) if isinstance(value, str) else value  # or yacs would parse it again
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    try:
+        cfg.merge_from_other_cfg(CfgNode(value))
+    except (KeyError, ValueError, TypeError, AssertionError, RecursionError, MemoryError):
+        raise unknown_key(cfg, key) from None
 
 
 def _with_bases(

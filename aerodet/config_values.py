@@ -1,7 +1,9 @@
 """Setting and checking the values of a config, which may be any nested dict."""
 
+import ast
 import difflib
 import math
+import re
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -21,24 +23,40 @@ def merge_overrides(cfg: dict[str, Any], overrides: Sequence[Any]) -> None:
 
 
 def set_key(cfg: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key. Unlike yacs, take 1 for 1.0, 2024 for "2024" and `false` for False."""
-    *parents, leaf = key.split(".")
-    node = cfg
-    for parent in parents:
-        node = node[parent] if isinstance(node.get(parent), dict) else {}
+    """Set a dotted key that exists, to a value of its own type."""
+    node, leaf = locate(cfg, key)
     if leaf not in node or isinstance(node[leaf], dict):
-        close = difflib.get_close_matches(key[:200].upper(), [name for name, _ in flatten(cfg)], 1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        hint = " Nor is it an option: see --help." if key.startswith("-") else hint
-        raise AerodetError(f"{key[:200]!r} is not a config key.{hint}")
+        raise unknown_key(cfg, key)
+    node[leaf] = converted(key, node[leaf], value)
+
+
+def locate(cfg: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """Return the node that would hold a dotted key, or an empty one, and the key's last part."""
+    *parents, leaf = key.split(".")
+    for parent in parents:
+        cfg = cfg[parent] if isinstance(cfg.get(parent), dict) else {}
+    return cfg, leaf
+
+
+def unknown_key(cfg: dict[str, Any], key: str) -> AerodetError:
+    close = difflib.get_close_matches(key[:200].upper(), [name for name, _ in flatten(cfg)], 1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    hint = " Nor is it an option: see --help." if key.startswith("-") else hint
+    return AerodetError(f"{key[:200]!r} is not a config key.{hint}")
+
+
+def converted(key: str, current: Any, value: Any) -> Any:
+    """Return a key's new value. Unlike yacs, take 1 for 1.0, 2024 for "2024", `false` for False."""
     try:
-        node[leaf] = _like((_ITEMS[key],) if key in _ITEMS else node[leaf], value)
-    except (TypeError, ValueError, KeyError, OverflowError, AerodetError):
-        like = f"a value like {reprlib.repr(node[leaf])}"
+        return _like((_ITEMS[key],) if key in _ITEMS else current, value)
+    except (TypeError, ValueError, KeyError, OverflowError, SyntaxError, AerodetError):
+        like = f"a value like {reprlib.repr(current)}"
         example = "a list of numbers" if key in _ITEMS else like
         raise AerodetError(f"{key} takes {example}, not {reprlib.repr(value)}.") from None
 
 
+# One Python string, which is how yacs is given a text that looks like another value.
+_QUOTED = re.compile(r"""(['"])(?:(?!\1)[^\\]|\\.)*+\1""")
 # What the items of the lists that start empty are like.
 _ITEMS = {
     "INPUT.BANDS": 0,
@@ -53,15 +71,18 @@ _ITEMS = {
 def _like(default: Any, value: Any) -> Any:
     """Return `value`, parsed if it is text, as the type of `default`."""
     if isinstance(default, list | tuple):
-        if isinstance(value, str):  # (1, 2), [a, b], 1,2 or a
-            value = parse_yaml(f"[{value.strip('()[] ')}]", "value")
+        value = _parse_list(value) if isinstance(value, str) else value
         items = value if isinstance(value, list | tuple) else [value]
         if default and isinstance(default[0], int | float):
             items = [_like(default[0], item) for item in items]
+        elif default and isinstance(default[0], list | tuple):  # anchors: by level, or one list
+            items = [_numbers(item) for item in items]
         return type(default)(items)
     if default is None:
         return parse_yaml(value, "value") if isinstance(value, str) else value
     kind = type(default)
+    if kind is str and isinstance(value, str) and _QUOTED.fullmatch(value):
+        return ast.literal_eval(value)
     if isinstance(value, str) and kind is not str:
         value = {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
     if type(value) not in {str: (str, int, float), float: (int, float)}.get(kind, (kind,)):
@@ -69,6 +90,23 @@ def _like(default: Any, value: Any) -> Any:
     if kind is float and math.isnan(value):
         raise ValueError(value)
     return kind(value)
+
+
+def _parse_list(text: str) -> list[Any]:
+    """Read `(1, 2)`, `[a, b]`, `1,2`, `a` or `[[1], (2,)]`."""
+    text = text.strip()
+    if re.fullmatch(r"[-+\d.eE,\s()\[\]]*", text):
+        text = text.replace("(", "[").replace(")", "]")
+    elif text.startswith("(") and text.endswith(")"):
+        text = text[1:-1]
+    items = parse_yaml(f"[{text}]", "value")
+    return items[0] if len(items) == 1 and isinstance(items[0], list) else items
+
+
+def _numbers(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return [_numbers(part) for part in item]
+    return item if type(item) is int else _like(0.0, item)
 
 
 def flatten(node: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

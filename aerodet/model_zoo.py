@@ -7,34 +7,31 @@ from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 
+import igoformer  # noqa: F401  (each detector registers itself)
+import qodetr  # noqa: F401
 from aerodet.config import CONFIGS, flatten, merge_file, merge_overrides, set_key
-from aerodet.engine.devices import model_from_file
+from aerodet.engine.devices import build_model
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.run_folder import RunFolder
+from aerodet.engine.stock import (
+    restore_stock_defaults,
+    set_class_count,
+    with_aerodet_keys,
+)
+from aerodet.engine.testing import training_classes
 from aerodet.engine.torch_backend import build_predictor
 from aerodet.errors import AerodetError
 from aerodet.inference.predictor import Predictor
-from igoformer import add_igoformer_config
-from qodetr import add_qodetr_config
+from aerodet.registry import DETECTORS, MODELS
 
 AnyPath = str | PathLike[str]
 
-MODELS = {
-    "igoformer": "igoformer/r50.yaml",
-    "igoformer-plus": "igoformer/plus.yaml",
-    "igoformer-small": "igoformer/small.yaml",
-    "igoformer-tiny": "igoformer/tiny.yaml",
-    "qodetr": "qodetr/r50.yaml",
-    "qodetr-plus": "qodetr/plus.yaml",
-    "qodetr-small": "qodetr/small.yaml",
-}
-
 
 def default_config() -> CfgNode:
-    """Return Detectron2's config with the keys of aerodet and its models."""
+    """Return Detectron2's config with the keys of aerodet and of every registered detector."""
     cfg = get_cfg()
-    add_igoformer_config(cfg)
-    add_qodetr_config(cfg)
+    for add_config in DETECTORS.values():
+        add_config(cfg)
     return cfg
 
 
@@ -53,6 +50,11 @@ def get_config(model: AnyPath, overrides: Sequence[Any] = ()) -> CfgNode:
 
 def saved_config(file: ModelFile) -> CfgNode:
     """Return a model file's config. Keys that are newer than the file keep their defaults."""
+    if not file.config:
+        raise AerodetError(
+            f"{file.path} holds weights but no config. Name the model too: train with --model, or "
+            "score with tools/train_net.py --eval-only. `aerodet export` writes a .pth with both."
+        )
     cfg = default_config()
     known = dict(flatten(cfg))
     for key, value in file.config.items():
@@ -76,12 +78,18 @@ def load_model_file(path: Path, device: str | None, overrides: Sequence[Any]) ->
 
 
 def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
-    """Build the model that `cfg` describes, with a model file's weights and classes."""
-    cfg = cfg.clone()
-    cfg.defrost()
-    cfg.MODEL.WEIGHTS, cfg.MODEL.NUM_CLASSES = str(file.path), len(file.classes)
+    """Build the model that `cfg` describes, with a model file's weights and classes.
+
+    A checkpoint from Detectron2 names no classes, so it is taken to have those of the data sets.
+    """
+    cfg = with_aerodet_keys(cfg)
+    restore_stock_defaults(cfg, file.config)
+    classes = file.classes or training_classes(cfg)
+    cfg.MODEL.WEIGHTS = str(file.path)
+    set_class_count(cfg, len(classes))
     cfg.freeze()
-    return build_predictor(cfg, model_from_file(cfg, file, file.classes).eval(), file.classes)
+    file.load_into(model := build_model(cfg))
+    return build_predictor(cfg, model.eval(), classes)
 
 
 def fine_tuning_config(file: ModelFile) -> CfgNode:
@@ -103,13 +111,6 @@ def resuming_config(out: AnyPath, name: AnyPath | None, overrides: Sequence[Any]
     if not path.exists() or (name is not None and name not in MODELS):
         return None
     checkpoint = ModelFile.open(path)
-    cfg, training = saved_config(checkpoint), checkpoint.training or {}
-    named = get_config(name, overrides) if name else cfg
-    # The first checkpoints do not name their recipe, and none of them had a `-plus` one.
-    if cfg.RECIPE:
-        same = cfg.RECIPE == named.RECIPE
-    else:
-        networks = {(c.MODEL.META_ARCHITECTURE, c.MODEL.TIMM.NAME) for c in (cfg, named)}
-        same = len(networks) == 1 and not named.RECIPE.endswith("-plus")
-    cfg.SOLVER.IMS_PER_PASS = training.get("pass", named.SOLVER.IMS_PER_PASS)
-    return cfg if same else named
+    cfg = saved_config(checkpoint)
+    cfg.SOLVER.IMS_PER_PASS = (checkpoint.training or {}).get("pass", 0)
+    return cfg if name is None or name == cfg.RECIPE else get_config(name, overrides)

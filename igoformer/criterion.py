@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aerodet.geometry.box_iou import iou
 from aerodet.modeling.assignment import identity_shift, match
-from aerodet.modeling.losses import SetLoss
+from aerodet.modeling.losses import SetLoss, box_distances
 from aerodet.modeling.structures import Predictions, Targets
 from igoformer.boxes import relative_distance, tile_distance
 from igoformer.momentum import Momentum
@@ -32,7 +32,7 @@ class Criterion:
         weights = model.CLASS_WEIGHT, model.BOX_WEIGHT, model.IOU_WEIGHT
         by_tile = partial(tile_distance, tile=cfg.TILES.SIZE)
         terms = SetLoss(
-            distance=relative_distance if model.RELATIVE_BOX_LOSS else by_tile,
+            **box_distances(cfg, relative_distance if model.RELATIVE_BOX_LOSS else by_tile),
             overlap=iou,
             cost_weights=weights,
             loss_weights=weights,

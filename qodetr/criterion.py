@@ -9,7 +9,7 @@ from torch import Tensor
 
 from aerodet.compiling import region
 from aerodet.modeling.assignment import match
-from aerodet.modeling.losses import SetLoss
+from aerodet.modeling.losses import SetLoss, box_distances
 from aerodet.modeling.structures import Predictions, Targets
 from qodetr.boxes import generalised_iou, l1_distance
 from qodetr.denoising import NoisyQueries
@@ -31,7 +31,7 @@ class Criterion:
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
         model = cfg.MODEL.QODETR
         terms = SetLoss(
-            distance=l1_distance,
+            **box_distances(cfg, l1_distance),
             overlap=generalised_iou,
             cost_weights=(model.CLASS_COST, model.BOX_WEIGHT, model.IOU_WEIGHT),
             loss_weights=(model.CLASS_WEIGHT, model.BOX_WEIGHT, model.IOU_WEIGHT),

@@ -1,7 +1,8 @@
 import pytest
+from detectron2.config import CfgNode
 
 from aerodet import api
-from aerodet.config import CONFIGS
+from aerodet.config import CONFIGS, merge_file
 from aerodet.errors import AerodetError
 
 MERGES = "x0: &x0 {a: 1}\n" + "".join(
@@ -56,13 +57,43 @@ def test_a_bad_file_gets_one_line(tmp_path, text, message):
         from_text(tmp_path, text)
 
 
-@pytest.mark.parametrize(
-    "path", sorted(CONFIGS.glob("igoformer/**/*d[oi]*.yaml")), ids=lambda p: p.stem
-)
+def test_nested_lists_are_overrides_too():
+    key = "MODEL.ANCHOR_GENERATOR.SIZES"
+    for typed in "[[8], [16, 22.6]]", "((8,), (16, 22.6))", "[8],[16,22.6]", [[8], (16, 22.6)]:
+        assert api.get_config("igoformer", [key, typed]).MODEL.ANCHOR_GENERATOR.SIZES == [
+            [8],
+            [16, 22.6],
+        ]
+    assert api.get_config("igoformer", [key, "[[8]]"]).MODEL.ANCHOR_GENERATOR.SIZES == [[8]]
+    with pytest.raises(AerodetError, match="SIZES takes a value like"):
+        api.get_config("igoformer", [key, "[[small]]"])
+
+
+def test_yacs_own_kinds_of_keys_work_in_a_file(tmp_path):
+    cfg = api.default_config()
+    cfg.register_deprecated_key("MODEL.OLD")
+    cfg.MINE = CfgNode(new_allowed=True)
+    (tmp_path / "a.yaml").write_text("MODEL: {OLD: 1}\nMINE: {A: 2}\nDATASETS: {TEST: '(\"a\",)'}")
+    merge_file(cfg, tmp_path / "a.yaml")
+    assert ("OLD" in cfg.MODEL, cfg.MINE.A, cfg.DATASETS.TEST) == (False, 2, ("a",))
+
+
+PAPERS = [path for path in sorted(CONFIGS.rglob("*.yaml")) if api.get_config(path).DATASETS.TRAIN]
+
+
+def test_both_papers_have_configs():
+    assert {path.relative_to(CONFIGS).parts[0] for path in PAPERS} == {"igoformer", "qodetr"}
+
+
+@pytest.mark.parametrize("path", PAPERS, ids=lambda path: path.stem)
 def test_the_papers_configs_leave_our_options_off(path):
     cfg = api.get_config(path)
-    model = cfg.MODEL.IGOFORMER
+    igoformer, qodetr, solver = cfg.MODEL.IGOFORMER, cfg.MODEL.QODETR, cfg.SOLVER
     ours = "DENSE_PROPOSALS", "IOU_AWARE", "BOX_POSITION", "RELATIVE_BOX_LOSS", "NOISY_QUERIES"
-    assert not any(model[key] for key in ours)
-    assert not cfg.TILES.SUBDIVIDE
-    assert (cfg.SOLVER.EPOCHS, cfg.SOLVER.IMS_PER_BATCH, cfg.SOLVER.BASE_LR) == (36, 8, 1e-4)
+    assert not any(igoformer[key] or qodetr.get(key) for key in ours)
+    assert not (cfg.TILES.SUBDIVIDE or cfg.INPUT.MOSAIC or solver.ALGORITHM == "muon")
+    schedule = solver.EPOCHS, solver.IMS_PER_BATCH, solver.BASE_LR
+    if cfg.MODEL.META_ARCHITECTURE == "IGOFormer":
+        assert schedule == (36, 8, 1e-4)
+    else:
+        assert schedule == (12 if "12ep" in path.stem or "table5" in path.stem else 36, 16, 1e-4)

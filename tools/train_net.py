@@ -16,10 +16,11 @@ from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 
 from aerodet import allocator, api
-from aerodet.config import merge_overrides
+from aerodet.config import merge_overrides, set_key
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.processes import leave_group, torchrun_group
 from aerodet.engine.run_folder import RunFolder
+from aerodet.engine.stock import set_box_type
 from aerodet.engine.testing import score_datasets
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
@@ -32,6 +33,7 @@ def run(args: argparse.Namespace) -> None:
     if args.resume and (begun := resuming_config(cfg.OUTPUT_DIR, args.config_file, overrides)):
         merge_overrides(cfg := begun, overrides)
     if args.data:
+        set_box_type(cfg)
         api.use_folder(cfg, Path(args.data))
     for name in "aerodet", "detectron2":
         setup_logger(cfg.OUTPUT_DIR, comm.get_rank(), name=name)
@@ -40,8 +42,10 @@ def run(args: argparse.Namespace) -> None:
         folder = RunFolder(Path(cfg.OUTPUT_DIR))
         file = ModelFile.open(Path(cfg.MODEL.WEIGHTS or folder.model))
         # How the model saw its rasters is in its file, and seldom in the config.
-        for key in "BANDS", "VALUE_RANGE", "RESOLUTION":
-            cfg.INPUT[key] = cfg.INPUT[key] or tuple(file.config.get(f"INPUT.{key}", ()))
+        for name in "BANDS", "VALUE_RANGE", "RESOLUTION", "SCALE":
+            key = f"INPUT.{name}"
+            if key in file.config and key not in overrides and cfg.INPUT[name] in ((), 1):
+                set_key(cfg, key, file.config[key])
         reports = score_datasets(api.load_weights(cfg, file), folder)
     else:
         reports = Trainer(cfg, resume=args.resume, overwrite=args.overwrite).train()

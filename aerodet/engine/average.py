@@ -1,4 +1,4 @@
-"""A running average of the weights, which is steadier than those of any one step."""
+"""An exponential moving average (EMA) of the weights, which is steadier than any one step's."""
 
 from copy import deepcopy
 

@@ -1,7 +1,7 @@
 """Building a model for its device."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from detectron2 import modeling
@@ -10,9 +10,9 @@ from detectron2.structures import RotatedBoxes
 from detectron2.utils import comm
 from torch import nn
 
-import aerodet.modeling.rotated_rcnn  # noqa: F401  (registers the peer)
+import aerodet.modeling.rotated_rcnn  # noqa: F401  (registers the baseline)
 from aerodet.allocator import reuse_freed_memory
-from aerodet.config import choice
+from aerodet.config import choice, defaults
 from aerodet.engine.model_file import ModelFile
 from aerodet.errors import AerodetError
 from aerodet.formats.class_names import name_key
@@ -55,21 +55,26 @@ def build_model(cfg: CfgNode) -> nn.Module:
     torch.backends.cudnn.benchmark |= cfg.CUDNN_BENCHMARK
     cfg = cfg.clone()
     cfg.defrost()
-    # Detectron2's own models read the number of classes from keys of their own.
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = cfg.MODEL.NUM_CLASSES
+    stock, ours = defaults()
+    for name in "ROI_HEADS", "RETINANET":  # where Detectron2's own models read the class count
+        is_set = stock[f"MODEL.{name}.NUM_CLASSES"] != cfg.MODEL[name].NUM_CLASSES
+        if not is_set or ours["MODEL.NUM_CLASSES"] != cfg.MODEL.NUM_CLASSES:
+            cfg.MODEL[name].NUM_CLASSES = cfg.MODEL.NUM_CLASSES
     return modeling.build_model(cfg)
 
 
-def model_from_file(cfg: CfgNode, file: ModelFile, classes: Sequence[str]) -> nn.Module:
+def model_from_file(
+    cfg: CfgNode, file: ModelFile, classes: Sequence[str], build: Callable[[CfgNode], nn.Module]
+) -> nn.Module:
     """Build a model with a file's weights. Those of `classes` that are new start afresh."""
     cfg = cfg.clone()
     cfg.defrost()
     cfg.MODEL.WEIGHTS = str(file.path)  # so that no backbone weights are fetched
-    model = build_model(cfg)
+    model = build(cfg)
     known = {name_key(name): row for row, name in enumerate(file.classes)}
     rows = {row: known[key] for row, key in enumerate(map(name_key, classes)) if key in known}
     reset = file.load_into(model, None if file.classes == list(classes) else rows)
-    if new := [name for row, name in enumerate(classes) if row not in rows]:
+    if reset and (new := [name for row, name in enumerate(classes) if row not in rows]):
         logger.info("For %s, these layers start afresh: %s.", ", ".join(new), ", ".join(reset))
     return model
 

@@ -5,6 +5,8 @@ Its metadata has one entry, `aerodet`, a JSON object with `format_version`, `cla
 has `training` in that object, and tensors named `optimizer/...` and perhaps `average/...`. The best
 model of a run has its step and score as `training`. `checksums`, which older files lack, has the
 CRC-32 of each group's tensors, in the order of their names.
+
+A `.pth` checkpoint opens as a model file too: see `aerodet.engine.pth`.
 """
 
 import json
@@ -16,19 +18,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from detectron2.config import CfgNode, get_cfg
+from detectron2.config import CfgNode
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from aerodet.config import add_aerodet_config, flatten
+from aerodet.config import defaults, flatten
+from aerodet.engine import pth
 from aerodet.errors import AerodetError
 from aerodet.files import replacing
 from aerodet.modeling.layers import ClassLayer
+from aerodet.outputs import writing
 
 FORMAT_VERSION = 1
 
-# These describe one machine or one run, not the model.
+# These describe one machine or one run, or follow from the rest.
 _LOCAL_KEYS = (
     "CUDNN_BENCHMARK",
     "MODEL.COMPILE",
@@ -37,6 +41,9 @@ _LOCAL_KEYS = (
     "MODEL.PRECISION",
     "MODEL.WEIGHTS",
     "MODEL.TIMM.WEIGHTS",
+    "MODEL.ROI_HEADS.NUM_CLASSES",
+    "MODEL.RETINANET.NUM_CLASSES",
+    "INPUT.MIN_SIZE_TEST",
     "DATASETS.",
     "DATALOADER.NUM_WORKERS",
     "OUTPUT_DIR",
@@ -46,6 +53,8 @@ _LOCAL_KEYS = (
     "TEST.EVAL_PERIOD",
     "TEST.PROTOCOL",
 )
+# The layers of Detectron2's own detectors whose size depends on the number of classes.
+_STOCK_LAYERS = ".cls_score", "box_predictor.bbox_pred"
 
 
 def stored_config(cfg: CfgNode) -> dict[str, Any]:
@@ -54,23 +63,19 @@ def stored_config(cfg: CfgNode) -> dict[str, Any]:
     Keys of Detectron2 that neither aerodet nor the user changed are left out: its builds differ in
     which of them exist.
     """
-    ours = get_cfg()
-    stock = dict(flatten(ours))
-    add_aerodet_config(ours)
-    defaults = dict(flatten(ours))
+    stock, ours = defaults()
     kept = {
         key: value
         for key, value in flatten(cfg)
         if not key.startswith(_LOCAL_KEYS)
-        and not (key in stock and stock[key] == defaults[key] == value)
+        and not (key in stock and stock[key] == ours[key] == value)
     }
     return json.loads(json.dumps(kept))
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Fill in the keys that `stored_config` left out or did not know, to compare two configs."""
-    add_aerodet_config(cfg := get_cfg())
-    stock = {key: value for key, value in flatten(cfg) if not key.startswith(_LOCAL_KEYS)}
+    stock = {key: value for key, value in defaults()[1].items() if not key.startswith(_LOCAL_KEYS)}
     return json.loads(json.dumps(stock)) | dict(stored)
 
 
@@ -88,8 +93,7 @@ def save_model(
     for name, value in tensors.items():
         if not value.isfinite().all():
             raise AerodetError(f"{path} was not written, because {name} is not finite.")
-    header = {"format_version": FORMAT_VERSION, "classes": list(classes)}
-    header |= {"config": stored_config(cfg)} | ({"training": training} if training else {})
+    header = _header(cfg, classes) | ({"training": training} if training else {})
     tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
     header["checksums"] = {
         group: _checksum({name: tensors[f"{group}/{name}"] for name in own})
@@ -105,6 +109,24 @@ def save_model(
         partial.chmod(mode)
         with partial.open("rb+") as written:  # or a power cut could leave it in place, but empty
             os.fsync(written.fileno())
+
+
+def export_pth(
+    path: Path, model: nn.Module, cfg: CfgNode, classes: Sequence[str], *, overwrite: bool = False
+) -> None:
+    """Write a checkpoint for Detectron2's `DetectionCheckpointer`, which aerodet can open too."""
+    weights = {name: value.cpu().contiguous() for name, value in model.state_dict().items()}
+    header = _header(cfg, classes) | {"checksums": {"model": _checksum(weights)}}
+    with writing(path, overwrite=overwrite) as partial, partial.open("wb") as file:
+        torch.save({"model": weights, "aerodet": json.dumps(header)}, file)
+
+
+def _header(cfg: CfgNode, classes: Sequence[str]) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "classes": list(classes),
+        "config": stored_config(cfg),
+    }
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> int:
@@ -124,7 +146,10 @@ def _ends_in_zeros(path: Path, share: float) -> bool:
 
 @dataclass(frozen=True)
 class ModelFile:
-    """The header of a model file. The tensors are read when they are asked for."""
+    """The header of a model file. The tensors are read when they are asked for.
+
+    Detectron2's own `.pth` checkpoints have empty `classes` and `config`.
+    """
 
     path: Path
     classes: list[str]
@@ -136,11 +161,22 @@ class ModelFile:
     def open(cls, path: Path) -> "ModelFile":
         """Open a model file, or the one in a training run's folder."""
         path = path / "model.safetensors" if path.is_dir() else path
+        if path.suffix.lower() == ".pkl":
+            raise AerodetError(
+                f"{path.name} is a pickle, which could run code, so it is not loaded. For ImageNet "
+                "weights, set MODEL.WEIGHTS '' and MODEL.BACKBONE.NAME build_timm_fpn_backbone. Or "
+                "load it with Detectron2's DetectionCheckpointer, and save it as a .pth."
+            )
         if not path.is_file():
             raise AerodetError(f"{path}: no such model file.")
         try:
-            with safe_open(path, "pt") as file:
-                header = json.loads((file.metadata() or {})["aerodet"])
+            if path.suffix.lower() != pth.SUFFIX:
+                with safe_open(path, "pt") as file:
+                    header = json.loads((file.metadata() or {})["aerodet"])
+            elif text := pth.read_pth(path)[1]:
+                header = json.loads(text)
+            else:
+                return cls(path, [], {}, None)
             if header["format_version"] > FORMAT_VERSION:
                 raise AerodetError(
                     f"{path} has format version {header['format_version']}, but this aerodet reads "
@@ -163,13 +199,16 @@ class ModelFile:
 
     def tensors(self, group: str) -> dict[str, Tensor]:
         """Return the tensors of `model`, `optimizer` or `average`."""
-        with safe_open(self.path, "pt") as file:
-            names = [name for name in file.keys() if name.startswith(f"{group}/")]  # noqa: SIM118
-            tensors = {name.partition("/")[2]: file.get_tensor(name) for name in names}
+        if is_pth := self.path.suffix.lower() == pth.SUFFIX:
+            tensors = pth.read_pth(self.path)[0]
+        else:
+            with safe_open(self.path, "pt") as file:
+                names = [n for n in file.keys() if n.startswith(f"{group}/")]  # noqa: SIM118
+                tensors = {name.partition("/")[2]: file.get_tensor(name) for name in names}
         if self.checksums:
             damaged = _checksum(tensors) != self.checksums.get(group, 0)
         else:  # an optimiser's state, which comes last, may hold many true zeros
-            damaged = _ends_in_zeros(self.path, 0.25 if self.training else 0.01)
+            damaged = not is_pth and _ends_in_zeros(self.path, 0.25 if self.training else 0.01)
         if damaged:
             raise AerodetError(
                 f"{self.path} is damaged: its weights are not those that were saved. Copy or "
@@ -181,11 +220,16 @@ class ModelFile:
         """Load the weights, all of which must fit, and return the class layers that were remade.
 
         For a model of other classes, `rows` maps its numbers of the classes that this file knows
-        to the file's. The other classes keep their fresh values.
+        to the file's. The other classes keep their fresh values. If the file names no classes,
+        `rows` is empty: a class layer is then kept whole if it fits, and otherwise starts afresh.
         """
         weights, own = self.tensors("model"), model.state_dict()
         layers = [name for name, part in model.named_modules() if isinstance(part, ClassLayer)]
-        if rows is not None and not layers:
+        if rows is not None and not self.classes:
+            layers += [name for name, _ in model.named_modules() if name.endswith(_STOCK_LAYERS)]
+            misfits = {n for n in own.keys() & weights.keys() if own[n].shape != weights[n].shape}
+            layers = [name for name in layers if f"{name}.weight" in misfits]
+        elif rows is not None and not layers:
             raise AerodetError(
                 f"{self.path} has the classes {', '.join(self.classes)}, and "
                 f"{type(model).__name__} cannot be fine-tuned on others."
@@ -196,6 +240,11 @@ class ModelFile:
                 learnt, weights[name] = weights[name], own[name].cpu().clone()
                 if learnt.shape[1:] == own[name].shape[1:]:
                     weights[name][list(rows)] = learnt[list(rows.values())]
+        if not own.keys() & weights.keys():
+            raise AerodetError(
+                f"{self.path} holds none of {type(model).__name__}'s weights. A backbone's weights "
+                "go in MODEL.TIMM.WEIGHTS."
+            )
         faults = [f"{name} is missing" for name in own if name not in weights]
         faults += [f"{name} is not in the model" for name in weights if name not in own]
         faults += [

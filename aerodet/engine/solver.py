@@ -1,11 +1,14 @@
 """The optimiser and its schedule."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.modeling import Backbone
 from detectron2.solver import LRMultiplier, WarmupParamScheduler
+from detectron2.solver import build_optimizer as build_stock_optimizer
 from detectron2.utils import comm
 from fvcore.common.param_scheduler import CosineParamScheduler, MultiStepParamScheduler
 from torch import Tensor, nn
@@ -13,7 +16,6 @@ from torch import Tensor, nn
 from aerodet.config import choice, positive
 from aerodet.engine.muon import Muon
 from aerodet.errors import AerodetError
-from aerodet.modeling.backbone import TimmBackbone
 from aerodet.modeling.layers import ClassLayer
 
 
@@ -31,17 +33,18 @@ def size_schedule(cfg: CfgNode, tiles: float) -> None:
 
 
 def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
-    """Return fused AdamW or Muon, with the pretrained network at its own rate."""
-    solver = cfg.SOLVER
-    backbones = [part for part in model.modules() if isinstance(part, TimmBackbone)]
-    pretrained = {parameter for part in backbones for parameter in part.parameters()}
+    """Return fused AdamW, Muon or Detectron2's SGD, with the backbone at its own learning rate."""
+    solver, pretrained = cfg.SOLVER, _backbone_parameters(model)
+    algorithm = choice("SOLVER.ALGORITHM", solver.ALGORITHM, ("auto", "adamw", "muon", "sgd"))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     rate = positive("SOLVER.BASE_LR", solver.BASE_LR)
+    if algorithm == "sgd":
+        return _build_sgd(cfg, model, pretrained)
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p not in pretrained]},
         {"params": [p for p in trained if p in pretrained], "lr": rate * solver.BACKBONE_LR_FACTOR},
     ]
-    if choice("SOLVER.ALGORITHM", solver.ALGORITHM, ("adamw", "muon")) == "muon":
+    if algorithm == "muon":
         layers = [part for part in model.modules() if isinstance(part, ClassLayer)]
         by_class = {parameter for part in layers for parameter in part.parameters()}
         groups[0]["params"] = [p for p in groups[0]["params"] if p not in by_class]
@@ -51,8 +54,33 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, rate, weight_decay=solver.WEIGHT_DECAY, fused=True)
 
 
-def build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer, start: int) -> LRMultiplier:
-    """Return Detectron2's step or cosine schedule with its warm-up, at iteration `start`."""
+def _backbone_parameters(model: nn.Module) -> set[Tensor]:
+    """An FPN is a `Backbone` too, but is not pretrained. So only the innermost ones count."""
+
+    def backbones(module: nn.Module) -> list[nn.Module]:
+        return [part for part in module.modules() if isinstance(part, Backbone)]
+
+    innermost = [part for part in backbones(model) if len(backbones(part)) == 1]
+    return {parameter for part in innermost for parameter in part.parameters()}
+
+
+def _build_sgd(cfg: CfgNode, model: nn.Module, backbone: set[Tensor]) -> torch.optim.Optimizer:
+    clipping = cfg.SOLVER.CLIP_GRADIENTS
+    if clipping.ENABLED and clipping.CLIP_TYPE not in ("value", "norm"):
+        raise AerodetError(
+            "SOLVER.CLIP_GRADIENTS.CLIP_TYPE must be value or norm. For the norm of the whole "
+            "model's gradient, use SOLVER.CLIP_NORM."
+        )
+    optimizer, factor = build_stock_optimizer(cfg, model), cfg.SOLVER.BACKBONE_LR_FACTOR
+    for group in list(optimizer.param_groups) if factor != 1 else ():
+        slower = [parameter for parameter in group["params"] if parameter in backbone]
+        group["params"] = [parameter for parameter in group["params"] if parameter not in backbone]
+        optimizer.add_param_group(group | {"params": slower, "lr": group["lr"] * factor})
+    return optimizer
+
+
+def build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> LRMultiplier:
+    """Return Detectron2's step or cosine schedule with its warm-up."""
     solver, kinds = cfg.SOLVER, ("WarmupMultiStepLR", "WarmupCosineLR")
     if choice("SOLVER.LR_SCHEDULER_NAME", solver.LR_SCHEDULER_NAME, kinds) == "WarmupCosineLR":
         shape = CosineParamScheduler(1, 0)
@@ -62,9 +90,15 @@ def build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer, start: int) 
     if solver.WARMUP_ITERS > 0:
         length = solver.WARMUP_ITERS / solver.MAX_ITER
         shape = WarmupParamScheduler(shape, solver.WARMUP_FACTOR, length, solver.WARMUP_METHOD)
-    for group in optimizer.param_groups:
-        group.setdefault("initial_lr", group["lr"])
-    return LRMultiplier(optimizer, shape, solver.MAX_ITER, last_iter=start - 1)
+    return LRMultiplier(optimizer, shape, solver.MAX_ITER)
+
+
+def fast_forward(scheduler: Any, steps: int) -> None:
+    """Bring any of PyTorch's schedulers to where it was, so that a checkpoint need not hold it."""
+    if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
+        with warnings.catch_warnings(action="ignore"):  # that the optimiser has not stepped
+            for _ in range(steps):
+                scheduler.step()
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer, model: nn.Module) -> dict[str, Tensor]:

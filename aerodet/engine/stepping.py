@@ -103,7 +103,7 @@ class Stepper:
                     raise self.diverged(str(error).partition(".")[0]) from None
                 passes.append(share * torch.stack(list(losses.values())))
                 total = self.scaler.scale(passes[-1].sum())
-                # 1, unless the loss is not finite: then neither is any process's gradient.
+                # Propagate NaN from a loss that is not finite, so that every rank skips the step.
                 total.backward(1 + 0 * total.detach())
             self._loss_names = list(losses)
         return torch.stack(passes).detach().sum(0)

@@ -28,7 +28,7 @@ from aerodet.scenes.raster import Pixels
 
 def build_predictor(cfg: CfgNode, model: nn.Module, classes: Sequence[str]) -> Predictor:
     """Return the predictor of a model that was built from `cfg`."""
-    choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB",))
+    choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB", "BGR"))
     return Predictor(TorchBackend(cfg, model), Settings.from_config(cfg), classes)
 
 
@@ -44,11 +44,15 @@ class TorchBackend(Backend):
     def of(predictor: Predictor) -> "TorchBackend":
         """Return a predictor's back end, for work that only a PyTorch model can do."""
         if not isinstance(predictor.backend, TorchBackend):
-            raise AerodetError("This needs a run folder or a .safetensors model, not an ONNX one.")
+            raise AerodetError(
+                "This needs a run folder or a .safetensors or .pth model, not an ONNX one."
+            )
         return predictor.backend
 
     def start(self, tiles: Sequence[Tensor]) -> Callable[[], list[RawDetections]]:
-        inputs = [{"image": t, "height": t.shape[1], "width": t.shape[2]} for t in tiles]
+        inputs = [
+            {"image": t, "height": t.shape[1], "width": t.shape[2], "scaled": True} for t in tiles
+        ]
         advice = f"Lower --batch or TEST.BATCH (now {len(tiles)}), or the tile size."
         compiler = compiler_for(self.cfg, self._tiles_expected)
         mode = inference_context(self.model) if self.model.training else nullcontext()
@@ -66,6 +70,7 @@ class TorchBackend(Backend):
 
     def stage(self, pixels: Pixels) -> Tensor:
         """For a GPU, use pinned memory, which it can copy from without the host's help."""
+        pixels = pixels[..., ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
         if self.on_cpu:
             return to_tensor(pixels)
         with torch.cuda.device(self._gpu):

@@ -1,8 +1,9 @@
 """The trainer behind `aerodet train` and `tools/train_net.py`."""
 
+import inspect
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import islice
@@ -11,15 +12,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import CfgNode
-from detectron2.engine import HookBase, TrainerBase, hooks
+from detectron2.engine import HookBase, TrainerBase, default_writers, hooks
+from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
 from detectron2.utils import comm
-from detectron2.utils.events import (
-    CommonMetricPrinter,
-    EventStorage,
-    JSONWriter,
-    TensorboardXWriter,
-)
+from detectron2.utils.events import EventStorage, EventWriter
 
 from aerodet.compiling import compiled
 from aerodet.config import fraction
@@ -33,18 +31,20 @@ from aerodet.data.loader import (
     training_tiles,
 )
 from aerodet.data.mapper import TileMapper
-from aerodet.engine import solver
+from aerodet.engine import solver, stock, testing
 from aerodet.engine.average import WeightAverage
 from aerodet.engine.devices import build_model, compiler_for, model_from_file
 from aerodet.engine.interrupt import SaveOnInterrupt
 from aerodet.engine.model_file import ModelFile, save_model
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.stepping import Stepper
-from aerodet.engine.testing import build_evaluator, run_evaluator
-from aerodet.engine.torch_backend import build_predictor
+from aerodet.engine.torch_backend import TorchBackend, build_predictor
+from aerodet.engine.unused_keys import warn_of_unused_keys
 from aerodet.errors import AerodetError
-from aerodet.evaluation.evaluator import SceneEvaluator
 from aerodet.evaluation.report import Report
+from aerodet.inference.predictor import Predictor
+from aerodet.inference.settings import Settings
+from aerodet.modeling.losses import check_distances
 from aerodet.progress import Progress, quietly
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class Trainer(TrainerBase):
     """Trains the config's model on DATASETS.TRAIN, saves it and scores it on DATASETS.TEST.
 
     All that can be checked is checked when it is built, before anything is written. Extend it as
-    Detectron2's `DefaultTrainer`: override a `build_` method, or register more hooks.
+    Detectron2's `DefaultTrainer`: override a `build_` method or `test`, or register more hooks.
 
     Args:
         resume: continue from the checkpoint in OUTPUT_DIR, if there is one.
@@ -80,16 +80,20 @@ class Trainer(TrainerBase):
         progress: Progress = quietly,
     ) -> None:
         super().__init__()
-        self.cfg = cfg = cfg.clone()
+        given, cfg = cfg.dump(), stock.with_aerodet_keys(cfg)
+        self.cfg = cfg
         self.folder, self.progress = RunFolder(Path(cfg.OUTPUT_DIR)), progress
-        self._start = partial(self.folder.starting_point, resume=resume, overwrite=overwrite)
+        self._start = partial(self._starting_point, given, resume, overwrite)
         checkpoint = self._start()
+        weights = checkpoint or (cfg.MODEL.WEIGHTS and ModelFile.open(Path(cfg.MODEL.WEIGHTS)))
+        stock.restore_stock_defaults(cfg, weights.config if weights else {})
+        stock.choose_optimizer(cfg, checkpoint.config if checkpoint else {})
+        self._check_config()
         # What a subclass or a hook must remember across a stop, as JSON values.
         self.state: dict[str, Any] = checkpoint.state if checkpoint else {}
         self.tiles, self.classes = training_tiles(cfg)
 
-        cfg.defrost()
-        cfg.MODEL.NUM_CLASSES = len(self.classes)
+        stock.set_class_count(cfg, len(self.classes))
         cfg.INPUT.RESOLUTION = cfg.INPUT.RESOLUTION or training_resolution(cfg)
         if not cfg.INPUT.VALUE_RANGE:
             stored = checkpoint and checkpoint.config.get("INPUT.VALUE_RANGE", ())
@@ -99,11 +103,13 @@ class Trainer(TrainerBase):
             cfg.SEED = checkpoint.config["SEED"] if checkpoint else int(comm.shared_random_seed())
         if checkpoint:
             self.folder.check_same_run(checkpoint, cfg, self.classes, len(self.tiles))
-        fraction("INPUT.MOSAIC", cfg.INPUT.MOSAIC)
         cfg.freeze()
 
         torch.manual_seed(cfg.SEED)
-        self.model = self._build_model(checkpoint)
+        if weights:
+            self.model = model_from_file(cfg, weights, self.classes, self.build_model)
+        else:
+            self.model = self.build_model(cfg)
         self.optimizer = self.build_optimizer(cfg, self.model)
         share = fraction("SOLVER.AVERAGE_OVER", cfg.SOLVER.AVERAGE_OVER)
         self.average = WeightAverage(self.model, share) if share > 0 else None
@@ -117,15 +123,21 @@ class Trainer(TrainerBase):
                 self.average.model.load_state_dict(checkpoint.tensors("average"))
             if scale := checkpoint.training.get("scaler"):
                 self.stepper.scaler.load_state_dict(scale)
-        self.scheduler = solver.build_scheduler(cfg, self.optimizer, self.start_iter)
-        self._mapper = self.build_mapper(cfg, self.classes)
-        self._batches = training_batches(cfg, self.tiles, self._mapper, self.start_iter)
+        self.scheduler = self.build_lr_scheduler(cfg, self.optimizer)
+        solver.fast_forward(self.scheduler, self.start_iter)
+        self._batches = self._load(self.start_iter)
         left = (self.max_iter - self.start_iter) * cfg.SOLVER.IMS_PER_BATCH
         self._compiler = compiler_for(cfg, left / comm.get_world_size())
         self._steps_done, self._interrupt = self.start_iter, SaveOnInterrupt(self._save_to_stop)
 
         self.predictor = build_predictor(cfg, self.result, self.classes)
         self.evaluators = self._build_evaluators()
+        # For hooks that save a .pth, such as Detectron2's `BestCheckpointer`.
+        self.checkpointer = DetectionCheckpointer(self.result, cfg.OUTPUT_DIR)
+
+    @classmethod
+    def build_model(cls, cfg: CfgNode) -> torch.nn.Module:
+        return build_model(stock.with_aerodet_keys(cfg))
 
     @classmethod
     def build_mapper(cls, cfg: CfgNode, classes: list[str]) -> Callable[[Tile], Record]:
@@ -134,6 +146,30 @@ class Trainer(TrainerBase):
     @classmethod
     def build_optimizer(cls, cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimizer:
         return solver.build_optimizer(cfg, model)
+
+    @classmethod
+    def build_lr_scheduler(cls, cfg: CfgNode, optimizer: torch.optim.Optimizer) -> Any:
+        return solver.build_scheduler(cfg, optimizer)
+
+    @classmethod
+    def build_train_loader(cls, cfg: CfgNode) -> Iterable[list[Record]]:
+        """Return batches of tiles. If this is overridden, a resumed run starts the loader anew."""
+        return cls._tile_batches(cfg, *training_tiles(cfg), 0)
+
+    @classmethod
+    def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Iterable[list[Record]] | None:
+        """Return None to tile each image as prediction does, or a loader whose inputs go whole."""
+        return None
+
+    @classmethod
+    def build_evaluator(cls, cfg: CfgNode, dataset_name: str) -> DatasetEvaluator:
+        cfg, results = stock.with_aerodet_keys(cfg), RunFolder(Path(cfg.OUTPUT_DIR)).results
+        stock.set_box_type(cfg)
+        model = Settings.from_config(cfg), testing.training_classes(cfg)
+        return testing.build_evaluator(*model, dataset_name, results(dataset_name))
+
+    def build_writers(self) -> list[EventWriter]:
+        return default_writers(self.cfg.OUTPUT_DIR, self.max_iter)
 
     def build_hooks(self) -> list[HookBase]:
         """Return the hooks in order. The model is saved before it is scored."""
@@ -149,13 +185,13 @@ class Trainer(TrainerBase):
         chosen = [hooks.IterationTimer(), hooks.LRScheduler(), saving]
         chosen += [self._interrupt, scoring]
         if comm.is_main_process():
-            writers = [
-                CommonMetricPrinter(self.max_iter),
-                JSONWriter(str(self.folder.metrics)),
-                TensorboardXWriter(str(self.folder.path)),
-            ]
-            chosen.append(hooks.PeriodicWriter(writers, _LOG_PERIOD))
+            chosen.append(hooks.PeriodicWriter(self.build_writers(), _LOG_PERIOD))
         return chosen
+
+    def resume_or_load(self, resume: bool = True) -> None:
+        """For scripts written for `DefaultTrainer`. The constructor has loaded the weights."""
+        if self.folder.checkpoint.exists() and resume != (self.start_iter > 0):
+            raise AerodetError(f"Say so when the trainer is built: Trainer(cfg, resume={resume}).")
 
     def train(self) -> dict[str, Report]:
         """Train to the end, and return the score on each labelled test set."""
@@ -169,7 +205,7 @@ class Trainer(TrainerBase):
                 stack.enter_context(self.folder.locked())
                 if self.start_iter == 0:
                     self._start()  # another run may have begun and ended since this one was built
-                self.folder.begin(self.cfg, fresh=self.start_iter == 0)
+                self.folder.begin(stock.portable_config(self.cfg), fresh=self.start_iter == 0)
             self.register_hooks(self.build_hooks())
             self.model.train()
             if self._compiler:
@@ -178,13 +214,13 @@ class Trainer(TrainerBase):
             super().train(self.start_iter, self.max_iter)
             if comm.is_main_process():
                 self.folder.checkpoint.unlink(missing_ok=True)
-        return {name: part.report for name, part in self.evaluators.items() if part.report}
+        return self._reports()
 
     def reload_data(self) -> None:
         """Continue on the data sets as they are registered now. Call it between two steps."""
         self.tiles, _ = training_tiles(self.cfg)
         self._batches.close()
-        self._batches = training_batches(self.cfg, self.tiles, self._mapper, self._steps_done)
+        self._batches = self._load(self._steps_done)
         self.evaluators = self._build_evaluators()
 
     def seconds_per_step(self, limit: float) -> float:
@@ -201,7 +237,10 @@ class Trainer(TrainerBase):
 
     def run_step(self) -> None:
         began = time.perf_counter()
-        batch = next(self._batches)
+        if (batch := next(self._batches, None)) is None:
+            raise AerodetError(
+                f"The training loader ended after {self.iter} steps. It must repeat."
+            )
         self.storage.put_scalar("data_time", time.perf_counter() - began)
         # With a seed per step, a checkpoint needs no generator state.
         seeds = np.random.SeedSequence([self.cfg.SEED, self.iter, comm.get_rank()])
@@ -217,31 +256,96 @@ class Trainer(TrainerBase):
         loss = self.storage.latest_with_smoothing_hint().get("total_loss", (np.nan,))[0]
         self.progress(f"Training, loss {loss:.2f}", done, self.max_iter)
 
-    def test(self) -> dict[str, Any]:
-        """Score the model on DATASETS.TEST and return Detectron2's nested metrics."""
-        results = {
-            name: run_evaluator(self.predictor, evaluator, self.progress)
-            for name, evaluator in self.evaluators.items()
-        }
+    @classmethod
+    def test(
+        cls,
+        cfg: CfgNode,
+        model: torch.nn.Module,
+        evaluators: DatasetEvaluator | Sequence[DatasetEvaluator] | None = None,
+    ) -> dict[str, Any]:
+        """Score a model on DATASETS.TEST, with one evaluator each, and return nested metrics."""
+        if evaluators is None:
+            evaluators = [cls.build_evaluator(cfg, name) for name in cfg.DATASETS.TEST]
+        cfg = stock.with_aerodet_keys(cfg)
+        stock.set_box_type(cfg)
+        predictor = build_predictor(cfg, model, testing.training_classes(cfg))
+        several = evaluators if isinstance(evaluators, Sequence) else [evaluators]
+        return cls._test(cfg, predictor, several, quietly)
+
+    @classmethod
+    def _test(
+        cls,
+        cfg: CfgNode,
+        predictor: Predictor,
+        evaluators: Sequence[DatasetEvaluator],
+        progress: Progress,
+    ) -> dict[str, Any]:
+        results, model = {}, TorchBackend.of(predictor).model
+        for name, evaluator in zip(cfg.DATASETS.TEST, evaluators, strict=True):
+            if (loader := cls.build_test_loader(cfg, name)) is None:
+                results[name] = testing.run_any_evaluator(predictor, evaluator, name, progress)
+            else:
+                results[name] = inference_on_dataset(model, loader, evaluator)
         return next(iter(results.values())) if len(results) == 1 else results
 
-    def _build_evaluators(self) -> dict[str, SceneEvaluator]:
-        return {
-            name: build_evaluator(self.predictor, name, output_dir=self.folder.results(name))
-            for name in self.cfg.DATASETS.TEST
-        }
+    @classmethod
+    def _overrides(cls, method: str) -> bool:
+        return inspect.getattr_static(cls, method) is not vars(Trainer)[method]
 
-    def _build_model(self, checkpoint: ModelFile | None) -> torch.nn.Module:
-        weights = self.cfg.MODEL.WEIGHTS
-        if file := checkpoint or (weights and ModelFile.open(Path(weights))):
-            return model_from_file(self.cfg, file, self.classes)
-        return build_model(self.cfg)
+    def _starting_point(self, given: str, resume: bool, overwrite: bool) -> ModelFile | None:
+        folder = self.folder
+        others = folder.model, folder.checkpoint, folder.best, folder.metrics, folder.curve
+        # Detectron2's `default_setup` leaves a dump of the given config, which is no loss.
+        if folder.config.is_file() and not any(path.exists() for path in others):
+            overwrite |= folder.config.read_text("utf-8", "replace") == given
+        try:
+            return folder.starting_point(resume=resume, overwrite=overwrite)
+        except AerodetError as error:
+            error.add_note("In Python: Trainer(cfg, resume=True) or Trainer(cfg, overwrite=True).")
+            raise
+
+    def _check_config(self) -> None:
+        fraction("INPUT.MOSAIC", self.cfg.INPUT.MOSAIC)
+        check_distances(self.cfg)
+        warn_of_unused_keys(self.cfg, self._overrides)
+        for key in "MASK_ON", "KEYPOINT_ON", "LOAD_PROPOSALS":
+            if self.cfg.MODEL[key] and not self._overrides("build_train_loader"):
+                raise AerodetError(
+                    f"aerodet's tiles have only boxes. Set MODEL.{key} False, or override "
+                    "Trainer.build_train_loader."
+                )
+
+    def _load(self, start: int) -> Generator[list[Record], None, None]:
+        if self._overrides("build_train_loader"):
+            return (batch for batch in self.build_train_loader(self.cfg))
+        return self._tile_batches(self.cfg, self.tiles, self.classes, start)
+
+    @classmethod
+    def _tile_batches(
+        cls, cfg: CfgNode, tiles: list[Tile], classes: list[str], start: int
+    ) -> Generator[list[Record], None, None]:
+        if cfg.INPUT.FORMAT != "BGR":
+            return training_batches(cfg, tiles, cls.build_mapper(cfg, classes), start)
+        (as_rgb := stock.with_aerodet_keys(cfg)).INPUT.FORMAT = "RGB"
+        batches = cls._tile_batches(as_rgb, tiles, classes, start)
+        return ([item | {"image": item["image"].flip(0)} for item in batch] for batch in batches)
+
+    def _build_evaluators(self) -> dict[str, Any]:
+        return {name: self.build_evaluator(self.cfg, name) for name in self.cfg.DATASETS.TEST}
+
+    def _reports(self) -> dict[str, Report]:
+        reports = {name: getattr(part, "report", None) for name, part in self.evaluators.items()}
+        return {name: report for name, report in reports.items() if isinstance(report, Report)}
 
     def _score(self) -> dict[str, Any]:
         """Score the model as it is. With TEST.EVAL_PERIOD, keep the best one so far."""
         with self._interrupt.suspended():
-            results = self.test()
-        report = next((part.report for part in self.evaluators.values() if part.report), None)
+            evaluators = list(self.evaluators.values())
+            if self._overrides("test"):
+                results = self.test(self.cfg, self.result, evaluators)
+            else:
+                results = self._test(self.cfg, self.predictor, evaluators, self.progress)
+        report = next(iter(self._reports().values()), None)
         if self.cfg.TEST.EVAL_PERIOD > 0 and report and comm.is_main_process():
             score = report.mean("ap") or 0
             logger.info("After step %d the mAP is %.1f.", self._steps_done, 100 * score)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from functools import reduce
 from typing import Any, Self
 
 from aerodet.config_values import choice, flatten, fraction, merge_overrides, positive
@@ -32,6 +33,8 @@ class Settings:
     resolution: tuple[float, ...] = _key("INPUT.RESOLUTION", ())
     scale: float = _key("INPUT.SCALE", 1.0)
     test_scales: tuple[float, ...] = _key("TEST.SCALES", (1.0,))
+    tta: bool = _key("TEST.AUG.ENABLED", False)
+    tta_flip: bool = _key("TEST.AUG.FLIP", True)
 
     tile: int = _key("TILES.SIZE", 1024)
     overlap: int = _key("TILES.OVERLAP", 200)
@@ -88,10 +91,11 @@ class Settings:
 
     def with_overrides(self, overrides: Sequence[Any]) -> Self:
         """Return a copy with `KEY, VALUE, ...` pairs applied, as typed or as Python values."""
-        config: dict[str, dict[str, Any]] = {}
+        config: dict[str, Any] = {}
         for setting in fields(self):
-            section, name = setting.metadata["key"].split(".")
-            config.setdefault(section, {})[name] = getattr(self, setting.name)
+            *sections, name = setting.metadata["key"].split(".")
+            node = reduce(lambda parent, section: parent.setdefault(section, {}), sections, config)
+            node[name] = getattr(self, setting.name)
         merge_overrides(config, overrides)
         return self.from_config(config)
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from detectron2.config import CfgNode
 from detectron2.modeling import Backbone
 from detectron2.structures import Boxes, Instances
@@ -13,7 +14,9 @@ from detectron2.utils import comm
 from torch import Tensor, nn
 
 from aerodet import compiling
-from aerodet.config import positive
+from aerodet.config import choice, defaults, positive, warn_if_set
+from aerodet.errors import AerodetError
+from aerodet.modeling.default_trainer import check_default_trainer
 from aerodet.modeling.folding import versions
 from aerodet.modeling.layers import pick
 from aerodet.modeling.precision import autocast, number_type, read_precision
@@ -23,6 +26,12 @@ from aerodet.modeling.structures import Predictions, Targets
 logger = logging.getLogger(__name__)
 
 SIZE_DIVISIBILITY = 32
+
+# Keys that users of Detectron2's own detectors are used to setting.
+_UNUSED_KEYS = {
+    "MODEL.ROI_HEADS.SCORE_THRESH_TEST": "a filter on the instances' scores, or --min-score",
+    "MODEL.ROI_HEADS.NMS_THRESH_TEST": "TEST.DUPLICATE_IOU",
+}
 
 
 def padded(length: int) -> int:
@@ -34,6 +43,11 @@ class QueryDetector(nn.Module):
 
     Both get normalised `images` (B, 3, H, W), padded at the right and bottom, and each image's own
     `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's `box_type`.
+
+    Args:
+        scale: INPUT.SCALE. In inference it applies to an input whose `height` and `width` are its
+            image's own, as from `DefaultPredictor`, unless that input is marked `scaled`.
+        refuse_resized: stop at an input that was resized, because no one asked for that.
     """
 
     backbone: Backbone
@@ -51,10 +65,13 @@ class QueryDetector(nn.Module):
         fast_path: bool = True,
         precision: str = "auto",
         graphs: bool = True,
+        scale: float = 1.0,
+        refuse_resized: bool = False,
     ) -> None:
         super().__init__()
         self.max_detections, self.best_class_only = max_detections, best_class_only
         self.fast_path, self.precision = fast_path, precision
+        self.scale, self.refuse_resized = scale, refuse_resized
         self.replay = Replay() if fast_path and graphs else None
         self._weights: list[Tensor] = []  # listing them for every batch would take a millisecond
         self._overflowed = False
@@ -63,7 +80,18 @@ class QueryDetector(nn.Module):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        check_default_trainer(cfg)
+        choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB",))
+        unused = dict(_UNUSED_KEYS)
+        if cfg.MODEL.ROI_HEADS.NUM_CLASSES != cfg.MODEL.NUM_CLASSES:
+            unused["MODEL.ROI_HEADS.NUM_CLASSES"] = "MODEL.NUM_CLASSES"
+        if "timm" in cfg.MODEL.BACKBONE.NAME:
+            unused["MODEL.RESNETS."] = "MODEL.TIMM.NAME"
+        warn_if_set(cfg, unused)
+        sizes, stock = ("MIN_SIZE_TEST", "MAX_SIZE_TEST"), defaults()[0]
         return {
+            "scale": positive("INPUT.SCALE", cfg.INPUT.SCALE),
+            "refuse_resized": all(cfg.INPUT[key] == stock[f"INPUT.{key}"] for key in sizes),
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
             "max_detections": positive("TEST.DETECTIONS_PER_IMAGE", cfg.TEST.DETECTIONS_PER_IMAGE),
@@ -99,6 +127,8 @@ class QueryDetector(nn.Module):
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         """Return named losses in training, and otherwise each image's `instances`."""
+        if not self.training:
+            batched_inputs = [self._at_own_scale(item) for item in batched_inputs]
         images, sizes = self.preprocess([item["image"] for item in batched_inputs])
         if self.training:
             targets = self._targets(batched_inputs)
@@ -127,6 +157,25 @@ class QueryDetector(nn.Module):
         best, index = pairs.topk(min(self.max_detections, pairs.shape[1]))
         chosen = pick(boxes, index // logits.shape[2])
         return chosen, best.sigmoid(), classes.flatten(1).gather(1, index)
+
+    def _at_own_scale(self, item: dict[str, Any]) -> dict[str, Any]:
+        image, size = item["image"], (item.get("height"), item.get("width"))
+        if item.get("scaled") or None in size:
+            return item
+        if size != tuple(image.shape[1:]):
+            if self.refuse_resized:
+                raise AerodetError(
+                    "INPUT.MIN_SIZE_TEST is Detectron2's default of 800, which resizes the image "
+                    "and loses small objects. Set it to 0."
+                )
+            return item
+        if self.scale == 1:
+            return item
+        shape = [max(1, round(side * self.scale)) for side in image.shape[1:]]
+        # In 8 bits this is Pillow's filter, which training and `aerodet.load` use.
+        pixels = image if image.dtype == torch.uint8 else image.round().clamp(0, 255).byte()
+        resized = F.interpolate(pixels[None].cpu(), shape, mode="bilinear", antialias=True)
+        return item | {"image": resized[0]}
 
     def _last_stage(self, images: Tensor, sizes: Tensor) -> Predictions:
         def run(*inputs: Tensor) -> Predictions:
@@ -159,7 +208,8 @@ class QueryDetector(nn.Module):
             if type(item.gt_boxes) is not self.box_type:
                 raise TypeError(
                     f"{type(self).__name__} trains on {self.box_type.__name__}, not on "
-                    f"{type(item.gt_boxes).__name__}. Use aerodet's TileMapper."
+                    f"{type(item.gt_boxes).__name__}. Use aerodet's TileMapper, as "
+                    "aerodet.engine.Trainer does."
                 )
         counts = [len(item.gt_classes) for item in labels]
         columns = (

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from detectron2.config import CfgNode
 from torch import Tensor
 
 from aerodet.compiling import region
+from aerodet.errors import AerodetError
 from aerodet.modeling.structures import Matches, Predictions, Targets
+from aerodet.registry import BOX_DISTANCE_REGISTRY
 
 ALPHA, GAMMA = 0.25, 2
 # Pairs of an object and a query per pass, which bounds the memory that crowded tiles take.
@@ -16,6 +20,28 @@ _CHUNK = 1 << 20
 
 BoxMeasure = Callable[[Tensor, Tensor], Tensor]
 """Compares predicted and true boxes (..., D) that broadcast, giving (...)."""
+
+
+def check_distances(cfg: CfgNode) -> None:
+    """Raise unless the box distances that the config names are registered."""
+    for key in "BOX_LOSS", "BOX_COST":
+        if (name := cfg.MODEL[key]) and name not in BOX_DISTANCE_REGISTRY:
+            raise AerodetError(
+                f"MODEL.{key}: '{name}' is not registered. Import the code that defines it."
+            )
+
+
+def box_distances(cfg: CfgNode, own: BoxMeasure) -> dict[str, Any]:
+    """Return `SetLoss`'s two distances: those that the config names, or else the model's `own`."""
+
+    def missing(boxes: Tensor, truth: Tensor) -> Any:
+        check_distances(cfg)  # only now, as a trained model predicts without them
+
+    def build(name: str) -> BoxMeasure:
+        return BOX_DISTANCE_REGISTRY.get(name)(cfg) if name in BOX_DISTANCE_REGISTRY else missing
+
+    names = {"distance": cfg.MODEL.BOX_LOSS, "cost_distance": cfg.MODEL.BOX_COST}
+    return {field: build(name) if name else own for field, name in names.items()}
 
 
 def focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -43,6 +69,7 @@ class SetLoss:
     """A class term, a box distance and 1 - overlap, as matching costs and as losses.
 
     Attributes:
+        cost_distance: takes the place of `distance` in matching.
         cost_weights, loss_weights: for the three terms in that order.
         iou_aware: a matched query's class target is its overlap, under the quality focal loss.
     """
@@ -51,6 +78,7 @@ class SetLoss:
     overlap: BoxMeasure
     cost_weights: tuple[float, float, float]
     loss_weights: tuple[float, float, float]
+    cost_distance: BoxMeasure | None = None
     iou_aware: bool = False
 
     @torch.no_grad()
@@ -70,7 +98,7 @@ class SetLoss:
         boxes = boxes[:, images]
         terms = (
             by_class[:, images, classes],
-            self.distance(boxes, truth),
+            (self.cost_distance or self.distance)(boxes, truth),
             1 - self.overlap(boxes, truth),
         )
         return torch.stack([w * term for w, term in zip(self.cost_weights, terms, strict=True)])

@@ -2,5 +2,5 @@
 _BASE_: r50_dior.yaml
 VERSION: 2
 SOLVER:
-  EPOCHS: 12
+  EPOCHS: 12.0
   DECAY_AT: [0.9166666667]  # after 11 epochs

@@ -1,9 +1,10 @@
-# The demo's model and schedule on our own backbone and data. The bases are aerodet's own files.
-_BASE_: [igoformer/tiny.yaml, demo.yaml]
+# Our own backbone, box loss and data. train.py lays this over the demo's model and schedule.
 VERSION: 2
 MODEL:
   BACKBONE:
     NAME: build_plain_fpn_backbone
+  BOX_LOSS: kld
+  BOX_COST: kld
 DATASETS:
   TRAIN: [survey_train]
   TEST: [survey_val]

@@ -6,7 +6,6 @@ import sys
 import pytest
 import torch
 from detectron2.engine import hooks
-from safetensors.torch import load, save_file
 
 from aerodet import api
 from aerodet.config import flatten
@@ -232,7 +231,7 @@ def test_running_out_of_memory_says_what_to_change(config):
         trainer.train()
     with pytest.raises(AerodetError, match=r"Out of memory. Lower --batch"):
         trainer.model.eval()
-        trainer.test()
+        Trainer.test(trainer.cfg, trainer.model)
 
 
 def test_an_infinite_loss_with_a_finite_gradient_changes_nothing(config):
@@ -275,16 +274,10 @@ def test_the_labels_choose_the_default_model(tmp_path, caplog, degrees, name):
 
 @pytest.mark.parametrize("name", [None, "igoformer-small"])
 def test_a_run_of_an_earlier_recipe_resumes_under_that(config, scenes, tmp_path, name):
-    """The checkpoint is cut down to what the first release wrote."""
     plan = {"SOLVER__MAX_ITER": 4, "SOLVER__IMS_PER_BATCH": 2, "SOLVER__CHECKPOINT_PERIOD": 2}
     then = {"SOLVER__ALGORITHM": "adamw", "INPUT__MOSAIC": 0, "SOLVER__BASE_LR": 2e-4}
     Trainer(config(out="whole", **plan | then)).train()
     stop_after(Trainer(config(**plan | then)), 3)
-    file = ModelFile.open(path := tmp_path / "run/checkpoint.safetensors")
-    newer = "RECIPE", "INPUT.MOSAIC", "SOLVER.ALGORITHM", "SOLVER.AVERAGE_OVER"
-    header = {"format_version": 1, "classes": file.classes, "training": {"steps": 2, "tiles": 4}}
-    header["config"] = {key: value for key, value in file.config.items() if key not in newer}
-    save_file(load(path.read_bytes()), path, {"aerodet": json.dumps(header)})
 
     options = {"resume": True, "overrides": tiny_settings(**plan)}
     with pytest.raises(AerodetError, match="cannot be resumed"):

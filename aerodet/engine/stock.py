@@ -1,0 +1,108 @@
+"""Training Detectron2's own models, from configs that were not written for aerodet."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from detectron2.config import CfgNode, get_cfg
+from detectron2.modeling import META_ARCH_REGISTRY
+
+from aerodet.config import add_aerodet_config, defaults, flatten, set_key
+from aerodet.config_values import locate
+from aerodet.registry import DETECTORS
+
+logger = logging.getLogger(__name__)
+
+_PIXEL_KEYS = "MODEL.PIXEL_MEAN", "MODEL.PIXEL_STD", "INPUT.FORMAT"
+
+
+def with_aerodet_keys(cfg: CfgNode) -> CfgNode:
+    """Return an unfrozen copy with the shared keys. The values that it has already stay."""
+
+    def fill(node: CfgNode, complete: CfgNode) -> None:
+        for name, value in complete.items():
+            if isinstance(node.setdefault(name, value), CfgNode):
+                fill(node[name], value)
+
+    add_aerodet_config(complete := get_cfg())
+    fill(cfg := cfg.clone(), complete)
+    cfg.defrost()
+    return cfg
+
+
+def is_stock(cfg: CfgNode) -> bool:
+    """Whether the model is one of Detectron2's, or a subclass that states no `box_type`."""
+    model = _model_class(cfg)
+    return _is_detectron2s(model) and not hasattr(model, "box_type")
+
+
+def set_box_type(cfg: CfgNode) -> None:
+    """A stock model's boxes are of the same type as its anchors."""
+    if is_stock(cfg):
+        cfg.MODEL.ORIENTED = "Rotated" in cfg.MODEL.ANCHOR_GENERATOR.NAME
+
+
+def set_class_count(cfg: CfgNode, count: int) -> None:
+    """Detectron2's own models read the number of classes from keys of their own."""
+    cfg.MODEL.NUM_CLASSES = cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = (
+        count
+    )
+
+
+def restore_stock_defaults(cfg: CfgNode, stored: Mapping[str, Any]) -> None:
+    """Give a stock model back the defaults that `add_aerodet_config` replaces and it relies on.
+
+    `stored` is the config in the model's weights, if they have one. It goes before the defaults.
+    """
+    set_box_type(cfg)
+    caffe = "resnet" in cfg.MODEL.BACKBONE.NAME and cfg.MODEL.RESNETS.STRIDE_IN_1X1
+    (stock, ours), values = defaults(), dict(flatten(cfg))
+    if is_stock(cfg) and caffe and all(values[key] == ours[key] for key in _PIXEL_KEYS):
+        for key in _PIXEL_KEYS:
+            set_key(cfg, key, stored.get(key, stock[key]))
+
+
+def choose_optimizer(cfg: CfgNode, resumed: Mapping[str, Any]) -> None:
+    """Replace SOLVER.ALGORITHM "auto". `resumed` is the config of the checkpoint, if any."""
+    if cfg.SOLVER.ALGORITHM == "auto":
+        cfg.SOLVER.ALGORITHM = resumed.get("SOLVER.ALGORITHM", "sgd" if is_stock(cfg) else "adamw")
+        if (
+            cfg.SOLVER.ALGORITHM == "sgd"
+            and defaults()[1]["SOLVER.CLIP_NORM"] == cfg.SOLVER.CLIP_NORM
+        ):
+            cfg.SOLVER.CLIP_NORM = 0.0
+            logger.info("This is one of Detectron2's models, so it trains with Detectron2's SGD.")
+
+
+def portable_config(cfg: CfgNode) -> CfgNode:
+    """Return a copy whose dump `merge_from_file` reads back, given only the model's own keys."""
+    cfg, name = cfg.clone(), cfg.MODEL.META_ARCHITECTURE
+    if name in DETECTORS or _is_detectron2s(_model_class(cfg)):
+        own = _nodes(name)
+        for other in DETECTORS:
+            for key, unchanged in _nodes(other).items():
+                if key not in own and cfg.MODEL.get(key) == unchanged:
+                    del cfg.MODEL[key]
+    for key, value in list(flatten(cfg)):
+        # yacs reads a text such as "2024" or "{}" as a Python value, unless it is quoted twice.
+        if isinstance(value, str) and CfgNode._decode_cfg_value(value) != value:
+            node, leaf = locate(cfg, key)
+            node[leaf] = repr(value)
+    return cfg
+
+
+def _nodes(detector: str) -> dict[str, Any]:
+    """Return what a detector adds to MODEL, besides the shared keys."""
+    add_aerodet_config(cfg := get_cfg())
+    shared = set(cfg.MODEL)
+    DETECTORS.get(detector, add_aerodet_config)(cfg)
+    return {key: value for key, value in cfg.MODEL.items() if key not in shared}
+
+
+def _model_class(cfg: CfgNode) -> Any:
+    name = cfg.MODEL.META_ARCHITECTURE
+    return META_ARCH_REGISTRY.get(name) if name in META_ARCH_REGISTRY else None
+
+
+def _is_detectron2s(model: Any) -> bool:
+    return any(base.__module__.startswith("detectron2.") for base in getattr(model, "__mro__", ()))
