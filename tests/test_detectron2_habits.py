@@ -447,8 +447,8 @@ def test_detectron2s_coco_evaluator_scores_as_ours(one_box, tmp_path):
     cfg = api.get_config(one_box, ["DATASETS.TEST", "upright_val", "TEST.PROTOCOL", "coco"])
     cfg.OUTPUT_DIR, model = str(tmp_path / "run"), build_model(cfg)
     coco = COCOEvaluator("upright_val", output_dir=str(tmp_path), use_fast_impl=False)
-    theirs = Trainer.test(cfg, model, coco)["bbox"]["AP"]
-    assert 0 < theirs == pytest.approx(Trainer.test(cfg, model)["coco"]["AP"], abs=0.01)
+    theirs = Trainer.test(cfg, model, coco)["bbox"]["AP50"]
+    assert 0 < theirs == pytest.approx(Trainer.test(cfg, model)["coco"]["AP50"], abs=0.01)
 
 
 @pytest.mark.parametrize("model", ADD_CONFIG)
