@@ -14,7 +14,7 @@ from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import boxes_to_corners, envelopes, envelopes_to_corners
 from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
-from aerodet.geometry.polygons import visible_fractions
+from aerodet.geometry.polygons import areas, visible_fractions
 from aerodet.geometry.regions import centred_in
 from aerodet.inference.backend import Backend, RawDetections
 from aerodet.inference.prediction import Origin, Prediction
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 # A crowded tile's parts reach the model in batches of this many.
 _PARTS_AT_ONCE = 4
+# What is added to a box's bounds to take in its surroundings.
+_AROUND = np.array([-4, -4, 5, 5])
 
 Part = tuple[Window, Objects]
 """A window of a scene, with the detections in the window's own pixels."""
@@ -102,12 +104,12 @@ class Predictor:
         images = [images] if isinstance(images, str) else list(images)
         thresholds, on = self.thresholds(min_score), pixel_area(area)
         # All images are opened first, so that a bad one fails early.
-        areas = [on(image) for image in images]
-        plans = [self.reader.plan(n, image, areas[n]) for n, image in enumerate(images)]
+        regions = [on(image) for image in images]
+        plans = [self.reader.plan(n, image, regions[n]) for n, image in enumerate(images)]
         if images and not any(plans):
             raise AerodetError("The area lies outside the imagery.")
         groups = self._by_image(plans, min(thresholds.values()), progress)
-        for image, pixels, plan, results in zip(images, areas, plans, groups, strict=True):
+        for image, pixels, plan, results in zip(images, regions, plans, groups, strict=True):
             detections = in_stored_pixels(self.merge(results, thresholds), plan)
             origin = Origin(image, self.settings, self.classes)
             yield Prediction.of(detections[centred_in(detections.corners, pixels)], origin)
@@ -233,18 +235,21 @@ class Predictor:
                     )
                     detections = detections[~pieces]
                 if is_crowded(raw.scores, limits := self._confident[raw.classes], capacity):
-                    crowded[n] = extents(self._objects(raw, raw.scores > limits, view).corners)
+                    crowded[n] = self._objects(raw, raw.scores > limits, view).corners
             parts.append((view.window, without_duplicates(detections, self.settings.duplicate_iou)))
         windows: list[Window] = []
+        full = [n for n, confident in crowded.items() if len(confident) >= 0.9 * capacity]
         if crowded and self.settings.subdivide:
-            extent = float(np.median(np.concatenate([*crowded.values()])))
-            full = [parts[n][0] for n in crowded]
-            windows, overlap = subdivide(tile.window, full, extent, round_number)
-        for n, confident in crowded.items():
+            extent = float(np.median(extents(np.concatenate([*crowded.values()]))))
+            covered = [parts[n][0] for n in crowded]
+            # Boxes that would not fit side by side are duplicates, and no sign of missed objects.
+            must = any(areas(crowded[n]).sum() < np.prod(parts[n][0].shape(1)) for n in full)
+            windows, overlap = subdivide(tile.window, covered, extent, round_number, must)
+        for n in crowded:
             window, detections = parts[n]
             if windows:  # only what may be cut in every closer view is kept from this one
                 parts[n] = window, detections[extents(detections.corners) > overlap]
-            elif len(confident) >= 0.9 * capacity:
+            elif n in full:
                 self._warn_full(views[n][0])
         return parts, [self._crop(tile, window) for window in windows], overlap
 
@@ -295,7 +300,7 @@ def _has_data(tile: LoadedView) -> bool:
 
 
 def _on_the_image(detections: Objects, tile: LoadedView) -> Objects:
-    """Drop the boxes in the padding, and those on black alone, as pixels without data are."""
+    """Drop the boxes in the padding, on black alone (no data) or well inside a white collar."""
     if not len(detections):
         return _NOTHING
     pixels, frame = tile.pixels, (0, 0, tile.window.width, tile.window.height)
@@ -307,4 +312,8 @@ def _on_the_image(detections: Objects, tile: LoadedView) -> Objects:
     for row in np.flatnonzero(~shown):
         x0, y0, x1, y1 = boxes[row]
         shown[row] = pixels[y0 : y1 + 1, x0 : x1 + 1].any()
+    # A white object has something darker around it.
+    for row in np.flatnonzero(pixels[y, x].min(1) == 255):
+        x0, y0, x1, y1 = (boxes[row] + _AROUND).clip(0)
+        shown[row] = (pixels[y0:y1, x0:x1] < 255).any()
     return detections[shown]

@@ -31,17 +31,20 @@ def extents(corners: Floats) -> Floats:
 
 
 def subdivide(
-    tile: Window, crowded: Sequence[Window], extent: float, round_number: int
+    tile: Window, crowded: Sequence[Window], extent: float, round_number: int, full: bool
 ) -> tuple[list[Window], int]:
     """Return smaller parts of a tile that cover its `crowded` windows, and the parts' overlap.
 
     All parts of a round lie on one grid, so no ground is looked at more often than needed. There
     are none after the last round, or if objects of the given extent would not show whole in them.
+    But if a window is `full`, joining cut objects is better than missing them.
     """
     side = max(tile.width, tile.height)
     size = int(np.ceil(side * _STEP**round_number))
     wanted = max(extent * 4 / 3, _MIN_OVERLAP * size)
-    if round_number > _MAX_ROUNDS or wanted > _MAX_OVERLAP * size or size >= side:
+    if full and wanted > _MAX_OVERLAP * size:
+        wanted = size / 2
+    if round_number > _MAX_ROUNDS or wanted > _MAX_OVERLAP * size or not 1 < size < side:
         return [], 0
     (xs, x_cores), (ys, y_cores) = (_axis(*ends, size, wanted) for ends in (tile[::2], tile[1::2]))
     needed = np.zeros((len(ys), len(xs)), bool)

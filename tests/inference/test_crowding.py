@@ -52,6 +52,11 @@ def test_a_car_park_of_objects_longer_than_a_quarters_overlap(angle):
     assert errors(Objects.from_boxes(boxes, "truck"), (352, 352), 24, 160, 64) == (0, 0)
 
 
+def test_a_rail_yard_of_objects_too_long_for_any_part():
+    boxes = [(x, y, 90, 4, 0) for x in range(50, 300, 100) for y in range(6, 156, 7)]
+    assert errors(Objects.from_boxes(boxes, "train"), (300, 160), 24, 160, 64) == (0, 0)
+
+
 @pytest.mark.parametrize(("tile", "overlap"), [(1024, 200), (640, 128), (320, 64)])
 def test_a_real_marina_with_five_times_the_objects_as_queries(real_data, tile, overlap):
     images = dota.read_split(real_data / "dota" / "scenes").images

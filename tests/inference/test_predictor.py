@@ -26,6 +26,13 @@ def test_detections_in_the_padding_and_broken_ones_are_dropped():
     assert_same_boxes(found.corners, boxes[:1])
 
 
+def test_a_box_on_a_white_collar_is_dropped_and_a_white_object_is_not():
+    image = np.full((100, 200), 40, np.uint8)
+    image[:, 150:] = image[40:50, 20:60] = 255
+    boxes = [(40, 45, 38, 8, 0), (180, 50, 30, 10, 0)]
+    assert_same_boxes(stand_in(Blobs(0, boxes)).predict(image).corners, boxes[:1])
+
+
 def test_a_tile_with_more_objects_than_queries_loses_none(caplog):
     image = np.zeros((256, 256), np.uint8)
     places = [(x, y) for x in range(4, 250, 20) for y in range(4, 250, 20)]
