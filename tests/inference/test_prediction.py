@@ -47,7 +47,7 @@ def test_it_saves_to_any_format(scene, tmp_path, name):
 
 
 def test_saving_replaces_no_input_and_no_foreign_file(tmp_path):
-    Image.new("L", (50, 50), 255).save(image := tmp_path / "a.png")
+    Image.new("L", (50, 50), 200).save(image := tmp_path / "a.png")
     found = stand_in(Blobs()).predict(image)
     with pytest.raises(AerodetError, match="is an input"):
         found.save(image, overwrite=True)
