@@ -32,13 +32,13 @@ def write_model(path, outputs, metadata, shape=(1, 3, 64, 64)):
 
 
 def write_yolo(path, output, task="obb", shape=(1, 3, 64, 64), **metadata):
-    """With a white image, the network gives `output`."""
+    """With a red image, the network gives `output`."""
     usual = {"task": task, "imgsz": "[64, 64]", "names": "{0: 'ship', 1: 'storage tank'}"}
     return write_model(path, {"output0": output}, usual | metadata, shape)
 
 
 def write_first_export(path, boxes, scores):
-    """As aerodet 0.3 wrote it. With a white image, the network gives `boxes` and `scores`."""
+    """As aerodet 0.3 wrote it. With a red image, the network gives `boxes` and `scores`."""
     outputs = {"boxes": np.divide(boxes, 255), "scores": np.divide(scores, 255)}
     metadata = {"classes": json.dumps(["a", "b"]), "boxes": "as in the docs"}
     return write_model(path, outputs, metadata, ("batch", 3, 64, 64))

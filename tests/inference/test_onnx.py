@@ -14,7 +14,7 @@ from aerodet.geometry import envelopes
 from tests.onnx_models import write_first_export, write_model, write_yolo
 from tests.oracles import assert_same_boxes
 
-GREY = np.full((64, 64, 3), 200, np.uint8)
+RED = np.full((64, 64, 3), (255, 0, 0), np.uint8)
 TURN = math.radians(30)
 
 
@@ -22,8 +22,8 @@ TURN = math.radians(30)
     "metadata", [{"end2end": "True"}, {"args": "{'nms': True}"}, {}], ids=["free", "nms", "old"]
 )
 def test_a_list_of_oriented_detections(tmp_path, metadata):
-    rows = [[30, 20, 24, 8, 0.6, 1, TURN], [40, 50, 10, 4, 0.9, 0, 0], [0] * 7]
-    found = aerodet.load(write_yolo(tmp_path / "m.onnx", rows, **metadata)).predict(GREY)
+    rows = [[30, 20, 24, 8, 0.6, 1, TURN], [40, 50, 10, 4, 0.9, 0, 0], *[[0] * 7] * 3]
+    found = aerodet.load(write_yolo(tmp_path / "m.onnx", rows, **metadata)).predict(RED)
     assert found.classes.tolist() == ["ship", "storage tank"]
     assert_same_boxes(found.corners, [(40, 50, 10, 4, 0), (30, 20, 24, 8, -30)], 1e-4)
 
@@ -32,7 +32,7 @@ def test_a_list_of_upright_detections(tmp_path):
     rows = [[10, 20, 30, 26, 0.6, 1], [0] * 6, [0] * 6]
     model = aerodet.load(write_yolo(tmp_path / "m.onnx", rows, "detect", end2end="True"))
     assert not model.settings.oriented
-    np.testing.assert_allclose(envelopes(model.predict(GREY).corners), [[10, 20, 30, 26]])
+    np.testing.assert_allclose(envelopes(model.predict(RED).corners), [[10, 20, 30, 26]])
 
 
 def test_plain_oriented_output_is_suppressed_by_probiou(tmp_path):
@@ -45,7 +45,7 @@ def test_plain_oriented_output_is_suppressed_by_probiou(tmp_path):
         [20, 10, 20, 8, 0.1, 0.6, 0],
         [30, 40, 20, 8, 0.5, 0, TURN],
     ]
-    found = aerodet.load(write_yolo(tmp_path / "m.onnx", np.transpose(anchors))).predict(GREY)
+    found = aerodet.load(write_yolo(tmp_path / "m.onnx", np.transpose(anchors))).predict(RED)
     assert found.scores == pytest.approx([0.9, 0.7, 0.6, 0.5])
     assert found.classes.tolist() == ["ship", "ship", "storage tank", "ship"]
     assert_same_boxes(found.corners[3:], [(30, 40, 20, 8, -30)], 1e-4)
@@ -54,7 +54,7 @@ def test_plain_oriented_output_is_suppressed_by_probiou(tmp_path):
 def test_plain_upright_output_is_suppressed_by_iou(tmp_path):
     anchors = [[20, 10, 20, 8, 0.9, 0], [23, 10, 20, 8, 0.8, 0], [16, 10, 20, 8, 0.7, 0]]
     path = write_yolo(tmp_path / "m.onnx", np.transpose(anchors), "detect")
-    found = aerodet.load(path).predict(GREY)
+    found = aerodet.load(path).predict(RED)
     np.testing.assert_allclose(envelopes(found.corners), [[10, 6, 30, 14], [6, 6, 26, 14]])
 
 
@@ -62,14 +62,14 @@ def test_plain_upright_output_is_suppressed_by_iou(tmp_path):
 def test_any_input_shape_takes_any_images(tmp_path, shape):
     rows = [[9, 9, 8, 4, 0.9, 0, 0], *[[0] * 7] * 3]
     model = aerodet.load(write_yolo(tmp_path / "m.onnx", rows, shape=shape))
-    images = [GREY, GREY[:20, :33], GREY, GREY, np.full((64, 116, 3), 200, np.uint8)]
+    images = [RED, RED[:20, :33], RED, RED, np.full((64, 116, 3), (255, 0, 0), np.uint8)]
     assert [len(found) for found in model.predict_many(images)] == [1, 1, 1, 1, 2]
 
 
 def test_a_file_without_settings_still_loads(tmp_path):
     boxes = [[30, 20, 24, 8, 30], [9, 9, 4, 4, 0], [9, 9, 4, 4, 0]]
     path = write_first_export(tmp_path / "m.onnx", boxes, [[0.1, 0.8], [0.2, 0], [0, 0]])
-    found = aerodet.load(path).predict(GREY[:40])
+    found = aerodet.load(path).predict(RED[:40])
     assert found.classes.tolist() == ["b"]
     assert_same_boxes(found.corners, boxes[:1], 1e-4)
     with pytest.raises(AerodetError, match="at most 64 px, not 128"):
@@ -101,7 +101,7 @@ ROWS = np.zeros((3, 7))
 )
 def test_a_bad_file_gets_one_message(tmp_path, aerodet_command, capfd, write, message):
     write(path := tmp_path / "m.onnx")
-    Image.fromarray(GREY).save(image := tmp_path / "a.png")
+    Image.fromarray(RED).save(image := tmp_path / "a.png")
     printed = aerodet_command("predict", path, image, "--out", tmp_path / "a.json", status=1)
     assert message in printed
     assert "m.onnx" in printed
