@@ -82,7 +82,7 @@ class YoloBackend(OnnxBackend):
             network.batch = network.batch or exported_batch
 
     def decode(self, *outputs: NDArray) -> RawDetections:
-        output = outputs[0].astype(np.float32, copy=False)
+        output = np.asarray(outputs[0], float)
         rows = output if self._final else output.T
         if rows.shape[1:] != (4 + (2 if self._final else self.class_count) + self._oriented,):
             raise unknown_model(self.network.path)
@@ -90,7 +90,7 @@ class YoloBackend(OnnxBackend):
         kept = np.flatnonzero((scores > 0) & (scores >= self.settings.min_score))
         kept = kept[np.isfinite(rows[kept]).all(1)]
         kept = kept[np.argsort(-scores[kept], kind="stable")]
-        rows, scores = rows[kept].astype(float), scores[kept].astype(float)
+        rows, scores = rows[kept], scores[kept]
         classes = (
             rows[:, 5].astype(int) if self._final else rows[:, 4:][:, : self.class_count].argmax(1)
         )
