@@ -1,4 +1,4 @@
-"""Tables of upright boxes, one a row: Roboflow's TensorFlow CSV and DeepForest's."""
+"""Tables of upright boxes, one a row: Roboflow's two kinds of CSV, and DeepForest's."""
 
 import re
 from collections import defaultdict
@@ -23,14 +23,21 @@ _IMAGE = (
 )
 _CLASS = ("class", "label", "class_name", "category", "name")
 _HEADER = re.compile(r"^(?=.*y_?max)(?=.*x_?min)", re.IGNORECASE | re.MULTILINE)
+# Keras RetinaNet's tables, which Roboflow also exports, have these columns and no header.
+_RETINANET = ("filename", *_BOX, "class")
+_RETINANET_ROW = re.compile(r"\s*+[^,\n]+\.[A-Za-z]\w{2,3}(,-?[\d.]*){4},[^,\n]*(\n|$)")
 
 
 def find(path: Path) -> list[Source]:
-    files = [f for f in files_near(path, ".csv") if any(map(_HEADER.search, samples([f])))]
+    files = [f for f in files_near(path, ".csv") if any(map(_holds_boxes, samples([f])))]
     splits = defaultdict(list)
     for file in files:
         splits[split_of(file) if len(files) > 1 else "all"].append(file)
     return [Source(part[0], HORIZONTAL, partial(read, part), name) for name, part in splits.items()]
+
+
+def _holds_boxes(text: str) -> bool:
+    return bool(_RETINANET_ROW.match(text) or _HEADER.search(text))
 
 
 def read(files: Sequence[Path]) -> Split:
@@ -67,7 +74,9 @@ def _table(file: Path) -> Iterator[tuple[str, dict[str, str]]]:
     titles: dict[str, Sequence[str]] = {"image": _IMAGE, "class": (field,) if field else _CLASS}
     titles |= {key: (key, f"{key[0]}_{key[1:]}") for key in _BOX} | {key: (key,) for key in _SIZE}
     needed = "x_min" if any("x_min" in text.lower() for text in samples([file])) else "xmin"
-    found, lines = read_columns(file, {title for part in titles.values() for title in part}, needed)
+    header = _RETINANET if any(map(_RETINANET_ROW.match, samples([file]))) else ()
+    wanted = {title for part in titles.values() for title in part}
+    found, lines = read_columns(file, wanted, needed, header)
     columns = {}
     for key, names in titles.items():
         if title := next((name for name in names if name in found), None):

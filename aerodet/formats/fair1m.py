@@ -1,19 +1,35 @@
 """FAIR1M's labels: one XML file per image, with each object's corners as `x,y` points."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from aerodet.errors import AerodetError
 from aerodet.formats import problems, values
 from aerodet.formats.folders import find_marked
-from aerodet.formats.records import LabelledImage, Row, labelled
-from aerodet.formats.sources import Source
+from aerodet.formats.records import LabelledImage, Row, Split, labelled
+from aerodet.formats.sources import ORIENTED, Source
 from aerodet.formats.xml_tree import place_of, read_xml
 
 MARK = "<possibleresult"
 
 
 def find(path: Path) -> list[Source]:
+    # The train split is published in the folders part1 and part2.
+    parts = {
+        part.name: found[0] for part in sorted(path.glob("part[0-9]/")) if (found := _in(part))
+    }
+    return [Source(path, ORIENTED, partial(_read_parts, parts))] if parts else _in(path)
+
+
+def _in(path: Path) -> list[Source]:
     return find_marked(path, ("labelXml", "labelXmls", "labels"), ".xml", [MARK], read_image)
+
+
+def _read_parts(parts: Mapping[str, Source]) -> Split:
+    images = ((name, image) for name, part in parts.items() for image in part.parse().images)
+    return Split([replace(image, id=f"{name}/{image.id}") for name, image in images])
 
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:

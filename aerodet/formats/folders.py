@@ -67,9 +67,8 @@ class Pairing(NamedTuple):
             return iter([self.labels])
         return (
             path
-            for path in visible_files(self.labels)
-            if path.suffix.lower() == self.suffix
-            and not (self.suffix == ".xml" and path.stem.lower().endswith(_SIDE_FILES))
+            for path in visible_files(self.labels, self.suffix)
+            if not (self.suffix == ".xml" and path.stem.lower().endswith(_SIDE_FILES))
         )
 
     def samples(self) -> Iterator[str]:
@@ -105,12 +104,13 @@ def read_pairs(
 ) -> Split:
     """Read the label files, given by id like the images. An image without one has no objects."""
     spare = {folded(name): name for name in images if name not in files}
-    items = {name: LabelledImage(name, path, Objects.empty()) for name, path in images.items()}
+    nothing = Objects.empty()
+    items = {name: LabelledImage(name, path, nothing) for name, path in images.items()}
     for name, file in files.items():
         name = name if name in images else spare.pop(folded(name), name)
         if name in images or file.name.lower().partition(".")[0] not in _NOT_LABELS:
             path = images.get(name) or image_folder / name
-            items[name] = LabelledImage(name, path, Objects.empty(), file)
+            items[name] = LabelledImage(name, path, nothing, file)
             with problems.skippable():
                 items[name] = parse(name, path, file)
     return Split(list(items.values()))

@@ -1,6 +1,7 @@
 """The labels of labelme and X-AnyLabeling: one JSON file per image, with a list of shapes."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from aerodet.formats.points import PointBoxes
 from aerodet.formats.records import LabelledImage, Row, labelled
 from aerodet.formats.sources import Source
 
-_OUTLINES = ("polygon", "rotation", "oriented_rectangle", "quadrilateral", "rectangle")
+# X-AnyLabeling gives an ellipse as the corners of its box.
+_OUTLINES = ("polygon", "rotation", "oriented_rectangle", "quadrilateral", "rectangle", "ellipse")
 
 
 def find(path: Path) -> list[Source]:
-    marks = '"shapes"', '"imagePath"'
-    return find_marked(path, ("labels", "annotations"), ".json", marks, read_image)
+    search = partial(find_marked, path, ("labels", "annotations"), ".json", parse=read_image)
+    # After thousands of shapes, the image's path lies beyond the part that is looked at.
+    return search(['"shapes"', '"imagePath"']) or search(['"shapes"', '"shape_type"'])
 
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:

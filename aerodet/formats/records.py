@@ -107,14 +107,18 @@ def labelled(
     return LabelledImage(name, path, objects, origin, places, stated_size, outlines=outlines)
 
 
-def visible_files(folder: Path) -> Iterator[Path]:
-    """Yield the files in and below `folder`, through links too, except for hidden ones."""
+def visible_files(folder: Path, suffix: str = "") -> Iterator[Path]:
+    """Yield the files in and below `folder`, through links too, except for hidden ones.
+
+    With a lower-case `suffix`, yield only those that have it.
+    """
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
         above = {path.resolve() for path in (here, *here.parents)} if folders else set()
         folders[:] = sorted(
             name for name in folders if name[0] != "." and (here / name).resolve() not in above
         )
+        names = [name for name in names if name.lower().endswith(suffix)] if suffix else names
         yield from (here / name for name in sorted(names) if name[0] != ".")
 
 

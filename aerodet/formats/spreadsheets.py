@@ -42,14 +42,15 @@ def as_written(cell: str) -> str:
 
 
 def read_columns(
-    path: Path, names: Collection[str], needed: str
+    path: Path, names: Collection[str], needed: str, header: Sequence[str] = ()
 ) -> tuple[dict[str, list[str]], list[int]]:
     """Return the columns that have one of the lower-case `names`, and each row's line number.
 
-    The header is the first line with the column `needed`. It also tells the delimiter.
+    The header is the first line with the column `needed`. It also tells the delimiter. `header` is
+    given for a file that has none.
     """
     with reading(path, MAX_BYTES), path.open(encoding="utf-8-sig", newline="") as file:
-        header, delimiter, above = _header(file, needed, path)
+        header, delimiter, above = (header, ",", 0) if header else _header(file, needed, path)
         columns: dict[int, list[str]] = {n: [] for n, name in enumerate(header) if name in names}
         rows, lines = csv.reader(file, delimiter=delimiter, skipinitialspace=True), []
         try:

@@ -11,6 +11,7 @@ from tests.miniatures import (
     ENVELOPES,
     QUADS,
     TOOL_FORMATS,
+    element,
     tool_labels,
     write,
     write_geotiff,
@@ -110,3 +111,37 @@ def test_csv_as_a_spreadsheet_saves_it(tmp_path):
     labels = scoring_split(tmp_path, options=LabelOptions(class_field="Art")).labels
     assert envelopes(labels["a"].corners).tolist() == [[1.5, 2, 30, 40]]
     assert (labels["a"].classes.tolist(), len(labels["b"])) == (["=1"], 0)
+
+
+def test_x_anylabelings_ellipse_is_found_among_thousands_of_shapes(tmp_path):
+    write_image(tmp_path / "a.png")
+    points = np.reshape(QUADS[1], (4, 2)).tolist()
+    shape = {"label": "ship", "shape_type": "ellipse", "points": points, "description": "x" * 600}
+    write(tmp_path / "a.json", json.dumps({"shapes": [shape] * 2000, "imagePath": "a.png"}))
+    assert bounds(tmp_path) == [ENVELOPES[1]] * 2000
+
+
+@pytest.mark.parametrize(("bow", "first_side"), [((49, 20), [50, 20]), ((12, 21), [10, 20])])
+def test_an_hrsc_ship_starts_at_its_bow(tmp_path, bow, first_side):
+    write_image(tmp_path / "AllImages/a.bmp")
+    box = {"mbox_cx": 30, "mbox_cy": 20, "mbox_w": 40, "mbox_h": 20, "mbox_ang": 0}
+    ship = element("HRSC_Object", **box, header_x=bow[0], header_y=bow[1])
+    write(tmp_path / "Annotations/a.xml", element("HRSC_Image", HRSC_Objects=ship))
+    assert scoring_split(tmp_path).labels["a"].corners[0, :2].mean(0).tolist() == first_side
+
+
+def test_fair1ms_train_split_is_read_from_its_parts(tmp_path):
+    for folder in "train/part1", "train/part2", "validation":
+        write_image(tmp_path / folder / "images/a.tif")
+        write(tmp_path / folder / "labelXml/a.xml", tool_labels("fair1m")["labelXml/a.xml"])
+    splits = {name: source.read().labels for name, source in find_splits(tmp_path).items()}
+    assert {name: list(labels) for name, labels in splits.items()} == {
+        "train": ["part1/a", "part2/a"],
+        "val": ["a"],
+    }
+
+
+def test_roboflows_table_without_a_header_is_read(tmp_path):
+    write_image(tmp_path / "a.rf.01.jpg")
+    write(tmp_path / "_annotations.csv", "\n\na.rf.01.jpg,10,10,50,30,ship\n\n")
+    assert bounds(tmp_path) == [ENVELOPES[0]]
