@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+import numpy as np
 import PIL.Image
 
 from aerodet.conversion.dataset import Dataset, Item, save_text
@@ -22,6 +23,7 @@ from aerodet.outputs import write_output
 from aerodet.scenes.raster import Raster
 
 _SHOWN_BY_BROWSERS = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
+_BOX = ("x", "y", "width", "height")
 
 
 def write(data: Dataset) -> None:
@@ -55,13 +57,18 @@ def _task_data(data: Dataset, item: Item, folder: Path) -> dict[str, str]:
     return {"image": address(preview), ORIGINAL: address(image)}
 
 
-def _results(item: Item, scores: bool) -> Iterator[dict[str, Any]]:
+def _results(item: Item, predicted: bool) -> Iterator[dict[str, Any]]:
     width, height = item.size
     common = {"to_name": "image", "original_width": width, "original_height": height}
     for number, shape in enumerate(shapes_of(item.objects), 1):
         region = common | {"id": f"r{number}", "image_rotation": 0}
-        region |= {"score": shape.score} if scores else {}
-        tool, place = "rectangle" if shape.rectangle else "polygon", _place(shape, width, height)
+        region |= {"score": shape.score} if predicted else {}
+        place = _place(shape, width, height)
+        # Label Studio refuses a whole import if one prediction has a number above 100.
+        if predicted and np.max(place.get("points") or [place[key] for key in _BOX]) > 100:
+            corners = np.minimum(shape.corners, item.size).tolist()
+            place = _place(shape._replace(corners=corners, rectangle=None), width, height)
+        tool = "polygon" if "points" in place else "rectangle"
         value = place | {f"{tool}labels": [shape.name]}
         yield region | {"from_name": tool, "type": f"{tool}labels", "value": value}
         if shape.difficult:
@@ -79,7 +86,7 @@ def _place(shape: Shape, width: int, height: int) -> dict[str, Any]:
     first = complex(x, y) - complex(w, h) * cmath.rect(0.5, math.radians(clockwise))
     fractions = first.real / width, first.imag / height, w / width, h / height
     percents = (round(100 * fraction, 8) for fraction in fractions)
-    return dict(zip(("x", "y", "width", "height"), percents, strict=True), rotation=clockwise)
+    return dict(zip(_BOX, percents, strict=True), rotation=clockwise)
 
 
 def _interface(data: Dataset) -> str:

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 
 from aerodet import api
+from aerodet.conversion.label_output import LabelOutput
 from aerodet.data.layouts import training_splits
 from aerodet.errors import AerodetError
 from aerodet.formats.registry import WRITTEN_FORMATS
+from aerodet.geometry.objects import Objects
 from aerodet.inference import Predictor, Settings
+from aerodet.scenes.scene import Header
 from tests.inference.test_areas_and_counts import Fixed
 from tests.miniatures import write, write_geotiff
 
@@ -70,3 +73,13 @@ def test_options_that_would_spoil_the_labels_are_refused(model, images, tmp_path
         api.predict(model, images, tmp_path / "pre", to="yolo", mosaic="all")
     with pytest.raises(AerodetError, match="there twice"):
         api.predict(model, images, images / "pre", to="yolo")
+
+
+def test_label_studio_gets_no_prediction_that_it_would_refuse(images, tmp_path):
+    boxes = Objects.from_boxes([[198, 50, 20, 10, 180], [100, 50, 20, 10, 180]], "car")
+    output = LabelOutput(tmp_path / "pre", "label-studio", predicted=True)
+    output.write({"all": {"a": (Header.read(images / "images/a.tif"), boxes)}}, ["car"], True)
+    (task,) = json.loads((tmp_path / "pre/tasks.json").read_text())
+    cut, whole = (region["value"] for region in task["predictions"][0]["result"])
+    assert cut["points"] == [[100, 55], [94, 55], [94, 45], [100, 45]]
+    assert (whole["x"], whole["rotation"]) == (55, 180)
