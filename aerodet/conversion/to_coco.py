@@ -19,7 +19,8 @@ def write(data: Dataset) -> None:
     numbers = {name: number for number, name in enumerate(data.classes, 1)}
     for split, items in data.splits.items():
         subset = "default" if split == "all" else split  # as CVAT calls it
-        folder, images, annotations = data.folder / "images" / subset, [], []
+        folder, images = data.folder / "images" / subset, []
+        annotations: list[dict[str, Any]] = []
         for number, item in enumerate(items, 1):
             name = data.add_image(item, folder).relative_to(folder).as_posix()
             width, height = item.size

@@ -14,7 +14,7 @@ def write(data: Dataset) -> None:
     for split, items in data.splits.items():
         for item in items:
             image = data.add_image(item, data.folder_of(split) / "images")
-            document = {
+            document: dict[str, Any] = {
                 "version": "5.0.1",
                 "flags": {},
                 "shapes": [_entry(shape, data) for shape in shapes_of(item.objects)],

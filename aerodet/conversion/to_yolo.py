@@ -26,8 +26,8 @@ def write(data: Dataset) -> None:
             boxes = _upright(corners)
             beyond = ((boxes < 0) | (boxes > 1)).any(1)
             corners[beyond] = corners[beyond].clip(0, 1)
-            cut += beyond.sum()
-            difficult += np.count_nonzero(item.objects.difficult)
+            cut += int(beyond.sum())
+            difficult += int(np.count_nonzero(item.objects.difficult))
             rows = corners.reshape(-1, 8) if data.oriented else _upright(corners)
             kept = areas(corners) > 0
             lines = (

@@ -25,7 +25,9 @@ _CLASS = ("class", "label", "class_name", "category", "name")
 _HEADER = re.compile(r"^(?=.*y_?max)(?=.*x_?min)", re.IGNORECASE | re.MULTILINE)
 # Keras RetinaNet's tables, which Roboflow also exports, have these columns and no header.
 _RETINANET = ("filename", *_BOX, "class")
-_RETINANET_ROW = re.compile(r"\s*+[^,\n]+\.[A-Za-z]\w{2,3}(,-?[\d.]*){4},[^,\n]*(\n|$)")
+_RETINANET_ROW = re.compile(
+    r'\s*+[^,;\t\n]+\.[A-Za-z]\w{2,3}"?([,;\t])(?:[-+\d.eE" ]*\1){4}[^,;\t\n]*\1?(?:\n|$)'
+)
 
 
 def find(path: Path) -> list[Source]:
@@ -74,9 +76,11 @@ def _table(file: Path) -> Iterator[tuple[str, dict[str, str]]]:
     titles: dict[str, Sequence[str]] = {"image": _IMAGE, "class": (field,) if field else _CLASS}
     titles |= {key: (key, f"{key[0]}_{key[1:]}") for key in _BOX} | {key: (key,) for key in _SIZE}
     needed = "x_min" if any("x_min" in text.lower() for text in samples([file])) else "xmin"
-    header = _RETINANET if any(map(_RETINANET_ROW.match, samples([file]))) else ()
+    first_row = next(map(_RETINANET_ROW.match, samples([file])), None)
     wanted = {title for part in titles.values() for title in part}
-    found, lines = read_columns(file, wanted, needed, header)
+    found, lines = read_columns(
+        file, wanted, needed, (_RETINANET, first_row[1]) if first_row else None
+    )
     columns = {}
     for key, names in titles.items():
         if title := next((name for name in names if name in found), None):

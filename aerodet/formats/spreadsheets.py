@@ -42,15 +42,15 @@ def as_written(cell: str) -> str:
 
 
 def read_columns(
-    path: Path, names: Collection[str], needed: str, header: Sequence[str] = ()
+    path: Path, names: Collection[str], needed: str, layout: tuple[Sequence[str], str] | None = None
 ) -> tuple[dict[str, list[str]], list[int]]:
     """Return the columns that have one of the lower-case `names`, and each row's line number.
 
-    The header is the first line with the column `needed`. It also tells the delimiter. `header` is
-    given for a file that has none.
+    The header is the first line with the column `needed`. It also tells the delimiter. For a file
+    without one, `layout` gives the columns and the delimiter.
     """
     with reading(path, MAX_BYTES), path.open(encoding="utf-8-sig", newline="") as file:
-        header, delimiter, above = (header, ",", 0) if header else _header(file, needed, path)
+        header, delimiter, above = (*layout, 0) if layout else _header(file, needed, path)
         columns: dict[int, list[str]] = {n: [] for n, name in enumerate(header) if name in names}
         rows, lines = csv.reader(file, delimiter=delimiter, skipinitialspace=True), []
         try:

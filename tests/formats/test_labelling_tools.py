@@ -141,7 +141,11 @@ def test_fair1ms_train_split_is_read_from_its_parts(tmp_path):
     }
 
 
-def test_roboflows_table_without_a_header_is_read(tmp_path):
+@pytest.mark.parametrize("separator", [",", ";", "\t", ", "])
+def test_roboflows_table_without_a_header_is_read(tmp_path, separator):
     write_image(tmp_path / "a.rf.01.jpg")
-    write(tmp_path / "_annotations.csv", "\n\na.rf.01.jpg,10,10,50,30,ship\n\n")
+    write(
+        tmp_path / "_annotations.csv",
+        "\n\na.rf.01.jpg,10,10,50,30,ship\n\n".replace(",", separator),
+    )
     assert bounds(tmp_path) == [ENVELOPES[0]]
