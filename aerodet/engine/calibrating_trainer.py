@@ -87,7 +87,8 @@ class CalibratingTrainer(Trainer):
 
         first, *others = self.evaluators.values()
         first.reset()
-        first.thresholds = fitted.thresholds
+        if fitted.is_usable:
+            first.thresholds = fitted.thresholds
         for image, window, detections in predictions.tiles:
             first.add(image, window, without_duplicates(detections, fitted.duplicate_iou))
         for evaluator in others:

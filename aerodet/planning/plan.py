@@ -38,7 +38,8 @@ MODELS = {
 # second size, and images are enlarged if those are under the third.
 _BEST_SIZE, _SMALL_SIZE, _TINY_SIZE = 32, 16, 8
 _SCALES = (1 / 32, 1 / 16, 0.1, 0.125, 0.16, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.75, 1, 1.5, 2, 3, 4)
-_FEW_LABELS, _MIN_STEPS, _EPOCHS = 1000, 800, 12
+_FEW_LABELS, _EPOCHS = 1000, 12
+_MIN_STEPS, _STEPS_PER_ROOT_LABEL = 600, 85
 _LEAST_TILE, _MIN_QUERIES, _ZOOM = 128, 40, (0.75, 1.33)
 # Scoring may take this share of the time, and a tile is scored in a third of its training time.
 _SCORING_SHARE, _MAX_SCORINGS = 0.1, 5
@@ -112,13 +113,14 @@ class _Planner:
         tile, overlap = self._tiling(scale, scarce)
         queries = self._queries(tile / scale, scarce)
         self._augmentation(scarce)
-        steps = self._steps(self.data.tiles(tile / scale, overlap / scale), tile / scale, scarce)
-        scoring = self._scoring(steps, tile / scale, overlap / scale)
-
         pixels = tile**2 if scarce else np.minimum(self.data.extents * scale, tile).prod(1).mean()
         queries += self.settings.get("MODEL.IGOFORMER.NOISY_QUERIES", 100)
         work = 1, self.batch * pixels / 1e6, self.batch * queries / 1e3
         seconds, machine = float(np.dot(self.model.seconds, work)), self.model.machine
+
+        least = _least_steps(labels, seconds) if scarce else 0
+        steps = self._steps(tile / scale, overlap / scale, least)
+        scoring = self._scoring(steps, tile / scale, overlap / scale)
         return Plan(self.name, self.settings, self.choices, steps, scoring, seconds, machine)
 
     def _choose(
@@ -185,25 +187,27 @@ class _Planner:
             turns, reason = "none", "most objects line up with the image, as in an oblique view"
         else:
             turns, reason = "any", "objects seen from above can point any way"
-        self._choose("INPUT.TURNS", turns, "rotation", reason)
+        turns = self._choose("INPUT.TURNS", turns, "rotation", reason)
         self._choose("INPUT.WARP", True)
-        self._choose("SOLVER.AVERAGE_OVER", 0.15)
+        self._choose("SOLVER.BASE_LR", 0.0015)
+        if turns == "none":
+            self._choose("INPUT.FLIPS", ("horizontal",))
         low, high = self._choose("INPUT.SCALE_RANGE", _ZOOM)
         jitter = self._choose("INPUT.COLOR_JITTER", 0.2)
         reason = f"zoom {low:g} to {high:g}, colour jitter {jitter:g}: there are few labels"
         self.choices.append(Choice("augmentation", "strong", reason))
 
-    def _steps(self, tiles: float, side: float, scarce: bool) -> int:
+    def _steps(self, side: float, overlap: float, least: float) -> int:
+        tiles = self.data.tiles(side, overlap)
         if "SOLVER.EPOCHS" in self.given and not self.given.get("SOLVER.MAX_ITER"):
             steps = math.ceil(self.given["SOLVER.EPOCHS"] * tiles / self.batch)
             self.choices.append(Choice("steps", f"about {steps}", "set by the epochs"))
             return steps
-        labels = len(self.data.boxes)
         # Empty ground counts only in part, or a huge sparse raster would take hours.
         steps = _EPOCHS * min(tiles, 2 * len(self.data.occupancy(side))) / self.batch
         reason = f"{_EPOCHS} epochs"
-        if scarce and steps < (least := _MIN_STEPS * math.sqrt(max(1, labels / 250))):
-            steps, reason = least, f"{labels} labels to train on"
+        if steps < least:
+            steps, reason = least, f"{len(self.data.boxes)} labels to train on"
         return self._choose("SOLVER.MAX_ITER", _round_up(steps, 10), "steps", reason)
 
     def _scoring(self, steps: int, side: float, overlap: float) -> float:
@@ -214,6 +218,12 @@ class _Planner:
         count = min(count, max(1, steps // 20))
         self._choose("TEST.EVAL_PERIOD", math.ceil(steps / count) if count > 1 else 0)
         return count * each
+
+
+def _least_steps(labels: int, step_seconds: float) -> float:
+    """More labels repay more steps, but up to 250 labels should not take over some 7 minutes."""
+    seconds = 420 * math.sqrt(max(1, labels / 250))
+    return max(_MIN_STEPS, min(_STEPS_PER_ROOT_LABEL * math.sqrt(labels), seconds / step_seconds))
 
 
 def _round_up(value: float, step: int) -> int:
