@@ -20,6 +20,7 @@ from aerodet.inference.backend import Backend, RawDetections
 from aerodet.inference.prediction import Origin, Prediction
 from aerodet.inference.settings import DEFAULT_THRESHOLD, Settings
 from aerodet.inference.subdivision import extents, is_crowded, seen_better_elsewhere, subdivide
+from aerodet.inference.tta import start_augmented
 from aerodet.inference.views import AnyArea, Image, LoadedView, TileReader, View, pixel_area
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.merge import CREDIBLE, merge_tiles
@@ -180,7 +181,10 @@ class Predictor:
         shown = [n for n, tile in enumerate(tiles) if _has_data(tile)]
         if not shown:
             return dict
-        wait = self.backend.start([tiles[n].staged for n in shown])
+        if self.settings.tta:
+            wait = start_augmented(self.backend, [tiles[n].pixels for n in shown], self.settings)
+        else:
+            wait = self.backend.start([tiles[n].staged for n in shown])
         return lambda: dict(zip(shown, wait(), strict=True))
 
     def _postprocess(
