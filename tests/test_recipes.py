@@ -1,5 +1,6 @@
 """Each of the papers' configs runs from the benchmark's official layout to its result."""
 
+import json
 import runpy
 import sys
 import zipfile
@@ -77,10 +78,12 @@ def test_train_net_trains_and_then_evaluates(tmp_path, monkeypatch, pytestconfig
 
     monkeypatch.setattr("detectron2.utils.logger.setup_logger", lambda *_, **__: None)
     train_net()
-    score = tmp_path / "inference" / "dior_test" / "score.json"
-    trained = score.read_text()
-    score.unlink()
+    # An untrained model scores 0 whatever its weights, so compare its detections.
+    results = tmp_path / "inference" / "dior_test" / "coco_results.json"
+    trained = json.loads(results.read_text())
+    assert len({detection["score"] for detection in trained}) > 10
+    results.unlink()
     train_net("--eval-only")
-    assert score.read_text() == trained
+    assert json.loads(results.read_text()) == trained
     with pytest.raises(SystemExit, match="finished run"):
         train_net()

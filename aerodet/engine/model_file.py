@@ -240,11 +240,6 @@ class ModelFile:
                 learnt, weights[name] = weights[name], own[name].cpu().clone()
                 if learnt.shape[1:] == own[name].shape[1:]:
                     weights[name][list(rows)] = learnt[list(rows.values())]
-        if not own.keys() & weights.keys():
-            raise AerodetError(
-                f"{self.path} holds none of {type(model).__name__}'s weights. A backbone's weights "
-                "go in MODEL.TIMM.WEIGHTS."
-            )
         faults = [f"{name} is missing" for name in own if name not in weights]
         faults += [f"{name} is not in the model" for name in weights if name not in own]
         faults += [
@@ -254,8 +249,10 @@ class ModelFile:
         ]
         if faults:
             more = f", and {len(faults) - 1} more tensors differ" if len(faults) > 1 else ""
+            hint = "" if self.config else " A backbone's weights go in MODEL.TIMM.WEIGHTS."
             raise AerodetError(
                 f"{self.path} holds another model than the config describes: {faults[0]}{more}."
+                + hint
             )
         model.load_state_dict(weights)
         return reset

@@ -97,18 +97,18 @@ def _view(tile: Pixels, flip: bool, turns: int) -> Pixels:
 
 def _usable(raw: RawDetections, min_score: float) -> RawDetections:
     kept = (raw.scores > max(min_score, 0)) & np.isfinite(raw.boxes).all(1)
-    return RawDetections(raw.boxes[kept].astype(float), raw.scores[kept], raw.classes[kept])
+    return RawDetections(raw.boxes[kept], raw.scores[kept], raw.classes[kept])
 
 
 def _restored(raw: RawDetections, flip: bool, turns: int, height: int, width: int) -> RawDetections:
     """Take a view's detections back to the tile of this height and width."""
 
     def back(points: Floats) -> Floats:
-        x, y = np.moveaxis(points, -1, 0)
+        x, y = points[..., 0], points[..., 1]
         x, y = [(x, y), (width - y, x), (width - x, height - y), (y, height - x)][turns]
         return np.stack([width - x if flip else x, y], -1)
 
-    if raw.boxes.shape[1] == 4:
-        return raw._replace(boxes=envelopes(back(envelopes_to_corners(raw.boxes))))
-    degrees = (raw.boxes[:, 4:] - 90 * turns) * (-1 if flip else 1)
-    return raw._replace(boxes=np.hstack([back(raw.boxes[:, :2]), raw.boxes[:, 2:4], degrees]))
+    if (boxes := np.asarray(raw.boxes, np.float64)).shape[1] == 4:
+        return raw._replace(boxes=envelopes(back(envelopes_to_corners(boxes))))
+    degrees = (boxes[:, 4:] - 90 * turns) * (-1 if flip else 1)
+    return raw._replace(boxes=np.hstack([back(boxes[:, :2]), boxes[:, 2:4], degrees]))

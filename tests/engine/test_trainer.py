@@ -163,13 +163,17 @@ def test_passes_add_up_to_the_whole_batch_with_denoising_on(config, name):
     torch.testing.assert_close(parts, whole, atol=1e-4, rtol=1e-3)
 
 
-def test_two_processes_step_and_score_as_one(config, scenes, tmp_path, pytestconfig):
-    single = Trainer(config(out="one", **WITHOUT_NOISE))
-    (report,) = single.train().values()
+def test_two_processes_step_and_score_as_one(config, few_tiles, overfitted, tmp_path, pytestconfig):
+    plan = WITHOUT_NOISE | {"MODEL__WEIGHTS": str(overfitted("igoformer-small"))}
+    plan |= {"TILES__SIZE": 96, "SOLVER__BASE_LR": 1e-6}
+    api.use_folder(cfg := config(out="one", **plan), few_tiles)
+    (report,) = Trainer(cfg).train().values()
+    assert report.mean("ap") > 0.9
     script = pytestconfig.rootpath / "tools" / "train_net.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
-    flags = ["--local-addr=127.0.0.1", script, "--config-file=igoformer-small", "--data", scenes]
-    settings = tiny_settings(OUTPUT_DIR=tmp_path / "two", **WITHOUT_NOISE)
+    flags = ["--local-addr=127.0.0.1", script, "--config-file=igoformer-small"]
+    flags += ["--data", few_tiles]
+    settings = tiny_settings(OUTPUT_DIR=tmp_path / "two", **plan)
     done = subprocess.run([*map(str, launcher + flags + settings)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -37,7 +38,23 @@ def test_the_r50_model_has_the_expected_size():
     cfg = api.get_config("qodetr/r50_dior.yaml", ["MODEL.TIMM.WEIGHTS", ""])
     with torch.device("meta"):
         model = META_ARCH_REGISTRY.get("QODETR")(cfg)
-    assert sum(p.numel() for p in model.parameters()) == pytest.approx(46.84e6, rel=0.01)
+
+    def linear(*widths):
+        return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+
+    norm, samples = 2 * 256, 8 * 4 * 4  # heads, levels, points
+    deformable = linear(256, 3 * samples) + 2 * linear(256, 256) + norm
+    ffn, attention = linear(256, 2048, 256) + norm, 4 * linear(256, 256) + norm
+    heads = linear(256, 20) + linear(256, 256, 256, 4)
+    inputs = sum(linear(width, 256) + norm + 256 for width in (512, 1024, 2048, 9 * 2048))
+    sizes = {n: sum(p.numel() for p in part.parameters()) for n, part in model.named_children()}
+    assert sizes == {
+        "backbone": 23_454_912,  # torchvision's ResNet-50, less its classifier and norms
+        "encoder": inputs + 6 * (deformable + ffn),
+        "query_proposals": linear(256, 256) + norm + 900 * 256 + heads,
+        "decoder": 6 * (attention + deformable + ffn) + linear(512, 256, 256) + norm + heads,
+        "denoising": 20 * 256,
+    }
 
 
 def test_a_level_at_stride_4_adds_tokens_with_smaller_anchors(events):
