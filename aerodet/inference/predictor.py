@@ -14,12 +14,19 @@ from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import boxes_to_corners, envelopes, envelopes_to_corners
 from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
-from aerodet.geometry.polygons import areas, visible_fractions
+from aerodet.geometry.polygons import visible_fractions
 from aerodet.geometry.regions import centred_in
 from aerodet.inference.backend import Backend, RawDetections
 from aerodet.inference.prediction import Origin, Prediction
 from aerodet.inference.settings import DEFAULT_THRESHOLD, Settings
-from aerodet.inference.subdivision import extents, is_crowded, seen_better_elsewhere, subdivide
+from aerodet.inference.subdivision import (
+    Crowd,
+    extents,
+    find_crowd,
+    is_busy,
+    seen_better_elsewhere,
+    subdivide,
+)
 from aerodet.inference.tta import start_augmented
 from aerodet.inference.views import AnyArea, Image, LoadedView, TileReader, View, pixel_area
 from aerodet.progress import Progress, quietly
@@ -227,7 +234,7 @@ class Predictor:
 
         Also return the closer views that the crowded ones need, and the overlap of those.
         """
-        parts, crowded, capacity = [], {}, self.settings.capacity
+        parts, crowded = [], {}
         for n, (view, raw) in enumerate(views):
             detections = _NOTHING
             if raw is not None:
@@ -238,24 +245,29 @@ class Predictor:
                         detections.corners, view.window, tile.window, overlap
                     )
                     detections = detections[~pieces]
-                if is_crowded(raw.scores, limits := self._confident[raw.classes], capacity):
-                    crowded[n] = self._objects(raw, raw.scores > limits, view).corners
+                if crowd := self._crowd(raw, view):
+                    crowded[n] = crowd
             parts.append((view.window, without_duplicates(detections, self.settings.duplicate_iou)))
         windows: list[Window] = []
-        full = [n for n, confident in crowded.items() if len(confident) >= 0.9 * capacity]
         if crowded and self.settings.subdivide:
-            extent = float(np.median(extents(np.concatenate([*crowded.values()]))))
+            corners, full = zip(*crowded.values(), strict=True)
+            extent = float(np.median(extents(np.concatenate(corners))))
             covered = [parts[n][0] for n in crowded]
-            # Boxes that would not fit side by side are duplicates, and no sign of missed objects.
-            must = any(areas(crowded[n]).sum() < np.prod(parts[n][0].shape(1)) for n in full)
-            windows, overlap = subdivide(tile.window, covered, extent, round_number, must)
+            windows, overlap = subdivide(tile.window, covered, extent, round_number, any(full))
         for n in crowded:
             window, detections = parts[n]
             if windows:  # only what may be cut in every closer view is kept from this one
                 parts[n] = window, detections[extents(detections.corners) > overlap]
-            elif n in full:
+            elif crowded[n].full:
                 self._warn_full(views[n][0])
         return parts, [self._crop(tile, window) for window in windows], overlap
+
+    def _crowd(self, raw: RawDetections, view: LoadedView) -> Crowd | None:
+        margins, capacity = raw.scores / self._confident[raw.classes], self.settings.capacity
+        if not is_busy(margins, capacity):  # settles most tiles, without any geometry
+            return None
+        busy = self._objects(raw._replace(scores=margins), margins > 0.5, view)
+        return find_crowd(busy.corners, busy.scores, view.window, capacity)
 
     def _crop(self, tile: LoadedView, window: Window) -> LoadedView:
         """Return a part of a tile at the same scale."""

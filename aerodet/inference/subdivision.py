@@ -1,11 +1,14 @@
 """Looking again, in parts, at a tile that has more objects than the model has queries."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from aerodet.geometry.boxes import Floats, envelopes
+from aerodet.geometry.nms import polygon_nms
+from aerodet.geometry.polygons import areas
 from aerodet.scenes.tiles import Window
 
 # Each round's parts have 5/8 of the side before, so four make room for 40 times the objects.
@@ -13,15 +16,40 @@ _STEP, _MAX_ROUNDS = 5 / 8, 4
 # Parts overlap by a third more than their objects' size, within these shares of their side.
 _MIN_OVERLAP, _MAX_OVERLAP = 0.25, 0.7
 # Some queries always go to duplicates and clutter, so a tile is full well before all are confident.
-_FULL_SHARE = 0.5
+_CONFIDENT_SHARE = 0.65
 # Crowding also lowers the scores. Then few queries are confident, but hardly any is idle.
-_SOME_SHARE, _BUSY_SHARE = 0.25, 0.7
+_SOME_SHARE, _BUSY_SHARE = 0.25, 0.6
+# Spare queries pile up on the objects. Boxes that overlap by more than this IoU count as one.
+_SAME_OBJECT = 0.3
+# With this share of the queries confident, objects are missed even if neighbours' boxes overlap.
+_FULL_SHARE, _SAME_BOX = 0.9, 0.6
 
 
-def is_crowded(scores: NDArray, thresholds: NDArray, capacity: int) -> bool:
-    """Whether a tile may have more objects than the model has reported."""
-    confident, busy = ((scores > thresholds * part).sum() / capacity for part in (1, 0.5))
-    return bool(confident >= _FULL_SHARE or (confident >= _SOME_SHARE and busy >= _BUSY_SHARE))
+class Crowd(NamedTuple):
+    """The confident boxes of a view that may have more objects, and whether it surely has."""
+
+    corners: Floats
+    full: bool
+
+
+def is_busy(margins: Floats, capacity: int) -> bool:
+    """Whether many queries are in use. `margins` are the scores divided by their thresholds."""
+    confident, busy = ((margins > least).sum() / capacity for least in (1, 0.5))
+    return bool(confident >= _CONFIDENT_SHARE or (confident >= _SOME_SHARE and busy >= _BUSY_SHARE))
+
+
+def find_crowd(corners: Floats, margins: Floats, view: Window, capacity: int) -> Crowd | None:
+    """Return a view's confident boxes, if it may have more objects than the model has reported.
+
+    A needless closer look costs time and adds false boxes, so duplicates must not count.
+    """
+    confident = corners[margins > 1]
+    if len(polygon_nms(confident, margins[margins > 1], _SAME_BOX)) >= _FULL_SHARE * capacity:
+        return Crowd(confident, True)
+    if not is_busy(margins[polygon_nms(corners, margins, _SAME_OBJECT)], capacity):
+        return None
+    has_room = np.median(areas(confident)) * capacity < view.width * view.height
+    return Crowd(confident, False) if has_room else None
 
 
 def extents(corners: Floats) -> Floats:

@@ -120,7 +120,7 @@ def test_layers_and_georeference_are_not_guessed(tmp_path):
     with pytest.raises(AerodetError, match=r"a.png: has no georeference"):
         read_labels(tmp_path)
     write_layer(tmp_path / "x.gpkg", layer="cars")
-    with pytest.raises(AerodetError, match="2 layers.*--layer"):
+    with pytest.raises(AerodetError, match=r"2 layers.*--layer"):
         read_labels(tmp_path)
 
 

@@ -63,3 +63,22 @@ def test_a_real_marina_with_five_times_the_objects_as_queries(real_data, tile, o
     (labels,) = (image.objects for image in images if image.id == "P0706")
     labels = labels.with_corners(boxes_to_corners(labels.boxes))
     assert errors(labels, (1111, 1182), 100, tile, overlap) == (0, 0)
+
+
+class Repeating(Oracle):
+    """As a briefly trained model does, it spends its spare queries on the same objects again."""
+
+    def detect(self, pixels):
+        once = super().detect(pixels)
+        boxes = np.resize(once.boxes, (self.queries, 5))
+        boxes[len(once.boxes) :, :2] += self.rng.uniform(-3, 3, (self.queries - len(once.boxes), 2))
+        return RawDetections(boxes, np.linspace(0.7, 0.2, self.queries), np.zeros(len(boxes), int))
+
+
+@pytest.mark.parametrize(("kind", "columns"), [(Repeating, 4), (Oracle, 6)])
+def test_a_tile_with_queries_to_spare_is_predicted_once(kind, columns):
+    boxes = [(25 + 40 * x, 25 + 40 * y, 24, 24, 0) for x in range(columns) for y in range(6)]
+    model = kind(Objects.from_boxes(boxes, "tree"), 60)
+    settings = Settings(tile=256, overlap=64, queries=60, duplicate_iou=0.3)
+    found = Predictor(model, settings, ["tree"]).predict(position_image(256, 256))
+    assert (len(found), model.tiles) == (len(boxes), 1)
