@@ -3,8 +3,10 @@ import pytest
 import torch
 from torch import nn
 
+from aerodet.engine import solver
 from aerodet.engine.average import WeightAverage
 from aerodet.engine.muon import Muon
+from tests.models import tiny_config
 
 
 def polar(matrix):
@@ -60,3 +62,16 @@ def test_the_average_by_hand():
     # 3, then 2/3 of the way to 6, then 1/2 of the way to 9.
     assert average.model.weight.item() == pytest.approx(7)
     assert model.weight.item() == 9
+
+
+def test_the_learning_rate_warms_up_and_drops():
+    cfg = tiny_config("igoformer", SOLVER__MAX_ITER=40, SOLVER__WARMUP_FACTOR=0.2)
+    cfg.SOLVER.DECAY_AT = (0.5,)
+    solver.size_schedule(cfg, tiles=1)
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), 1.0)
+    scheduler, rates = solver.build_scheduler(cfg, optimizer), []
+    for _ in range(40):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        scheduler.step()
+    assert rates == pytest.approx([0.2, 0.4, 0.6, 0.8] + [1] * 16 + [0.1] * 20)

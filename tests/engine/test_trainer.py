@@ -290,3 +290,15 @@ def test_a_run_of_an_earlier_recipe_resumes_under_that(config, scenes, tmp_path,
     torch.testing.assert_close(
         weights(tmp_path / "run"), weights(tmp_path / "whole"), atol=0, rtol=0
     )
+
+
+def test_the_model_file_holds_the_ema_of_the_weights(config, tmp_path):
+    trainer, steps = Trainer(config(SOLVER__AVERAGE_OVER=1.0)), []
+    key = "proposal_network.classifier.weight"
+    record = hooks.CallbackHook(
+        after_step=lambda t: steps.append(t.model.state_dict()[key].clone())
+    )
+    trainer.register_hooks([record])
+    trainer.train()
+    assert not torch.allclose(*steps, atol=1e-5)
+    torch.testing.assert_close(weights(tmp_path / "run")[key], sum(steps) / 2, atol=1e-7, rtol=0)
