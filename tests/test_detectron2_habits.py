@@ -38,7 +38,7 @@ from aerodet.geometry.boxes import boxes_to_corners, envelopes
 from aerodet.modeling.structures import Predictions, Targets
 from igoformer import add_igoformer_config
 from qodetr import add_qodetr_config
-from tests.models import TINY, tiny_model
+from tests.models import TINY, tiny_model, tiny_settings
 
 ADD_CONFIG = {"igoformer": add_igoformer_config, "qodetr": add_qodetr_config}
 STOCK = Path(find_spec("detectron2").origin).parent / "model_zoo/configs"
@@ -110,9 +110,7 @@ def test_merge_from_file_reads_every_shipped_config_as_our_loader_does():
 
 @pytest.mark.parametrize("model", ADD_CONFIG)
 def test_a_runs_config_loads_with_only_its_own_models_keys(model, scenes, tmp_path):
-    other = "QODETR" if model == "igoformer" else "IGOFORMER"
-    tiny = [part for pair in TINY.items() if other not in pair[0] for part in pair]
-    api.train(scenes, tmp_path, f"{model}-small", overrides=[*tiny, "SOLVER.MAX_ITER", 1])
+    api.train(scenes, tmp_path, f"{model}-small", overrides=tiny_settings(SOLVER__MAX_ITER=1))
     cfg = get_cfg()
     ADD_CONFIG[model](cfg)
     cfg.merge_from_file(str(tmp_path / "config.yaml"))

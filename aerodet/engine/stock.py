@@ -1,4 +1,4 @@
-"""Training Detectron2's own models, from configs that were not written for aerodet."""
+"""Between aerodet's configs and stock Detectron2: its own models, its defaults and its loader."""
 
 import logging
 from collections.abc import Mapping
@@ -74,15 +74,17 @@ def choose_optimizer(cfg: CfgNode, resumed: Mapping[str, Any]) -> None:
             logger.info("This is one of Detectron2's models, so it trains with Detectron2's SGD.")
 
 
-def portable_config(cfg: CfgNode) -> CfgNode:
-    """Return a copy whose dump `merge_from_file` reads back, given only the model's own keys."""
-    cfg, name = cfg.clone(), cfg.MODEL.META_ARCHITECTURE
+def drop_other_detectors(cfg: CfgNode) -> None:
+    """Remove the other detectors' keys, so that a run's config loads with its own model's alone."""
+    name = cfg.MODEL.META_ARCHITECTURE
     if name in DETECTORS or _is_detectron2s(_model_class(cfg)):
-        own = _nodes(name)
-        for other in DETECTORS:
-            for key, unchanged in _nodes(other).items():
-                if key not in own and cfg.MODEL.get(key) == unchanged:
-                    del cfg.MODEL[key]
+        for key in set().union(*map(_model_keys, DETECTORS)) - _model_keys(name):
+            cfg.MODEL.pop(key, None)
+
+
+def portable_config(cfg: CfgNode) -> CfgNode:
+    """Return a copy whose dump `merge_from_file` reads back to the same values."""
+    cfg = cfg.clone()
     for key, value in list(flatten(cfg)):
         # yacs reads a text such as "2024" or "{}" as a Python value, unless it is quoted twice.
         if isinstance(value, str) and CfgNode._decode_cfg_value(value) != value:
@@ -91,12 +93,12 @@ def portable_config(cfg: CfgNode) -> CfgNode:
     return cfg
 
 
-def _nodes(detector: str) -> dict[str, Any]:
+def _model_keys(detector: str) -> set[str]:
     """Return what a detector adds to MODEL, besides the shared keys."""
     add_aerodet_config(cfg := get_cfg())
     shared = set(cfg.MODEL)
     DETECTORS.get(detector, add_aerodet_config)(cfg)
-    return {key: value for key, value in cfg.MODEL.items() if key not in shared}
+    return set(cfg.MODEL) - shared
 
 
 def _model_class(cfg: CfgNode) -> Any:

@@ -88,6 +88,7 @@ class Trainer(TrainerBase):
         weights = checkpoint or (cfg.MODEL.WEIGHTS and ModelFile.open(Path(cfg.MODEL.WEIGHTS)))
         stock.restore_stock_defaults(cfg, weights.config if weights else {})
         stock.choose_optimizer(cfg, checkpoint.config if checkpoint else {})
+        stock.drop_other_detectors(cfg)
         self._check_config()
         # What a subclass or a hook must remember across a stop, as JSON values.
         self.state: dict[str, Any] = checkpoint.state if checkpoint else {}
