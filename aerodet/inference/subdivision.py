@@ -15,9 +15,8 @@ from aerodet.scenes.tiles import Window
 _STEP, _MAX_ROUNDS = 5 / 8, 4
 # Parts overlap by a third more than their objects' size, within these shares of their side.
 _MIN_OVERLAP, _MAX_OVERLAP = 0.25, 0.7
-# Some queries always go to duplicates and clutter, so a tile is full well before all are confident.
-_CONFIDENT_SHARE = 0.65
-# Crowding also lowers the scores. Then few queries are confident, but hardly any is idle.
+# Some queries always go to clutter, and crowding lowers the scores. So a tile may be full when only
+# some are confident, if most are busy: they score at least half the threshold.
 _SOME_SHARE, _BUSY_SHARE = 0.25, 0.6
 # Spare queries pile up on the objects. Boxes that overlap by more than this IoU count as one.
 _SAME_OBJECT = 0.3
@@ -35,7 +34,7 @@ class Crowd(NamedTuple):
 def is_busy(margins: Floats, capacity: int) -> bool:
     """Whether many queries are in use. `margins` are the scores divided by their thresholds."""
     confident, busy = ((margins > least).sum() / capacity for least in (1, 0.5))
-    return bool(confident >= _CONFIDENT_SHARE or (confident >= _SOME_SHARE and busy >= _BUSY_SHARE))
+    return bool(confident >= _SOME_SHARE and busy >= _BUSY_SHARE)
 
 
 def find_crowd(corners: Floats, margins: Floats, view: Window, capacity: int) -> Crowd | None:

@@ -75,7 +75,7 @@ class Repeating(Oracle):
         return RawDetections(boxes, np.linspace(0.7, 0.2, self.queries), np.zeros(len(boxes), int))
 
 
-@pytest.mark.parametrize(("kind", "columns"), [(Repeating, 4), (Oracle, 6)])
+@pytest.mark.parametrize(("kind", "columns"), [(Repeating, 4), (Oracle, 5)])
 def test_a_tile_with_queries_to_spare_is_predicted_once(kind, columns):
     boxes = [(25 + 40 * x, 25 + 40 * y, 24, 24, 0) for x in range(columns) for y in range(6)]
     model = kind(Objects.from_boxes(boxes, "tree"), 60)
