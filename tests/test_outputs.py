@@ -208,6 +208,17 @@ def test_other_programs_ignore_the_checksum(tmp_path):
         write_output(tmp_path / "a.gpkg", "{}")
 
 
+def test_dotas_devkit_reads_the_same_numbers_from_task_files_and_a_zip(tmp_path):
+    def parsed(text):  # as the devkit does: by single spaces, and with no blank line
+        return [[*map(float, line.strip().split(" ")[1:])] for line in text.splitlines()]
+
+    folder = predict(tmp_path / "f")
+    assert {path.name for path in folder.iterdir()} == {"Task1_ship.txt", "Task1_plane.txt"}
+    zipped = zipfile.ZipFile(predict(tmp_path / "f.zip")).read("Task1_ship.txt").decode()
+    expected = [[0.75, *corners] for corners in SHIPS.corners.reshape(-1, 8).round(2).tolist()]
+    assert parsed((folder / "Task1_ship.txt").read_text()) == parsed(zipped) == expected
+
+
 def test_onnx_reads_the_checksum_as_metadata(tmp_path):
     onnx = pytest.importorskip("onnx")
     for _ in range(2):

@@ -43,8 +43,7 @@ from aerodet.cli.visualize import visualize
 def main(context: click.Context) -> None:
     """Find tiny and oriented objects in aerial images. Start with `aerodet demo --out DIR`."""
     allocator.allow_tuning()
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # a redirected output may lack a class name's script
+    # The encoding of a redirected output may lack the letters of a class name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     context.with_resource(reporting())

@@ -5,10 +5,12 @@ ground on different dates are not, since each has its own objects.
 """
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from difflib import SequenceMatcher
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +36,8 @@ MOSAIC_MODES = ("auto", "folder", "all", "none")
 _GAP = 1.5
 # Neighbours overlap by up to this share of the smaller one. Beyond it, their pixels must agree.
 _SIDELAP = 0.25
+# So must they beyond this share, if the rasters' folders, names or tags suggest different dates.
+_SLIVER = 1e-3
 # Two rasters that each cover this share of the other are two dates, whatever their pixels show.
 _SAME_FOOTPRINT = 0.9
 # Rasters whose pixel sizes differ by more than this factor are different products.
@@ -45,6 +49,12 @@ _MAX_DISAGREEMENTS = 12
 # A pixel has changed if it differs by this many levels of 255, after matching the brightness.
 _CHANGED = 32
 _EARTH_RADIUS = 6_371_000
+# In a file's name: a year, perhaps with a month and a day on either side, or the name of a month.
+_DATE = re.compile(
+    r"(?<!\d)(\d\d[-_.]?\d\d[-_.]?)??(19[3-9]|20[0-5])\d([-_.]?(0[1-9]|1[0-2])([-_.]?[0-3]\d)?)?(?!\d)"
+    r"|(?<![a-z])(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?"
+    r"|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?)(?![a-z])"
+)
 
 
 def shared_ground(paths: Mapping[Name, Path]) -> list[list[Name]]:
@@ -193,14 +203,22 @@ def _join_by_date(
                 changed[pair] = _difference(large, small, bands)
                 disagreements.update(pair if changed[pair] else ())
 
+    @cache
+    def clues(number: int) -> tuple[str, ...]:
+        return _date_clues(rasters[number])
+
+    def dated_apart(pair: Pair) -> bool:
+        return any(a and b and a != b for a, b in zip(*map(clues, pair), strict=True))
+
     def unlikeness(pair: Pair) -> tuple[bool, float]:
-        a, b = (Path(rasters[number].path) for number in pair)
-        return a.parent != b.parent, -SequenceMatcher(None, a.stem, b.stem).ratio()
+        a, b = (Path(rasters[number].path).stem for number in pair)
+        return dated_apart(pair), -SequenceMatcher(None, a, b).ratio()
 
     pairs, rivals = sorted(shares, key=unlikeness), defaultdict(set)
-    compare(pair for pair in pairs if shares[pair] > _SIDELAP)
+    allowed = {pair: _SLIVER if dated_apart(pair) else _SIDELAP for pair in pairs}
+    compare(pair for pair in pairs if shares[pair] > allowed[pair])
     for (a, b), difference in changed.items():
-        if difference * shares[a, b] > _SIDELAP:
+        if difference * shares[a, b] > allowed[a, b]:
             rivals[a].add(b)
             rivals[b].add(a)
     if rivals:
@@ -212,12 +230,24 @@ def _join_by_date(
         )
         # Now a raster has neighbours of several dates. Its own agree with it where they overlap.
         disagreements.clear()
-        compare(pair for pair in pairs if 1e-3 < shares[pair] <= _SIDELAP)
+        compare(pair for pair in pairs if _SLIVER < shares[pair] <= allowed[pair])
         pairs.sort(key=lambda pair: changed.get(pair, 0.5))
     for a, b in pairs:
         small, large = sorted((groups.of[a], groups.of[b]), key=len)
         if small is not large and all(large.isdisjoint(rivals.get(n, ())) for n in small):
             groups.join(a, b)
+
+
+def _date_clues(header: Header) -> tuple[str, str, str]:
+    """Return a raster's folder, the dates in its name and the day in its tags.
+
+    None is proof of a date: a number may be a coordinate, and a tag the day of an export.
+    """
+    path, day = Path(header.path), ""
+    with suppress(AerodetError), Raster(header.source) as raster:  # predicting will report it
+        day = raster.day
+    named = " ".join(match[0] for match in _DATE.finditer(path.stem.lower()))
+    return str(path.absolute().parent), named, day
 
 
 def _difference(a: Header, b: Header, bands: Sequence[int]) -> float:

@@ -77,6 +77,12 @@ _LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _SAMPLE_SIDE, _SAMPLED_RASTERS = 1024, 64
 # Threads that change the warning filters at once would undo each other.
 _OPENING = threading.Lock()
+_DATE_TAGS = (
+    "ACQUISITIONDATETIME",
+    "ACQUISITION_DATE",
+    "EXIF_DateTimeOriginal",
+    "TIFFTAG_DATETIME",
+)
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 
 
@@ -182,6 +188,14 @@ class Raster:
     def resolution(self) -> float | None:
         """The size of a pixel on the ground in metres, if it is known."""
         return self.georeference.resolution(self.width, self.height) if self.georeference else None
+
+    @property
+    def day(self) -> str:
+        """The day on which the file's tags say it was taken or else made, as YYYYMMDD, or ""."""
+        with self._reading():
+            tags = self._file.tags() | self._file.tags(ns="IMAGERY")
+        stated = next((tags[name] for name in _DATE_TAGS if name in tags), "")
+        return re.sub(r"\D", "", stated)[:8]
 
     @property
     def striped(self) -> bool:

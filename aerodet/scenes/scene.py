@@ -186,10 +186,8 @@ class Scene:
                 deep, samples = spread([n for n, m in self.members.items() if m.deep]), []
                 for name in deep:
                     source = self.members[name].source
-                    with (
-                        suppress(AerodetError),
-                        Raster(source, bands) as raster,
-                    ):  # `read` reports it
+                    # `read` reports a raster that is damaged.
+                    with suppress(AerodetError), Raster(source, bands) as raster:
                         samples.append(raster.sample(sample_side(len(deep))))
                 self._guesses[bands] = (
                     measure_levels(pool(samples)).value_range if samples else None

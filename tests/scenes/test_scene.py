@@ -174,6 +174,33 @@ def test_other_objects_on_part_of_the_ground_or_one_footprint_mean_another_date(
         assert len(members([first, write_raster(tmp_path / "b.tif", pixels, at(x))])) == 2
 
 
+@pytest.mark.parametrize(
+    ("names", "tags", "are_dates"),
+    [
+        (("may/site", "june/site"), "", True),
+        (("site_2021", "site_2023"), "", True),
+        (("20240501_a", "20240502_a"), "", True),
+        (("a_01.05.2024", "a_02.05.2024"), "", True),
+        (("North May", "South June"), "", True),
+        (("a", "b"), ("2024:05:01 10:00:00", "2024:06:01 10:00:00"), True),
+        (("a", "b"), ("2024:05:01 10:00:00", "2024:05:01 10:20:00"), False),
+        (("2024-05-01_strip1", "2024-05-01_strip2"), "", False),
+        (("marina", "junction"), "", False),
+    ],
+)
+def test_a_small_overlap_separates_only_rasters_that_are_dated_apart(
+    tmp_path, names, tags, are_dates
+):
+    paths = [tmp_path / f"{name}.tif" for name in names]
+    for right, expected in (LATER, 1 + are_dates), (GROUND, 1):
+        write_raster(paths[0], GROUND[:, :225])
+        write_raster(paths[1], right[:, 175:], at(175))
+        for path, tag in zip(paths, tags, strict=False):
+            with rasterio.open(path, "r+") as file:
+                file.update_tags(TIFFTAG_DATETIME=tag)
+        assert len(members(paths)) == expected
+
+
 def test_shared_ground_spans_dates_and_the_antimeridian(tmp_path):
     def raster(name, pixels, longitude):
         transform = Affine(1e-5, 0, longitude, 0, -1e-5, 10)
