@@ -201,6 +201,11 @@ def test_default_predictor_does_not_shrink_a_tile_unasked(setup):
     assert DefaultPredictor(cfg)(image)["instances"].image_size == (64, 64)
 
 
+def test_default_predictor_says_how_to_get_a_pth(setup):
+    with pytest.raises(AerodetError, match="aerodet export"):
+        DefaultPredictor(setup("qodetr", "MODEL.WEIGHTS", "run/model.safetensors"))
+
+
 def test_a_checkpoint_without_a_config_is_not_a_whole_model(tmp_path):
     DetectionCheckpointer(tiny_model("qodetr"), tmp_path).save("a")
     with pytest.raises(AerodetError, match="weights but no config"):
@@ -374,6 +379,23 @@ def test_a_stock_config_keeps_its_optimizer_boxes_and_colours(scenes, tmp_path, 
     add_aerodet_config(again := get_cfg())
     again.merge_from_file(str(tmp_path / "config.yaml"))
     build_model(again).load_state_dict(trainer.model.state_dict())
+
+
+def test_a_stock_model_is_fine_tuned_from_a_pth_of_other_classes(tmp_path):
+    source = build_model(cfg := faster_rcnn(tmp_path / "run", add_keys=False))  # of 80 classes
+    DetectionCheckpointer(source, tmp_path).save("coco")
+    cfg.MODEL.WEIGHTS = str(tmp_path / "coco.pth")
+    tuned = Trainer(cfg).model
+    same_weights(tuned.roi_heads.box_head, source.roi_heads.box_head)
+    assert tuned.roi_heads.box_predictor.cls_score.out_features == 3 + 1
+
+
+def test_a_stock_model_on_a_timm_backbone_gets_timms_colours(tmp_path):
+    cfg = faster_rcnn(tmp_path, add_keys=False)
+    cfg.MODEL.WEIGHTS, cfg.MODEL.BACKBONE.NAME = "", "build_timm_fpn_backbone"
+    cfg.MODEL.TIMM = CfgNode({"NAME": "test_resnet", "WEIGHTS": ""})
+    trainer = Trainer(cfg)
+    assert (trainer.cfg.INPUT.FORMAT, trainer.model.pixel_std[0].round()) == ("RGB", 58)
 
 
 @pytest.mark.parametrize("algorithm", ["sgd", "adamw"])

@@ -16,7 +16,8 @@ from aerodet.errors import AerodetError
 SUFFIX = ".pth"
 
 # A trainer's state may hold NumPy numbers, such as a best score.
-_NUMBERS = [np.float64(0).__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "fdil")]
+_NUMBERS: list[Any] = [np.float64(0).__reduce__()[0], np.dtype]
+_NUMBERS += [type(np.dtype(code)) for code in "fdil"]
 # Older versions of Detectron2 saved these, which follow from the config.
 _DERIVED = "pixel_mean", "pixel_std", "anchor_generator.cell_anchors"
 

@@ -50,16 +50,19 @@ def set_class_count(cfg: CfgNode, count: int) -> None:
 
 
 def restore_stock_defaults(cfg: CfgNode, stored: Mapping[str, Any]) -> None:
-    """Give a stock model back the defaults that `add_aerodet_config` replaces and it relies on.
+    """Give a stock model its own box type, and the pixel format that its backbone expects.
 
+    Detectron2's default format suits its Caffe-style ResNets, and aerodet's suits timm's networks.
     `stored` is the config in the model's weights, if they have one. It goes before the defaults.
     """
     set_box_type(cfg)
-    caffe = "resnet" in cfg.MODEL.BACKBONE.NAME and cfg.MODEL.RESNETS.STRIDE_IN_1X1
-    (stock, ours), values = defaults(), dict(flatten(cfg))
-    if is_stock(cfg) and caffe and all(values[key] == ours[key] for key in _PIXEL_KEYS):
+    (stock, ours), values, backbone = defaults(), dict(flatten(cfg)), cfg.MODEL.BACKBONE.NAME
+    caffe = "resnet" in backbone and cfg.MODEL.RESNETS.STRIDE_IN_1X1
+    right, wrong = (stock, ours) if caffe else (ours, stock)
+    unsuited = (caffe or "timm" in backbone) and all(values[k] == wrong[k] for k in _PIXEL_KEYS)
+    if is_stock(cfg) and unsuited:
         for key in _PIXEL_KEYS:
-            set_key(cfg, key, stored.get(key, stock[key]))
+            set_key(cfg, key, stored.get(key, right[key]))
 
 
 def choose_optimizer(cfg: CfgNode, resumed: Mapping[str, Any]) -> None:

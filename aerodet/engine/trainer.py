@@ -97,7 +97,7 @@ class Trainer(TrainerBase):
         stock.set_class_count(cfg, len(self.classes))
         cfg.INPUT.RESOLUTION = cfg.INPUT.RESOLUTION or training_resolution(cfg)
         if not cfg.INPUT.VALUE_RANGE:
-            stored = checkpoint and checkpoint.config.get("INPUT.VALUE_RANGE", ())
+            stored = checkpoint.config.get("INPUT.VALUE_RANGE", ()) if checkpoint else None
             cfg.INPUT.VALUE_RANGE = training_range(cfg) if stored is None else tuple(stored)
         solver.size_schedule(cfg, len(self.tiles) * (WARP_CONTEXT**2 if cfg.INPUT.WARP else 1))
         if cfg.SEED < 0:

@@ -13,6 +13,7 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from torch import Tensor, nn
 
 from aerodet.compiling import region
+from aerodet.config import warn_if_set
 from aerodet.errors import AerodetError
 from aerodet.modeling.folding import fold_frozen_norms
 from aerodet.modeling.fpn import FusedFPN
@@ -102,6 +103,7 @@ class TimmBackbone(Backbone):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
+        warn_if_set(cfg, {"MODEL.RESNETS.": "MODEL.TIMM.NAME"})
         return {
             "name": cfg.MODEL.TIMM.NAME,
             "weights": "" if cfg.MODEL.WEIGHTS else cfg.MODEL.TIMM.WEIGHTS,

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from aerodet import compiling
 from aerodet.config import choice, defaults, positive, warn_if_set
 from aerodet.errors import AerodetError
-from aerodet.modeling.default_trainer import check_default_trainer
+from aerodet.modeling.default_engine import check_default_engine
 from aerodet.modeling.folding import versions
 from aerodet.modeling.layers import pick
 from aerodet.modeling.precision import autocast, number_type, read_precision
@@ -80,13 +80,11 @@ class QueryDetector(nn.Module):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        check_default_trainer(cfg)
+        check_default_engine(cfg)
         choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB",))
         unused = dict(_UNUSED_KEYS)
         if cfg.MODEL.ROI_HEADS.NUM_CLASSES != cfg.MODEL.NUM_CLASSES:
             unused["MODEL.ROI_HEADS.NUM_CLASSES"] = "MODEL.NUM_CLASSES"
-        if "timm" in cfg.MODEL.BACKBONE.NAME:
-            unused["MODEL.RESNETS."] = "MODEL.TIMM.NAME"
         warn_if_set(cfg, unused)
         sizes, stock = ("MIN_SIZE_TEST", "MAX_SIZE_TEST"), defaults()[0]
         return {

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map
 
 from aerodet.geometry.box_iou import iou, nearest_upright
-from aerodet.modeling.default_trainer import check_default_trainer
+from aerodet.modeling.default_engine import check_default_engine
 from aerodet.modeling.precision import autocast, read_precision
 from aerodet.ops.pyramid import Pyramid
 from aerodet.ops.roi_align import roi_align_gather
@@ -114,7 +114,7 @@ class RotatedRCNN(GeneralizedRCNN):
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        check_default_trainer(cfg)
+        check_default_engine(cfg)
         parts = super().from_config(cfg)
         if cfg.MODEL.FAST_PATH:
             shapes = parts["backbone"].to(memory_format=torch.channels_last).output_shape()

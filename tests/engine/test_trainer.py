@@ -64,11 +64,14 @@ def test_epochs_size_the_schedule_and_the_warm_up(config):
     assert (solver.MAX_ITER, solver.STEPS, solver.WARMUP_ITERS) == (72, (48, 66), 7)
 
 
-@pytest.mark.parametrize("name", ["igoformer-small", "qodetr-small"])
-def test_a_resumed_run_ends_exactly_as_an_unbroken_one(config, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "algorithm"),
+    [("igoformer-small", "muon"), ("qodetr-small", "muon"), ("qodetr", "sgd")],
+)
+def test_a_resumed_run_ends_exactly_as_an_unbroken_one(config, tmp_path, name, algorithm):
     plan = {"SOLVER__MAX_ITER": 10, "SOLVER__STEPS": [7], "SOLVER__CHECKPOINT_PERIOD": 5}
     plan |= {"SOLVER__BASE_LR": 1e-4, "MODEL__TIMM__FREEZE_NORMS": False}
-    plan |= {"SOLVER__AVERAGE_OVER": 0.5}
+    plan |= {"SOLVER__AVERAGE_OVER": 0.5, "SOLVER__ALGORITHM": algorithm}
     Trainer(config(name, "whole", **plan)).train()
     stop_after(Trainer(config(name, **plan)), 6)
 

@@ -1,21 +1,29 @@
-"""Stopping Detectron2's `DefaultTrainer` where it would ignore a model's config."""
+"""Stopping Detectron2's `DefaultTrainer` and `DefaultPredictor` where they would go wrong."""
 
 import traceback
+from pathlib import Path
 
 from detectron2.config import CfgNode
-from detectron2.engine import DefaultTrainer
+from detectron2.engine import DefaultPredictor, DefaultTrainer
 
 from aerodet.errors import AerodetError
 
 _ADVICE = "Use aerodet.engine.Trainer in its place, which takes the same overrides"
 
 
-def check_default_trainer(cfg: CfgNode) -> None:
-    """Raise if a `DefaultTrainer` is building this model, and would train it wrongly.
+def check_default_engine(cfg: CfgNode) -> None:
+    """Raise if one of them is building this model, and cannot do what the config says.
 
-    That trainer asks a model nothing and reads no key of ours, so only the call stack shows it.
+    They ask a model nothing and read no key of ours, so only the call stack shows them.
     """
+    weights = Path(cfg.MODEL.WEIGHTS)
+    is_ours = weights.suffix == ".safetensors" or (weights.name and weights.is_dir())
     for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is DefaultPredictor.__init__.__code__ and is_ours:
+            raise AerodetError(
+                f"DefaultPredictor cannot read {weights}. Use aerodet.load, or write a .pth with "
+                "`aerodet export MODEL --out model.pth`."
+            )
         if frame.f_code is DefaultTrainer.__init__.__code__:
             builder = type(frame.f_locals["self"]).build_optimizer
             uses_sgd = getattr(builder, "__func__", None) is DefaultTrainer.build_optimizer.__func__
