@@ -29,9 +29,11 @@ MIN_SCORE = 0.3
 """For the pixel formats, which hold every faint detection that scoring needs."""
 
 _PRINTED_ROWS = 60
+# A zone with this share of it predicted is printed as a whole one.
+_WHOLE = 0.999
 _MAX_COLUMNS = 1990  # SQLite's limit, less some for the GeoPackage's own
 # A zone's attribute gets `zone_` before its name if the table or a GeoPackage needs that name.
-_RESERVED = ("zone", "class", "count", "area_ha", "per_ha", "fid", "geom")
+_RESERVED = ("zone", "class", "count", "area_ha", "covered_ha", "per_ha", "fid", "geom")
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +45,7 @@ class Counts:
         in_zones: (Z, K) objects whose centre lies in each zone.
         outside: (K,) objects in no zone.
         hectares: (Z,) the zones' areas on the ground.
+        covered: (Z,) the hectares of each zone that were predicted, or NaN if the map does not say.
     """
 
     totals: dict[str, int]
@@ -50,6 +53,7 @@ class Counts:
     in_zones: NDArray[np.int64]
     outside: NDArray[np.int64]
     hectares: Floats
+    covered: Floats
     inputs: tuple[Path, ...]
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -57,12 +61,13 @@ class Counts:
         if self.zones is None:
             yield from ({"class": name, "count": total} for name, total in self.totals.items())
             return
-        columns, table, hectares = self._by_zone(self.zones)
-        for row, (counts, area) in enumerate(zip(table.tolist(), hectares.tolist(), strict=True)):
+        columns, table, areas, basis = self._by_zone(self.zones)
+        for row, counts in enumerate(table.tolist()):
             zone = {name: column[row] for name, column in columns.items()}
+            figures = {name: _rounded(column[row]) for name, column in areas.items()}
             for name, number in zip(self.totals, counts, strict=True):
-                figures = {"area_ha": _rounded(area), "per_ha": _rounded(number / area)}
-                yield zone | {"class": name, "count": number} | figures
+                density = {"per_ha": _rounded(number / basis[row])}
+                yield zone | {"class": name, "count": number} | figures | density
 
     def save(self, path: AnyPath, *, overwrite: bool = False) -> None:
         """Write a .csv table, or a .gpkg layer with one feature per zone."""
@@ -75,8 +80,9 @@ class Counts:
         text = _table(["class", "count"], totals)
         if self.zones is None:
             return text
-        header, length = ["zone", "class", "count", "area_ha", "per_ha"], len(self.totals)
-        length *= len(self.zones.names) + bool(self.outside.any())
+        partly = bool((self.covered < _WHOLE * self.hectares).any())
+        header = ["zone", "class", "count", "area_ha", *["covered_ha"] * partly, "per_ha"]
+        length = len(self.totals) * (len(self.zones.names) + bool(self.outside.any()))
         shown = zip(range(_PRINTED_ROWS), self.rows(), strict=False)
         lines = [_table(header, [[row[name] for name in header] for _, row in shown])]
         if length > _PRINTED_ROWS:
@@ -86,10 +92,22 @@ class Counts:
         lines += ["", text, "", f"In a zone: {inside}. In no zone: {outside}."]
         if self.in_zones.sum() > inside:
             lines.append("Some zones overlap. An object in several of them counts in each.")
+        if partly:
+            lines.append("Some zones were not predicted whole. Densities are over covered_ha.")
+        elif np.isnan(self.covered).all():
+            lines.append(
+                "This map does not say what ground was predicted, so densities are over whole "
+                "zones. A .gpkg or .geojson from `aerodet predict` does."
+            )
         return "\n".join(lines)
 
-    def _by_zone(self, zones: Zones) -> tuple[dict[str, list[Any]], NDArray[np.int64], Floats]:
-        """Return attributes, counts and areas, with a last row for any objects in no zone."""
+    def _by_zone(
+        self, zones: Zones
+    ) -> tuple[dict[str, list[Any]], NDArray[np.int64], dict[str, Floats], Floats]:
+        """Return attributes, counts, areas and the hectares that the densities are over.
+
+        Each has a last row for the objects in no zone, if there are any.
+        """
         columns: dict[str, list[Any]] = {"zone": list(zones.names)}
         taken = {
             *_RESERVED,
@@ -98,12 +116,15 @@ class Counts:
         for name, column in zones.attributes.items():
             if name.lower() != "zone" or column != zones.names:
                 columns[_unused(name, taken)] = list(column)
-        hectares = np.where(self.hectares > 0, self.hectares, np.nan)
-        if not self.outside.any():
-            return columns, self.in_zones, hectares
-        for name, column in columns.items():
-            column.append(NO_ZONE if name == "zone" else None)
-        return columns, np.vstack([self.in_zones, self.outside]), np.append(hectares, np.nan)
+        table, whole, covered = self.in_zones, self.hectares, self.covered
+        if self.outside.any():
+            for name, column in columns.items():
+                column.append(NO_ZONE if name == "zone" else None)
+            table = np.vstack([table, self.outside])
+            whole, covered = np.append(whole, np.nan), np.append(covered, np.nan)
+        basis = np.where(np.isnan(covered), whole, covered)
+        areas = {"area_ha": np.where(whole > 0, whole, np.nan), "covered_ha": covered}
+        return columns, table, areas, np.where(basis > 0, basis, np.nan)
 
     def _write_csv(self, path: Path) -> None:
         columns = self.zones.attributes.values() if self.zones else []
@@ -116,9 +137,9 @@ class Counts:
             names, totals = np.array(list(self.totals), object), np.array([*self.totals.values()])
             maps.write_layer(path, "counts", None, None, {"class": names, "count": totals})
             return
-        attributes, table, hectares = self._by_zone(self.zones)
+        attributes, table, areas, hectares = self._by_zone(self.zones)
         columns = {name: _typed(column) for name, column in attributes.items()}
-        columns |= {"area_ha": hectares, "count": table.sum(1), "per_ha": table.sum(1) / hectares}
+        columns |= areas | {"count": table.sum(1), "per_ha": table.sum(1) / hectares}
         for name, counts in zip(self.totals, table.T, strict=True):
             columns |= {f"count_{name}": counts, f"per_ha_{name}": counts / hectares}
         if len(columns) > _MAX_COLUMNS:
@@ -153,7 +174,7 @@ def count(
             f"{path}: is in pixels, so it cannot be laid over zones. Predict to a map, such as "
             "--out found.gpkg."
         )
-    layers = read_objects(path) if on_map else []
+    layers, footprint = read_objects(path) if on_map else ([], None)
     crs = layers[0].crs if layers else CRS()
     polygons = None if zones is None else Zones(Path(zones), layer, crs)
     names, scores, known = _listed(layers) if on_map else _read_pixel_format(path)
@@ -177,12 +198,15 @@ def count(
         np.bincount(part, minlength=len(number))
         for part in (codes, *(codes[rows] for rows in (outside, *members)))
     )
+    hectares = polygons.hectares() if polygons else np.empty(0)
+    covered = polygons.hectares(footprint) if polygons and footprint else hectares * np.nan
     return Counts(
         dict(zip(number, totals.tolist(), strict=True)),
         polygons,
         np.array(in_zones, np.int64).reshape(-1, len(number)),
         elsewhere,
-        polygons.hectares() if polygons else np.empty(0),
+        hectares,
+        covered,
         tuple(Path(file).absolute() for file in (path, zones) if file is not None),
     )
 

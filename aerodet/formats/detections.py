@@ -70,17 +70,25 @@ def write_detections(
     ids: CocoIds | None = None,
     places: maps.Places | None = None,
     mosaics: Mapping[str, str] | None = None,
+    footprints: maps.Footprints = list,
     overwrite: bool = False,
 ) -> int:
     """Write the format that `path` names and return the number of detections.
 
     What was at `path` stays until the new output is complete. A map needs `places`, and takes
-    `mosaics` as `write_map` does.
+    `mosaics` and `footprints` as `write_map` does.
     """
     check_destination(path, on_map=places is not None, overwrite=overwrite)
     if is_map(path):
         return maps.write_map(
-            path, detections, classes, places or {}, upright, mosaics=mosaics, overwrite=overwrite
+            path,
+            detections,
+            classes,
+            places or {},
+            upright,
+            mosaics=mosaics,
+            footprints=footprints,
+            overwrite=overwrite,
         )
     match _format(path):
         case ".zip":

@@ -27,6 +27,8 @@ Shapes = NDArray[np.object_]
 # their text up to the first zero byte.
 _FIRST_BYTES = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
 SUFFIXES = (".geojson", *_FIRST_BYTES)
+FOOTPRINT = "aerodet_footprint"
+"""Under this key, a map's metadata has the ground that was predicted, as WKT in WGS 84 degrees."""
 _POLYGONS = (shapely.GeometryType.POLYGON, shapely.GeometryType.MULTIPOLYGON)
 _POINTS = (shapely.GeometryType.POINT, shapely.GeometryType.MULTIPOINT)
 _GEOJSON = re.compile(rb'"type"\s*:\s*"Feature(Collection)?"|"features"\s*:\s*\[\s*\{')
@@ -36,11 +38,13 @@ class Features(NamedTuple):
     """Shapely polygons (None for anything else), and their attributes by lower-case name.
 
     `crs` is empty if the file names none and its numbers are not longitudes and latitudes.
+    `footprint` is the file's entry `FOOTPRINT`, if it has one.
     """
 
     shapes: Shapes
     attributes: dict[str, list[Any]]
     crs: CRS
+    footprint: str = ""
 
 
 def is_vector_file(path: Path) -> bool:
@@ -104,7 +108,7 @@ def moved(shapes: Shapes, points: Floats) -> Shapes:
 
 
 def _usable(layer: Features, kinds: tuple[int, ...], empty: bool) -> Features:
-    shapes, attributes, crs = layer
+    shapes, crs = layer.shapes, layer.crs
     kept = np.isin(shapely.get_type_id(shapes), kinds)
     # GEOS accepts a ring that only goes to a second point and back.
     few = np.flatnonzero(shapely.get_num_coordinates(shapes) != 5)  # saves copying every box
@@ -115,7 +119,8 @@ def _usable(layer: Features, kinds: tuple[int, ...], empty: bool) -> Features:
     if not crs:
         in_range = (np.abs(shapely.get_coordinates(shapes)) <= (360, 90)).all(1)
         crs = CRS.from_epsg(4326) if 2 * in_range.sum() >= len(in_range) else crs
-    return Features(_across_antimeridian(shapes) if crs.is_geographic else shapes, attributes, crs)
+    shapes = _across_antimeridian(shapes) if crs.is_geographic else shapes
+    return layer._replace(shapes=shapes, crs=crs)
 
 
 def _across_antimeridian(shapes: Shapes) -> Shapes:
@@ -147,7 +152,7 @@ def _read_geojson(file: Path, attributes: Collection[str] | None) -> Features:
         raise AerodetError(f"{file}: expected a GeoJSON FeatureCollection.") from None
     with np.errstate(all="ignore"):  # shapes with numbers out of range are dropped below
         shapes = shapely.from_geojson(np.array(texts, object), on_invalid="ignore")
-    return Features(shapes, columns, crs)
+    return Features(shapes, columns, crs, str(document.get(FOOTPRINT) or ""))
 
 
 def _geometry_text(geometry: Any) -> str | None:
@@ -239,4 +244,5 @@ def _read_layer(
         ),
         {fields[field]: c.tolist() for field, c in zip(meta["fields"], columns, strict=True)},
         CRS.from_user_input(info["crs"]) if _names_system(info["crs"]) else CRS(),
+        (info["layer_metadata"] or {}).get(FOOTPRINT, ""),
     )

@@ -50,12 +50,17 @@ class MapLayer(NamedTuple):
     upright: bool
 
 
-def read_objects(path: Path) -> list[MapLayer]:
-    """Return a map's layers of detections. Other layers that were added beside them are skipped."""
+def read_objects(path: Path) -> tuple[list[MapLayer], shapely.Geometry | None]:
+    """Return a map's layers of detections and, if it has one, its footprint in WGS 84 degrees.
+
+    Other layers that were added beside the detections are skipped.
+    """
+    stored = ""
     if path.suffix.lower() == ".csv":
         layers = [_layer(path, *_read_csv(path))]
     else:
         named = read_layers(path, _ATTRIBUTES, points=True, empty=True)
+        stored = max((layer.footprint for layer in named.values()), default="")
         ours = [layer for name, layer in named.items() if maps.LAYER_NAME.fullmatch(name)]
         layers = [
             _layer(path, layer, lambda row: f"{path}, feature {row + 1}")
@@ -63,10 +68,12 @@ def read_objects(path: Path) -> list[MapLayer]:
             if len(layer.shapes)
         ]
     spelling = class_spelling(path, sum((Counter(layer.classes) for layer in layers), Counter()))
-    return [
+    layers = [
         layer._replace(classes=np.array([spelling[name] for name in layer.classes], object))
         for layer in layers
     ]
+    is_polygon = stored.startswith(("POLYGON", "MULTIPOLYGON"))
+    return layers, shapely.from_wkt(stored, on_invalid="ignore") if is_polygon else None
 
 
 def class_spelling(path: Path, counts: Counter[str]) -> dict[str, str]:
@@ -161,7 +168,7 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
     An image gets the boxes that name it. Where they show on it, it also gets those of the other
     rasters of its mosaic, and those that someone added without naming a raster.
     """
-    layers = read_objects(path)
+    layers, _ = read_objects(path)
     if points := sum((shapely.get_dimensions(layer.shapes) == 0).sum() for layer in layers):
         logger.warning("%s: points have no size and are left out: %d.", path, points)
     mosaics = {n: m for layer in layers for n, m in zip(layer.images, layer.mosaics, strict=True)}

@@ -10,7 +10,7 @@ import re
 import sqlite3
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from rasterio.crs import CRS
 from aerodet.checksums import open_unchanging
 from aerodet.errors import AerodetError
 from aerodet.formats import spreadsheets
-from aerodet.formats.features import Shapes
+from aerodet.formats.features import FOOTPRINT, Shapes
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.outputs import writing
@@ -40,6 +40,9 @@ LAYER_NAME = re.compile(r"detections(_\d+)?")
 Columns = dict[str, NDArray[Any]]
 Places = Mapping[str, Georeference]
 """The georeference of each image, by id."""
+
+Footprints = Callable[[], Iterable[shapely.Geometry]]
+"""Gives the `footprint` of each image that was predicted. It is called after the last one."""
 
 _Images = Iterable[tuple[str, Floats, Columns]]
 """Each image's id, with the pixel corners and the attributes of its detections."""
@@ -71,7 +74,7 @@ def holds_only_detections(path: Path) -> bool:
     if path.suffix.lower() == ".geojson":
         with path.open("rb") as file:
             header, first = file.readline(100), file.readline(10_000)
-        return header.strip() == _HEADER.encode() and (b'"length_m"' in first or first == b"]}\n")
+        return header.strip() == _HEADER.encode() and (b'"length_m"' in first or first[:1] == b"]")
     if path.suffix.lower() in (".shp", ".csv"):
         table = path.with_suffix(".dbf") if path.suffix.lower() == ".shp" else path
         if not table.is_file():
@@ -95,11 +98,13 @@ def write_map(
     upright: bool,
     *,
     mosaics: Mapping[str, str] | None = None,
+    footprints: Footprints = list,
     overwrite: bool = False,
 ) -> int:
     """Write the detections as the images come, and return their number.
 
-    `mosaics` names the mosaic of each image that was predicted as part of one.
+    `mosaics` names the mosaic of each image that was predicted as part of one. Only a GeoPackage
+    and GeoJSON have room for the `footprints`.
     """
     suffix = path.suffix.lower()
     if suffix == ".shp" and (
@@ -114,7 +119,7 @@ def write_map(
     )
     with writing(path, overwrite=overwrite) as partial:
         if suffix == ".geojson":
-            return _write_geojson(partial, _in_lonlat(images, places))
+            return _write_geojson(partial, _in_lonlat(images, places), footprints)
         if suffix == ".csv":
             header = [
                 *_ATTRIBUTES,
@@ -124,7 +129,7 @@ def write_map(
                 "WKT",
             ]
             return _write_csv(partial, _in_lonlat(images, places), header, [*classes, *places])
-        return _write_layers(partial, images, places)
+        return _write_layers(partial, images, places, footprints)
 
 
 def write_layer(
@@ -136,6 +141,7 @@ def write_layer(
     *,
     kind: str = "Polygon",
     append: bool = False,
+    metadata: dict[str, str] | None = None,
 ) -> None:
     """Write a layer of a GeoPackage, or a Shapefile. Without shapes it is a plain table."""
     import pyogrio.raw  # only here, as it is slow to import
@@ -155,6 +161,7 @@ def write_layer(
                 crs=crs.to_wkt() if crs else None,
                 encoding="UTF-8",
                 append=append,
+                layer_metadata=metadata or None,
             )
     except (pyogrio.errors.DataSourceError, pyogrio.errors.DataLayerError) as error:
         raise AerodetError(f"{path.name}: could not be written: {error}") from None
@@ -179,7 +186,12 @@ def _attributes(
     } | ({"mosaic": np.full(len(found), mosaics.get(image), object)} if mosaics else {})
 
 
-def _write_layers(path: Path, images: _Images, places: Places) -> int:
+def _metadata(footprints: Footprints) -> dict[str, str]:
+    ground = shapely.union_all(list(footprints()))
+    return {FOOTPRINT: shapely.to_wkt(ground, 10)} if ground.area else {}
+
+
+def _write_layers(path: Path, images: _Images, places: Places, footprints: Footprints) -> int:
     systems = list(dict.fromkeys(place.crs for place in places.values()))
     is_shapefile = path.suffix == ".shp"
     to_lonlat = is_shapefile and len(systems) > 1
@@ -189,14 +201,15 @@ def _write_layers(path: Path, images: _Images, places: Places) -> int:
     waiting: dict[CRS, list[Columns]] = defaultdict(list)
     begun: set[CRS] = set()
 
-    def flush() -> None:
+    def flush(metadata: dict[str, str] | None = None) -> None:
         for crs, parts in waiting.items():
             columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
             if is_shapefile:
                 name = path.stem
             else:
                 name = f"{_LAYER}_{systems.index(crs) + 1}" if len(systems) > 1 else _LAYER
-            write_layer(path, name, columns.pop("shape"), crs, columns, append=crs in begun)
+            shapes = columns.pop("shape")
+            write_layer(path, name, shapes, crs, columns, append=crs in begun, metadata=metadata)
             begun.add(crs)
         waiting.clear()
 
@@ -204,12 +217,12 @@ def _write_layers(path: Path, images: _Images, places: Places) -> int:
     in_lonlat = ((LONLAT, *part) for part in _in_lonlat(images, places))
     count = written = 0
     for crs, points, columns in in_lonlat if to_lonlat else in_own_systems:
-        waiting[crs].append({"shape": shapely.orient_polygons(shapely.polygons(points))} | columns)
-        count += len(points)
         if count - written >= _ROWS_PER_WRITE:
             flush()
             written = count
-    flush()
+        waiting[crs].append({"shape": shapely.orient_polygons(shapely.polygons(points))} | columns)
+        count += len(points)
+    flush(None if is_shapefile else _metadata(footprints))
     if not begun:
         raise AerodetError(f"{path.name}: a map needs at least one raster.")
     return count
@@ -248,7 +261,9 @@ def _write_csv(
     return count
 
 
-def _write_geojson(path: Path, parts: Iterable[tuple[Floats, Columns]]) -> int:
+def _write_geojson(
+    path: Path, parts: Iterable[tuple[Floats, Columns]], footprints: Footprints
+) -> int:
     count = 0
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.write(_HEADER)
@@ -262,7 +277,8 @@ def _write_geojson(path: Path, parts: Iterable[tuple[Floats, Columns]]) -> int:
                 )
                 file.write(f'{"," if count else ""}\n{{"type": "Feature", {feature}}}')
                 count += 1
-        file.write("\n]}\n")
+        members = (f', "{key}": "{text}"' for key, text in _metadata(footprints).items())
+        file.write("\n]" + "".join(members) + "}\n")
     return count
 
 

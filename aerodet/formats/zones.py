@@ -73,9 +73,13 @@ class Zones:
                 "%s: these zones have no polygon: %s.", path, listing(names, empty.sum())
             )
 
-    def hectares(self) -> Floats:
-        """Return the areas on the WGS 84 ellipsoid, or NaN where a zone has no place on it."""
-        polygons, zones = shapely.get_parts(self.shapes, return_index=True)
+    def hectares(self, footprint: shapely.Geometry | None = None) -> Floats:
+        """Return the areas on the WGS 84 ellipsoid, or NaN where a zone has no place on it.
+
+        With a `footprint` in WGS 84 degrees, only each zone's part within it counts.
+        """
+        shapes = self.shapes if footprint is None else self._within(footprint)
+        polygons, zones = shapely.get_parts(shapes, return_index=True)
         rings, owners = shapely.get_rings(polygons, return_index=True)
         if not self.crs:
             return np.full(len(self.shapes), np.nan)
@@ -88,6 +92,16 @@ class Zones:
         ]
         signs = np.where(np.diff(owners, prepend=-1), 1, -1)  # a polygon's later rings are holes
         return np.bincount(zones[owners], signs * np.abs(areas), len(self.shapes)) / 10_000
+
+    def _within(self, footprint: shapely.Geometry) -> Shapes:
+        parts = projected(shapely.get_parts(footprint), maps.LONLAT, self.crs or maps.LONLAT)
+        parts = _repaired(parts[~shapely.is_missing(parts)], self.crs.is_geographic)
+        turns = (0, 360, -360) if self.crs.is_geographic else (0,)
+        copies = [shapely.transform(parts, np.array([turn, 0]).__add__) for turn in turns]
+        shapely.prepare(ground := shapely.union_all(np.concatenate(copies)))
+        shapes, cut = self.shapes.copy(), ~shapely.contains(ground, self.shapes)
+        shapes[cut] = shapely.intersection(shapes[cut], ground)
+        return shapes
 
     def members(self, points: Floats) -> list[NDArray[np.intp]]:
         """Return the indices of the (N, 2) points, given in `crs`, that lie in each zone.

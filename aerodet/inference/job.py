@@ -23,6 +23,7 @@ from aerodet.inference.predictor import Predictor, Result
 from aerodet.inference.prefetch import ahead
 from aerodet.inference.views import AnyArea, View, pixel_area
 from aerodet.progress import Progress, quietly
+from aerodet.scenes.footprint import footprint
 from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.neighbours import group_scenes
 from aerodet.scenes.raster import Raster
@@ -144,6 +145,8 @@ class _Job:
         calibrated = min_score is None and predictor.settings.thresholds
         self.count_error = predictor.settings.count_error if calibrated else ()
         self.counts: Counter[str] = Counter()
+        # The area in each raster's pixels, and in each scene's.
+        self.raster_areas: dict[str, Any] = {}
         self.areas: dict[str, Any] = {}
         self.outside: set[str] = set()
         self._check_destination(out)
@@ -214,11 +217,19 @@ class _Job:
                 mosaics={
                     member: name for name, scene in joined.items() for member in scene.members
                 },
+                footprints=self._footprints,
                 overwrite=self.overwrite,
             )
         counts = {name: self.counts[name] for name in classes}
         likely = likely_total(self.counts.total(), *self.count_error) if self.count_error else None
         return Outcome(path, count, self.failures, counts, likely)
+
+    def _footprints(self) -> Iterator[shapely.Geometry]:
+        bands = self.predictor.settings.bands
+        for scene in self.scenes.values():
+            for name, header in scene.members.items():
+                if name not in self.failures:
+                    yield footprint(header, bands, self.raster_areas[name])
 
     def help(self) -> None:
         for _ in self._shared_out([]):
@@ -236,7 +247,7 @@ class _Job:
                         self.labels.check_image(header)
                     elif is_map(self.out):
                         self.places[name] = maps.check_place(self.out, raster)
-                self.areas[name] = self.area_on(path)
+                self.raster_areas[name] = self.area_on(path)
                 headers[name] = header
             except AerodetError as error:
                 self._fail(name, str(error))
@@ -245,8 +256,9 @@ class _Job:
     def _plan(self) -> Iterator[View]:
         for scene in group_scenes(self._headers(), self.mosaic, self.predictor.settings.bands):
             self.scenes[name := next(iter(scene.members))] = scene
-            if self.areas[name] is not None:
-                parts = [scene.area_from_raster(self.areas.pop(m), m) for m in scene.members]
+            self.areas[name] = None
+            if self.raster_areas[name] is not None:
+                parts = [scene.area_from_raster(self.raster_areas[m], m) for m in scene.members]
                 self.areas[name] = shapely.union_all(shapely.make_valid(parts))
             try:
                 views = self.predictor.reader.plan(name, scene, self.areas[name])

@@ -15,22 +15,32 @@ from aerodet.formats.detections import check_destination, is_map, write_detectio
 from aerodet.geometry.objects import Objects
 from aerodet.inference.settings import Settings
 from aerodet.outputs import AnyPath, check_output
+from aerodet.scenes.footprint import footprint
 from aerodet.scenes.raster import ArrayRaster, Raster, open_raster
+from aerodet.scenes.scene import Header
 
 _NOTEBOOK_SIDE = 1280
 
 
 class Origin(NamedTuple):
-    """The image that a prediction was made on, and the settings and classes of its model."""
+    """The image that a prediction was made on, its model's settings and classes, and its area."""
 
     image: Any
     settings: Settings
     classes: list[str]
+    area: Any = None
+
+    @property
+    def source(self) -> Any:
+        """The image. A rasterio data set that was closed since is opened by its name."""
+        return self.image.name if getattr(self.image, "closed", False) else self.image
 
     def open(self) -> Raster | ArrayRaster:
-        """Open the image again. A rasterio data set that was closed since is opened by its name."""
-        source = self.image.name if getattr(self.image, "closed", False) else self.image
-        return open_raster(source, **self.settings.raster_options)
+        return open_raster(self.source, **self.settings.raster_options)
+
+    def footprints(self) -> list[Any]:
+        bands = self.settings.bands
+        return [footprint(Header.read(self.source, bands), bands, self.area)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,7 +86,13 @@ class Prediction(Objects):
             places = {name: maps.check_place(path, raster)} if is_map(path) else {}
         classes, upright = self.origin.classes, not self.origin.settings.oriented
         write_detections(
-            path, [(name, self)], classes, upright=upright, places=places, overwrite=overwrite
+            path,
+            [(name, self)],
+            classes,
+            upright=upright,
+            places=places,
+            footprints=self.origin.footprints,
+            overwrite=overwrite,
         )
         return path
 

@@ -119,7 +119,7 @@ class Predictor:
         groups = self._by_image(plans, min(thresholds.values()), progress)
         for image, pixels, plan, results in zip(images, regions, plans, groups, strict=True):
             detections = in_stored_pixels(self.merge(results, thresholds), plan)
-            origin = Origin(image, self.settings, self.classes)
+            origin = Origin(image, self.settings, self.classes, pixels)
             yield Prediction.of(detections[centred_in(detections.corners, pixels)], origin)
 
     def predict_windows(

@@ -72,7 +72,10 @@ def test_each_class_has_its_own_threshold(tmp_path, aerodet_command, monkeypatch
 
 
 def test_a_model_with_low_scores_still_subdivides_its_full_tiles(tmp_path):
-    backend, scene = Fixed((10, 0.2, 0), (30, 0.2, 0)), write_scene(tmp_path / "a.tif")
+    backend, scene = (
+        Fixed((10, 0.2, 0), (30, 0.2, 0), (50, 0.2, 0)),
+        write_scene(tmp_path / "a.tif"),
+    )
     Predictor(backend, Settings(queries=4), "a").predict(scene)
     assert len(backend.shapes) == 1
     Predictor(backend, Settings(queries=4, thresholds=(0.1,)), "a").predict(scene)
