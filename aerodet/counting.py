@@ -97,7 +97,7 @@ class Counts:
         elif np.isnan(self.covered).all():
             lines.append(
                 "This map does not say what ground was predicted, so densities are over whole "
-                "zones. A .gpkg or .geojson from `aerodet predict` does."
+                "zones. Clip any zone that reaches beyond the imagery."
             )
         return "\n".join(lines)
 

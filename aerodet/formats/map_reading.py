@@ -147,7 +147,7 @@ def _read_csv(path: Path) -> tuple[Features, Callable[[int], str]]:
     # GEOS reads nested collections by recursion, without a limit.
     flat = np.array(["COLLECTION" not in text.upper() for text in texts], bool)
     with np.errstate(all="ignore"):
-        shapes = shapely.from_wkt(np.where(flat, texts, None), on_invalid="ignore")
+        shapes = shapely.from_wkt(np.where(flat, texts, np.array(None)), on_invalid="ignore")
     if (blank := texts == "").any():
         points = np.column_stack([_numbers(columns.get(name, empty), place) for name in position])
         shapes[blank] = shapely.points(points[blank])
@@ -219,7 +219,9 @@ class _Index:
 
     def __init__(self, layer: MapLayer) -> None:
         self.layer, self._named = layer, defaultdict(list)
-        self._boxes = np.where(shapely.get_dimensions(layer.shapes) == 2, layer.shapes, None)
+        self._boxes = np.where(
+            shapely.get_dimensions(layer.shapes) == 2, layer.shapes, np.array(None)
+        )
         for row in np.flatnonzero(~shapely.is_missing(self._boxes)).tolist():
             self._named[layer.images[row]].append(row)
         self._trees: dict[str, shapely.STRtree] = {}

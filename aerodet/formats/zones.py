@@ -94,7 +94,9 @@ class Zones:
         return np.bincount(zones[owners], signs * np.abs(areas), len(self.shapes)) / 10_000
 
     def _within(self, footprint: shapely.Geometry) -> Shapes:
-        parts = projected(shapely.get_parts(footprint), maps.LONLAT, self.crs or maps.LONLAT)
+        parts = shapely.get_parts(footprint)
+        parts = shapely.segmentize(parts, shapely.length(parts) / _PIECES)
+        parts = projected(parts, maps.LONLAT, self.crs or maps.LONLAT)
         parts = _repaired(parts[~shapely.is_missing(parts)], self.crs.is_geographic)
         turns = (0, 360, -360) if self.crs.is_geographic else (0,)
         copies = [shapely.transform(parts, np.array([turn, 0]).__add__) for turn in turns]

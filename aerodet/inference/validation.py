@@ -24,10 +24,8 @@ def tile_detections(
         if (scene := plans[name][0].scene).as_stored:
             yield from ((name, *part) for result in group for part in result.parts)
         else:  # its tiles are not windows of the stored image, so it counts as one tile
-            (raster,), merged = (
-                scene.members.values(),
-                predictor.merge(group, predictor.thresholds(0)),
-            )
+            (raster,) = scene.members.values()
+            merged = predictor.merge(group, predictor.thresholds(0))
             whole = Window(0, 0, raster.width, raster.height)
             yield name, whole, in_stored_pixels(merged, plans[name])
 

@@ -19,6 +19,8 @@ from aerodet.scenes.value_range import Sample
 _CELLS, _SPECK = 512, 8
 # An outline gets about this many points, since its straight edges are curved in degrees.
 _POINTS = 64
+# Those that move it by less than this many pixels are dropped again, which keeps the map small.
+_TOLERANCE = 0.02
 
 
 def footprint(
@@ -46,8 +48,9 @@ def footprint(
         return shapely.Polygon()
     first = (points[0, 0] + 180) % 360 - 180
     points[:, 0] = first + (points[:, 0] - first + 180) % 360 - 180
-    shown = shapely.set_coordinates(shown, points)
-    return shapely.make_valid(shown, method="structure", keep_collapsed=False)
+    pixels, shown = shown.area, shapely.set_coordinates(shown, points)
+    shown = shapely.make_valid(shown, method="structure", keep_collapsed=False)
+    return shown.simplify(_TOLERANCE * np.sqrt(shown.area / pixels))
 
 
 def _has_collar(raster: Raster, window: Window) -> bool:
