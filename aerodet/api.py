@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from aerodet.conversion.converting import convert as convert
 from aerodet.conversion.label_output import LabelOutput
+from aerodet.counting import count as count
 from aerodet.errors import AerodetError, missing_extra
 from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import Split, collect_images
