@@ -83,7 +83,7 @@ class Run:
         else:
             options: dict[str, Any] = {
                 "resume": True,
-                "overrides": self.overrides,
+                "overrides": ["PLAN", False, *self.overrides],  # a row states all its settings
                 "progress": clock,
             }
             report = api.train(data / self.data, folder.path, self.model, **options)

@@ -9,6 +9,7 @@ from aerodet.data import layouts
 from aerodet.data.benchmarks import get_benchmark
 from aerodet.data.catalog import load_split, register
 from aerodet.engine.model_file import ModelFile
+from aerodet.engine.stock import set_box_type
 from aerodet.errors import AerodetError
 from aerodet.formats.choices import LabelOptions
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, without_unlabelled
@@ -17,6 +18,7 @@ from aerodet.planning.training_data import TrainingData, as_whole_scenes, prepar
 
 def label_kind(cfg: CfgNode) -> str:
     """Return the kind of label that suits a model."""
+    set_box_type(cfg)
     return ORIENTED if cfg.MODEL.ORIENTED else HORIZONTAL
 
 
