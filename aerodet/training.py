@@ -9,7 +9,7 @@ from typing import Any
 
 from detectron2.config import CfgNode
 
-from aerodet.config import flatten, merge_overrides, positive, set_key
+from aerodet.config import flatten, merge_overrides, positive
 from aerodet.engine.calibrating_trainer import CalibratingTrainer
 from aerodet.engine.datasets import use_data
 from aerodet.engine.model_file import ModelFile
@@ -33,9 +33,6 @@ from aerodet.planning.training_data import TrainingData
 from aerodet.progress import Progress, quietly
 
 logger = logging.getLogger(__name__)
-
-# A fine-tuned model goes on seeing images as it has learnt to.
-_INHERITED = "INPUT.SCALE", "TILES.SIZE", "TILES.OVERLAP", "MODEL.NUM_QUERIES"
 
 
 def train(
@@ -77,28 +74,28 @@ def train(
     if minutes is not None and given.keys() & {"SOLVER.EPOCHS", "SOLVER.MAX_ITER"}:
         raise AerodetError("Give the run's length once: in minutes, in epochs or in steps.")
 
+    if checkpoint:
+        cfg.PLAN = checkpoint.config.get("PLAN", False) and bool(checkpoint.state)
+    else:
+        named = model is None or (isinstance(model, str) and model in plan.MODELS)
+        cfg.PLAN &= named and (asked is None or cfg.RECIPE in plan.MODELS)
     options = LabelOptions(format, point_size, layer, class_field, Path(area) if area else None)
     splits = use_data(cfg, str(data), options, checkpoint, "DATASETS.TEST" in given)
     if asked is None:
         cfg = _default_model(cfg, splits, settings)
     if checkpoint:
-        cfg.PLAN = checkpoint.config.get("PLAN", False) and "given" in checkpoint.state
-        if minutes is not None:
-            cfg.SOLVER.MAX_ITER = checkpoint.config["SOLVER.MAX_ITER"]
+        _continue_schedule(cfg, checkpoint, given, timed=minutes is not None)
     else:
-        named = model is None or (isinstance(model, str) and model in plan.MODELS)
-        cfg.PLAN &= named and cfg.RECIPE in plan.MODELS
         if obstacle := splits.obstacle():
             _fail(obstacle, cfg, given)
         cfg.TEST.THRESHOLDS, cfg.TEST.COUNT_ERROR = given.get("TEST.THRESHOLDS", ()), ()
-        if cfg.PLAN and cfg.MODEL.WEIGHTS:
-            _inherit(cfg, ModelFile.open(Path(cfg.MODEL.WEIGHTS)), given)
         cfg = sized(cfg, splits, given, deadline)
 
     kind = CalibratingTrainer if cfg.PLAN else Trainer
     trainer = kind(cfg, resume=resume, overwrite=overwrite, progress=progress)
     if not checkpoint:
-        trainer.state["given"] = list(given)
+        period = cfg.TEST.EVAL_PERIOD  # no model file keeps this key
+        trainer.state |= {"given": list(given), "earlier": splits.earlier, "eval_period": period}
     trainer.register_hooks([Survey(splits)] if splits.presumed else [])
     report = next(iter(trainer.train().values()), None)
     if not (report and isinstance(trainer, CalibratingTrainer) and trainer.calibration):
@@ -108,6 +105,16 @@ def train(
         problem = f"The model in {out} is not usable. {trainer.calibration} {advice}"
         _fail(problem, cfg, trainer.state["given"])
     return replace(report, summary=f"\n{trainer.calibration}")
+
+
+def _continue_schedule(
+    cfg: CfgNode, checkpoint: ModelFile, given: Collection[str], timed: bool
+) -> None:
+    """Restore what a stopped run worked out, and the same command would not give again."""
+    if cfg.PLAN and "TEST.EVAL_PERIOD" not in given:
+        cfg.TEST.EVAL_PERIOD = checkpoint.state["eval_period"]
+    if timed or (cfg.SOLVER.MAX_ITER <= 0 and checkpoint.state.get("background")):
+        cfg.SOLVER.MAX_ITER = checkpoint.config["SOLVER.MAX_ITER"]
 
 
 def _fail(problem: str, cfg: CfgNode, given: Collection[str]) -> None:
@@ -151,8 +158,3 @@ def _default_model(found: CfgNode, splits: TrainingData, settings: Sequence[Any]
     cfg.DATASETS = found.DATASETS
     cfg.TEST.HELD_OUT_FROM, cfg.TEST.PROVENANCE = found.TEST.HELD_OUT_FROM, found.TEST.PROVENANCE
     return cfg
-
-
-def _inherit(cfg: CfgNode, file: ModelFile, given: dict[str, Any]) -> None:
-    for key in _INHERITED:
-        set_key(cfg, key, given.setdefault(key, file.config.get(key, dict(flatten(cfg))[key])))

@@ -21,7 +21,6 @@ from aerodet.geometry.boxes import envelopes_to_corners
 from aerodet.geometry.polygons import touching_pairs, visible_fractions
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.raster import Raster
-from aerodet.scenes.tiles import tile_grid
 
 # The corner of a turned box often leaves the image, so only a larger loss is worth a line.
 _MOSTLY_INSIDE = 0.75
@@ -105,9 +104,16 @@ def _check_image(image: LabelledImage, tiling: Tiling) -> int:
         if (earlier := first.setdefault((points.tobytes(), name), place)) != place:
             problems.warning(f"{place}: repeats the object at {earlier}.")
 
-    windows = np.array(tile_grid(width, height, tiling.size, tiling.overlap), float)
-    if len(windows) == 1:
+    if max(width, height) <= tiling.size:
         return int((shown > 0).sum())
+    # Only tiles at labels are laid, however large the raster is.
+    step, last = tiling.size - tiling.overlap, np.subtract((width, height), tiling.size).clip(0)
+    cells = np.unique(corners.mean(1) // step, axis=0)
+    origins = np.unique(
+        (np.concatenate([cells, cells - 1, cells - (0, 1), cells - (1, 0)]) * step).clip(0, last),
+        axis=0,
+    )
+    windows = np.hstack([origins, np.minimum(origins + tiling.size, (width, height))])
     tiles, rows = touching_pairs(envelopes_to_corners(windows), corners)
     inside = visible_fractions(corners[rows], windows[tiles]) > 0
     return int(np.bincount(tiles[inside]).max(initial=0))

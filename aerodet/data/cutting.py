@@ -70,7 +70,8 @@ def cut_scene(
         crossing = shapely.intersects(area, outlines) & ~shapely.contains(area, outlines)
         area = area.union(shapely.union_all(outlines[crossing & inside]))
         area = area.difference(shapely.union_all(outlines[crossing & ~inside]))
-        objects, windows = objects[inside], _windows_over(area, size, tile, overlap)
+        parts = shapely.STRtree(shapely.get_parts(area.buffer(0)))
+        objects, windows = objects[inside], _windows_over(parts, size, tile, overlap)
     if not windows:
         return []
     # MMRotate pads its windows.
@@ -86,30 +87,31 @@ def cut_scene(
     for window, frame, own in zip(windows, frames, nearby, strict=True):
         shown = keep_visible(objects[own], frame, rule) if len(own) else objects[own]
         shown = shown.with_corners(shown.corners - window[:2])
-        tiles.append(Tile(file_name, window, shown, area=_part_in(area, window)))
+        tiles.append(
+            Tile(file_name, window, shown, area=None if area is None else _part_in(parts, window))
+        )
     return tiles
 
 
 def _windows_over(
-    area: shapely.Geometry, size: Sequence[int], tile: int, overlap: int
+    parts: shapely.STRtree, size: Sequence[int], tile: int, overlap: int
 ) -> list[Window]:
-    """Lay a grid over each separate part of an area, and keep the windows that touch the area."""
-    shapely.prepare(area)
+    """Lay a grid over each group of an area's parts, and keep the windows that touch the area."""
+    grown = shapely.buffer(shapely.envelope(parts.geometries), tile / 4, join_style="mitre")
     windows = []
-    for part in shapely.get_parts(area.buffer(tile / 4, join_style="mitre")):
-        if (own := part.intersection(area)).is_empty:
-            continue
-        x0, y0 = np.floor(own.bounds[:2]).clip(0).astype(int).tolist()
-        x1, y1 = np.ceil(own.bounds[2:]).clip(max=size).astype(int).tolist()
+    for group in shapely.get_parts(shapely.union_all(grown)):
+        bounds = shapely.total_bounds(parts.geometries[parts.query(group, "intersects")])
+        x0, y0 = np.floor(bounds[:2]).clip(0).astype(int).tolist()
+        x1, y1 = np.ceil(bounds[2:]).clip(max=size).astype(int).tolist()
         if x1 > x0 and y1 > y0:
             grid = np.add(tile_grid(x1 - x0, y1 - y0, tile, overlap), (x0, y0, x0, y0))
-            shapely.prepare(own)
-            touching = shapely.intersects(own, shapely.box(*grid.T))
+            touching = np.unique(parts.query(shapely.box(*grid.T), "intersects")[0])
             windows += [Window(*edges) for edges in grid[touching].tolist()]
     return windows
 
 
-def _part_in(area: shapely.Geometry | None, window: Window) -> shapely.Geometry | None:
-    if area is None or area.covers(frame := shapely.box(*window)):
-        return None
-    return shapely.transform(area.intersection(frame), lambda points: points - window[:2])
+def _part_in(parts: shapely.STRtree, window: Window) -> shapely.Geometry | None:
+    """Return an area in a window's own pixels, or None if it covers the window."""
+    frame = shapely.box(*window)
+    own = shapely.union_all(shapely.intersection(parts.geometries[parts.query(frame)], frame))
+    return None if own.covers(frame) else shapely.transform(own, lambda points: points - window[:2])

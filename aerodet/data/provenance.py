@@ -25,20 +25,46 @@ _MAX_IMAGES = 500
 _CHUNKS, _CHUNK_BYTES = 8, 4096
 _LABELS = "labels:"
 
+Parts = dict[str, shapely.Geometry | None]
+"""The used part of each image, by its digest; None for all of it."""
 
-def describe(train: Split, held_out: Split | None) -> str:
-    """Return TEST.PROVENANCE. `held_out` is None unless it was set aside from the same folder."""
-    trained = dict(sorted(_parts(train.images).items())[:_MAX_IMAGES])
-    held = _parts(held_out.images) if held_out else {}
-    return json.dumps({"trained": trained, "held_out": held}, separators=(",", ":"))
+
+def describe(train: Split, held_out: Split | None, earlier: str = "") -> str:
+    """Return TEST.PROVENANCE. `held_out` is None unless it was set aside from the same folder.
+
+    `earlier` is the provenance of the weights that training starts from.
+    """
+    trained, before = _parts(train.images), read(earlier)[0]
+    for key, area in before.items():
+        both = area, trained.get(key, area)
+        trained[key] = None if None in both else shapely.union_all(both)
+    parts = (
+        sorted(trained.items())[:_MAX_IMAGES],
+        _parts(held_out.images if held_out else []).items(),
+    )
+    texts = ({key: shapely.to_wkt(area, 2) or "" for key, area in part} for part in parts)
+    return json.dumps({"trained": next(texts), "held_out": next(texts)}, separators=(",", ":"))
+
+
+def read(provenance: str) -> tuple[Parts, Parts]:
+    """Return what was trained on and what was held out."""
+    try:
+        record = json.loads(provenance or "{}")
+        trained, held = (
+            {key: shapely.from_wkt(wkt or None) for key, wkt in record.get(part, {}).items()}
+            for part in ("trained", "held_out")
+        )
+    except (ValueError, AttributeError, TypeError, shapely.errors.ShapelyError):
+        raise AerodetError("TEST.PROVENANCE is not what training wrote. Set it to ''.") from None
+    return trained, held
 
 
 def labels_digest(images: Iterable[LabelledImage]) -> str:
-    """Return TEST.HELD_OUT_FROM: a digest that changes if another part of an image is labelled."""
+    """Return TEST.HELD_OUT_FROM: a digest that changes if other objects are labelled."""
     rows = {
-        f"{_digest(image.path)} {len(image.objects)} {image.objects.corners.mean((0, 1)).round()}"
-        for image in images
-        if len(image.objects)
+        f"{image_digest(i.path)} {len(i.objects)} {i.objects.corners.mean((0, 1)).round()}"
+        for i in images
+        if len(i.objects)
     }
     return _LABELS + sha256("\n".join(sorted(rows)).encode()).hexdigest()
 
@@ -48,15 +74,8 @@ def unseen_part(split: Split, provenance: str, held_out_from: str) -> Split:
 
     Any other split is returned whole, with a warning if the model was trained on some of it.
     """
-    try:
-        record = json.loads(provenance or "{}")
-        trained, held = (
-            {key: shapely.from_wkt(wkt or None) for key, wkt in record.get(part, {}).items()}
-            for part in ("trained", "held_out")
-        )
-    except (ValueError, AttributeError, TypeError, shapely.errors.ShapelyError):
-        raise AerodetError("TEST.PROVENANCE is not what training wrote. Set it to ''.") from None
-    digests = [_digest(image.path) for image in split.images] if trained else []
+    trained, held = read(provenance)
+    digests = [image_digest(image.path) for image in split.images] if trained else []
     by_labels = held_out_from.startswith(_LABELS)
     if held_out_from == (labels_digest if by_labels else fingerprint)(split.images):
         logger.info("The model was trained on this data, so only its held-out part is scored.")
@@ -85,14 +104,11 @@ def unseen_part(split: Split, provenance: str, held_out_from: str) -> Split:
     return split
 
 
-def _parts(images: Iterable[LabelledImage]) -> dict[str, str]:
-    return {
-        _digest(image.path): "" if image.area is None else shapely.to_wkt(image.area, 2)
-        for image in images
-    }
+def _parts(images: Iterable[LabelledImage]) -> Parts:
+    return {image_digest(image.path): image.area for image in images}
 
 
-def _digest(path: Path) -> str:
+def image_digest(path: Path) -> str:
     """Recognise a file under any name, from a few pieces of it."""
     size = path.stat().st_size
     digest = sha256(str(size).encode())

@@ -49,6 +49,14 @@ class CalibratingTrainer(Trainer):
                 predictions = self._predict()
             return self._finish(predictions)
 
+    def _save(self) -> None:
+        super()._save()
+        if self._steps_done == self.max_iter - 1:  # a stop while calibrating costs one step
+            self._save_checkpoint()
+
+    def _may_change_after_scoring(self) -> bool:
+        return True
+
     def _predict(self) -> SplitPredictions:
         evaluator = next(iter(self.evaluators.values()))
         predictor = self.predictor.with_settings(protocol=evaluator.protocol.name)

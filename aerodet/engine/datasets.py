@@ -48,11 +48,24 @@ def use_data(
         return splits
     train, val = layouts.training_splits(Path(data), kind=label_kind(cfg), options=options)
     state = checkpoint.state if checkpoint else {}
+    if checkpoint:
+        earlier = state.get("earlier", "")
+    else:
+        weights = Path(cfg.MODEL.WEIGHTS)
+        ours = cfg.MODEL.WEIGHTS and (weights.is_dir() or weights.suffix == ".safetensors")
+        earlier = ModelFile.open(weights).config.get("TEST.PROVENANCE", "") if ours else ""
     if checkpoint and not state:  # its run began as `use_folder` begins one
         splits = as_whole_scenes(train, val)
     else:
-        splits = prepare(without_unlabelled(train), val, options.area)
-        splits = splits.with_background(state.get("background", {}))
+        splits = prepare(
+            without_unlabelled(train), val, options.area, planned=cfg.PLAN, earlier=earlier
+        )
+        splits = splits.with_background(state.get("background", {}) if splits.presumed else {})
+        if checkpoint and splits.provenance != checkpoint.config["TEST.PROVENANCE"]:
+            raise AerodetError(
+                f"{checkpoint.path.parent} cannot be resumed: the images, the labels or the area "
+                "are not those that it began with."
+            )
     register_splits(cfg, Path(data).resolve().name, splits)
     return splits
 

@@ -3,11 +3,14 @@
 import logging
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
 
-from aerodet.config import set_key
+from aerodet.config import flatten, positive, set_key
+from aerodet.data.augmentation import build_augmentations
+from aerodet.engine.model_file import ModelFile
 from aerodet.engine.trainer import Trainer
 from aerodet.planning.measurements import Measurements
 from aerodet.planning.plan import Plan, make_plan
@@ -31,11 +34,15 @@ def sized(
             cfg.SOLVER.MAX_ITER = _steps_until(deadline, cfg)[0]
             logger.info("%d steps fit in the time.", cfg.SOLVER.MAX_ITER)
         return cfg
+    for key in "INPUT.SCALE", "TILES.SIZE", "SOLVER.IMS_PER_BATCH":
+        positive(key, given.get(key, 1))
+    build_augmentations(cfg)  # checks the user's values
+    inherited = _inherit(cfg) if cfg.MODEL.WEIGHTS else {}
     train = Measurements.of(splits.train)
     val = Measurements.of(splits.val) if splits.val else None
 
     def planned(length: dict[str, int]) -> tuple[Plan, CfgNode]:
-        plan, own = make_plan(cfg.RECIPE, train, val, {**given, **length}), cfg.clone()
+        plan, own = make_plan(cfg.RECIPE, train, val, {**given, **length}, inherited), cfg.clone()
         for key, value in (plan.settings | length).items():
             set_key(own, key, value)
         return plan, own
@@ -48,6 +55,13 @@ def sized(
         plan = plan.timed(seconds)
     logger.info("%s", plan)
     return result
+
+
+def _inherit(cfg: CfgNode) -> dict[str, Any]:
+    """Return what a fine-tuned model keeps: it goes on seeing images as it has learnt to."""
+    stored = ModelFile.open(Path(cfg.MODEL.WEIGHTS)).config
+    keys = "INPUT.SCALE", "TILES.SIZE", "TILES.OVERLAP", "MODEL.NUM_QUERIES"
+    return {key: stored.get(key, value) for key, value in flatten(cfg) if key in keys}
 
 
 def _steps_until(deadline: float, cfg: CfgNode) -> tuple[int, float]:

@@ -53,10 +53,10 @@ class Survey(HookBase):
         if 2 * len(hits) < len(matcher.truth) or not len(hits):
             logger.info(
                 "The model is too weak to judge the ground away from the labels, so that ground "
-                "is not trained on. If it is fully labelled, say so with --area."
+                "is not trained on."
             )
             return {}
-        settings, typical = predictor.settings, float(np.median(hits))
+        settings, typical = predictor.settings, float(np.quantile(hits, 1 - coverage.CLEAR_SHARE))
         windows = coverage.windows_outside(images, round(settings.tile / settings.scale))
         parts: dict[str, dict[str, list]] = {"train": defaultdict(list), "val": defaultdict(list)}
         confident, random = 0, np.random.default_rng(0)
@@ -67,7 +67,8 @@ class Survey(HookBase):
                 objects = objects[~centred_in(objects.corners, image.area)]
                 confident += len(objects)
                 held_out = self.data.recorded and random.random() < HELD_OUT_SHARE
-                area = coverage.background(window, image.area, objects)
+                # On held-out ground they are kept, and count as false alarms.
+                area = coverage.background(window, image.area, objects[:0] if held_out else objects)
                 parts["val" if held_out else "train"][image.id].append(area)
         if coverage.is_unlabelled(confident, sum(len(image.objects) for image in images)):
             logger.info(

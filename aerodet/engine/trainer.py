@@ -364,10 +364,14 @@ class Trainer(TrainerBase):
         periods = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.TEST.EVAL_PERIOD
         if self._steps_done == self.max_iter and comm.is_main_process():
             save_model(self.folder.model, self.result, self.cfg, self.classes)
-            if self.cfg.TEST.EVAL_PERIOD <= 0:  # or else the best model is still to be settled
+            if not self._may_change_after_scoring():
                 self.folder.checkpoint.unlink(missing_ok=True)
         elif any(_falls_on(self._steps_done, period) for period in periods):
             self._save_checkpoint()
+
+    def _may_change_after_scoring(self) -> bool:
+        """Whether a run that is stopped in its last scoring has yet to settle its best model."""
+        return self.cfg.TEST.EVAL_PERIOD > 0
 
     def _save_to_stop(self) -> None:
         if self._steps_done < self.max_iter and comm.is_main_process():

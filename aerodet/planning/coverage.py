@@ -14,16 +14,18 @@ import shapely
 from aerodet.formats.records import LabelledImage
 from aerodet.geometry.objects import Objects
 from aerodet.planning.blocks import outline
-from aerodet.scenes.tiles import Window, tile_grid
+from aerodet.scenes.tiles import Window
 
 # Gaps up to twice this many object lengths, or typical spacings, wide are taken as inspected.
 _CLOSING = 3
 # If less than this share of a raster is outside, the labels cover it.
 _NEGLIGIBLE = 0.1
-_MAX_WINDOWS = 200
+_MAX_WINDOWS, _MAX_DRAWS = 200, 5000
 # Unlabelled objects may be this share of the labels before the ground counts as unlabelled. The
-# confident half of them is left out even then.
+# clear ones are left out even then.
 _TOLERATED = 0.3
+# A detection is clear if it is as confident as this share of the correct ones on held-out data.
+CLEAR_SHARE = 0.8
 
 
 def around_labels(image: LabelledImage) -> LabelledImage:
@@ -52,22 +54,24 @@ def around_labels(image: LabelledImage) -> LabelledImage:
 
 def windows_outside(images: Sequence[LabelledImage], side: int) -> list[tuple[int, Window]]:
     """Return a sample of the windows outside the images' areas, each with its image's number."""
-    found = []
-    for number, image in enumerate(images):
-        if image.area is not None:
-            _, _, width, height = map(int, outline(replace(image, area=None)).bounds)
-            grid = np.array(tile_grid(width, height, side, 0, image.path))
-            shapely.prepare(image.area)
-            outside = grid[~shapely.covers(image.area, shapely.box(*grid.T))]
-            found.append(np.column_stack([np.full(len(outside), number), outside]))
-    rows = np.concatenate(found) if found else np.zeros((0, 5), int)
-    chosen = np.sort(np.random.default_rng(0).permutation(len(rows))[:_MAX_WINDOWS])
-    return [(number, Window(*edges)) for number, *edges in rows[chosen].tolist()]
+    frames = [outline(replace(image, area=None)).bounds[2:] for image in images]
+    grids = np.ceil(np.divide(frames, side)).astype(int)
+    ends, found = grids.prod(1).cumsum(), []
+    for cell in np.random.default_rng(0).choice(ends[-1], min(ends[-1], _MAX_DRAWS), replace=False):
+        number = int(np.searchsorted(ends, cell, "right"))
+        row, column = divmod(ends[number] - 1 - cell, grids[number, 0])
+        end = np.minimum(side * np.array([column + 1, row + 1]), frames[number])
+        window = Window(*map(int, (*np.maximum(end - side, 0), *end)))
+        if not shapely.covers(images[number].area, shapely.box(*window)):
+            found.append((number, window))
+        if len(found) == _MAX_WINDOWS:
+            break
+    return sorted(found)
 
 
 def is_unlabelled(confident: int, labels: int) -> bool:
-    """Judge by the number of detections that are as confident as the median true one."""
-    return 2 * confident > _TOLERATED * labels
+    """Judge by the number of clear detections outside the labelled area."""
+    return confident / CLEAR_SHARE > _TOLERATED * labels
 
 
 def background(window: Window, labelled: shapely.Geometry, confident: Objects) -> shapely.Geometry:

@@ -41,6 +41,14 @@ _SCALES = (1 / 32, 1 / 16, 0.1, 0.125, 0.16, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.7
 _FEW_LABELS, _EPOCHS = 1000, 12
 _MIN_STEPS, _STEPS_PER_ROOT_LABEL = 600, 85
 _LEAST_TILE, _MIN_QUERIES, _ZOOM = 128, 40, (0.75, 1.33)
+_PLAIN = {
+    "INPUT.TURNS": "none",
+    "INPUT.FLIPS": ("horizontal", "vertical", "diagonal"),
+    "INPUT.WARP": False,
+    "INPUT.SCALE_RANGE": (1.0, 1.0),
+    "INPUT.COLOR_JITTER": 0.0,
+    "SOLVER.BASE_LR": 0.001,
+}
 # Scoring may take this share of the time, and a tile is scored in a third of its training time.
 _SCORING_SHARE, _MAX_SCORINGS = 0.1, 5
 
@@ -90,18 +98,32 @@ def default_model(oriented: bool, device: str) -> str:
 
 
 def make_plan(
-    model: str, train: Measurements, val: Measurements | None, given: Mapping[str, Any]
+    model: str,
+    train: Measurements,
+    val: Measurements | None,
+    given: Mapping[str, Any],
+    inherited: Mapping[str, Any] | None = None,
 ) -> Plan:
-    """Plan a run of one of `MODELS`. The config keys in `given` are the user's, and stay."""
-    return _Planner(model, train, val, given).plan()
+    """Plan a run of one of `MODELS`.
+
+    The config keys in `given` are the user's, and stay. Those in `inherited` are of the weights
+    that training starts from, and stay unless they are given.
+    """
+    return _Planner(model, train, val, given, dict(inherited or {})).plan()
 
 
 class _Planner:
     def __init__(
-        self, name: str, train: Measurements, val: Measurements | None, given: Mapping[str, Any]
+        self,
+        name: str,
+        train: Measurements,
+        val: Measurements | None,
+        given: Mapping[str, Any],
+        inherited: dict[str, Any],
     ) -> None:
         self.name, self.model, self.data, self.val = name, MODELS[name], train, val
-        self.given, self.batch = given, given.get("SOLVER.IMS_PER_BATCH", self.model.batch)
+        self.given, self.inherited = given, inherited
+        self.batch = given.get("SOLVER.IMS_PER_BATCH", self.model.batch)
         self.settings: dict[str, Any] = {}
         self.choices: list[Choice] = []
 
@@ -130,6 +152,8 @@ class _Planner:
         if key in self.given:
             value, reason = self.given[key], f"set by {key}"
         else:
+            if key in self.inherited:
+                value, reason = self.inherited[key], "as in --weights"
             self.settings[key] = value
         if topic:
             text = f"{value:.3g}" if isinstance(value, float) else str(value)
@@ -158,6 +182,8 @@ class _Planner:
             tile = min(_round_up(wanted, 32), tile)
             reason = "with few labels, small tiles learn faster"
         tile = max(tile, 2 * self.given.get("TILES.OVERLAP", 0))
+        if "TILES.SIZE" in self.given:
+            self.inherited.pop("TILES.OVERLAP", None)
         tile = self._choose("TILES.SIZE", tile, "tile", reason, " px")
         reason = f"at this scale, 95% of the objects are under {length:.0f} px long"
         overlap = min(max(overlap, tile // 5 // 16 * 16), tile * 2 // 5)
@@ -168,12 +194,17 @@ class _Planner:
         least = min(_MIN_QUERIES, own) if scarce and self.model.batch < 8 else own
         queries = min(max(_round_up(2 * crowding, 10), least), max(own, 300))
         reason = f"the most objects in a tile, outliers aside, is {crowding}"
+        if self.name.startswith("igoformer"):  # its weights suit any number
+            self.inherited.pop("MODEL.NUM_QUERIES", None)
         queries = self._choose("MODEL.NUM_QUERIES", queries, "queries", reason)
         if scarce and self.name == "igoformer-small":
             self._choose("MODEL.IGOFORMER.NOISY_QUERIES", min(max(30, crowding), 100))
         return queries
 
     def _augmentation(self, scarce: bool) -> None:
+        if self.inherited:  # undo an earlier plan
+            for key, value in _PLAIN.items():
+                self._choose(key, value)
         if not scarce:
             self.choices.append(Choice("augmentation", "mosaics, flips", "there are many labels"))
             return

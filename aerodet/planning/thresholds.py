@@ -35,6 +35,7 @@ class Calibration:
     false_alarms: int
     misses: int
     count_error: tuple[float, float]
+    difficult: int = 0
 
     @property
     def objects(self) -> int:
@@ -59,6 +60,7 @@ class Calibration:
         if not self.is_usable:
             return f"The model finds only {self.hits} of the {true} held-out objects."
         low, high = self.count_error
+        aside = f", leaving {self.difficult} difficult ones aside" if self.difficult else ""
         thresholds = ", ".join(f"{name} {value:.2f}" for name, value in self.thresholds.items())
         return (
             f"Minimum confidence: {thresholds}. Boxes that overlap by more than IoU "
@@ -66,8 +68,8 @@ class Calibration:
             f"On held-out data it finds {self.hits} of {true} objects (recall "
             f"{self.hits / true:.0%}), and {self.hits} of its {found} detections are right "
             f"(precision {self.hits / found:.0%}).\n"
-            f"It counts {found} where there are {true}. On similar imagery, expect the total count "
-            f"to be off by {low:+.0%} to {high:+.0%} (95% interval)."
+            f"It counts {found} where there are {true}{aside}. On similar imagery, expect the "
+            f"total count to be off by {low:+.0%} to {high:+.0%} (95% interval)."
         )
 
 
@@ -103,8 +105,8 @@ def calibrate(
         _break_even(scores[rows][outcome.counted[rows]], count)
         for rows, count in zip(matcher.rows, counts.tolist(), strict=True)
     ]
-    thresholds = ((counts * own + _POOLED_LABELS * pooled) / (counts + _POOLED_LABELS)).round(3)
-    thresholds = np.array(given) if given else thresholds
+    thresholds = (counts * own + _POOLED_LABELS * pooled) / (counts + _POOLED_LABELS)
+    thresholds = np.array(given) if given else np.floor(1000 * thresholds + 1e-9) / 1000
     verdicts = Verdicts.of(matcher, outcome, thresholds[matcher.found_classes])
     return Calibration(
         dict(zip(reports[iou].classes, thresholds.tolist(), strict=True)),
@@ -113,6 +115,7 @@ def calibrate(
         len(verdicts.false_alarms),
         len(verdicts.misses),
         _count_error(matcher, verdicts),
+        int((~matcher.wanted()).sum()),
     )
 
 

@@ -15,12 +15,17 @@ from aerodet.formats.areas import Area
 from aerodet.formats.features import is_vector_file
 from aerodet.formats.records import LabelledImage, Split
 from aerodet.planning.coverage import around_labels
-from aerodet.planning.validation import is_large, set_aside, used_labels
+from aerodet.planning.validation import (
+    MIN_LABELS,
+    is_large,
+    off_validation_ground,
+    set_aside_unseen,
+    used_labels,
+)
 from aerodet.scenes.raster import Raster
 
 logger = logging.getLogger(__name__)
 
-MIN_LABELS = 10
 # Labels within a square of this many object lengths are in one spot.
 _ONE_SPOT = 3
 # Labelling tools go image by image, so only a few large scenes may be labelled in part.
@@ -38,6 +43,8 @@ class TrainingData:
         presumed: the images whose labelled area is a guess, with all of that area.
         held_out_from: the value of TEST.HELD_OUT_FROM.
         recorded: whether the provenance must say what was held out, as names alone do not.
+        whole_val: the user's own val split, of which `val` is only the presumed part.
+        earlier: the provenance of the weights that training starts from.
     """
 
     train: Split
@@ -45,12 +52,17 @@ class TrainingData:
     presumed: tuple[LabelledImage, ...] = ()
     held_out_from: str = ""
     recorded: bool = False
+    whole_val: Split | None = None
+    earlier: str = ""
 
     @property
     def provenance(self) -> str:
-        return provenance.describe(self.train, self.val if self.recorded else None)
+        return provenance.describe(self.train, self.val if self.recorded else None, self.earlier)
 
     def with_background(self, background: Background) -> "TrainingData":
+        """Return the data with the ground that was found empty, if there is any."""
+        if not background:
+            return self
         sources = {image.id: image for image in self.presumed}
 
         def widened(split: Split, areas: Mapping[str, str]) -> Split:
@@ -61,8 +73,8 @@ class TrainingData:
                 images[name] = replace(sources[name], area=area)
             return replace(split, images=list(images.values()))
 
-        train, val = widened(self.train, background.get("train", {})), self.val
-        return replace(self, train=train, val=val and widened(val, background.get("val", {})))
+        train, val = widened(self.train, background["train"]), self.whole_val or self.val
+        return replace(self, train=train, val=val and widened(val, background["val"]))
 
     def obstacle(self) -> str | None:
         """Say why the labels cannot give a model with a score, if they cannot."""
@@ -83,29 +95,47 @@ class TrainingData:
         return None
 
 
-def prepare(train: Split, val: Split | None, area: Path | None = None) -> TrainingData:
-    """Limit the splits to where their labels are complete, and hold some out if `val` is None."""
-    whole, presumed = train, tuple[LabelledImage, ...]()
+def prepare(
+    train: Split,
+    val: Split | None,
+    area: Path | None = None,
+    *,
+    planned: bool = True,
+    earlier: str = "",
+) -> TrainingData:
+    """Limit the splits to where their labels are complete, and hold some out if `val` is None.
+
+    Unless the run is `planned`, only GIS labels are taken to be incomplete.
+    """
+    whole, whole_val, presumed = train, None, tuple[LabelledImage, ...]()
+    on_a_map = any(map(_is_georeferenced, train.images[:_FEW_IMAGES]))
     if area:
         train = _within(train, marked := Area(area))
-        # An area that misses the val split says nothing about it.
-        val = val and (part if (part := _within(val, marked, required=False)).images else val)
-    elif _may_be_partly_labelled(train):
-        train = replace(train, images=list(map(around_labels, train.images)))
-        presumed = tuple(image for image in train.images if image.area is not None)
-        if presumed:
-            logger.info(
-                "No --area says where the labels are complete, so training starts on the ground "
-                "around them. The rest is added as background only if the model finds it empty."
-            )
+        # An area without any of the val split's labels says nothing about that split.
+        if val and len(used_labels((part := _within(val, marked, required=False)).images)):
+            val = part
+    if val and on_a_map:
+        train = off_validation_ground(train, val)
+    if not area and _may_be_partly_labelled(train, planned):
+        images = list(map(around_labels, train.images))
+        presumed = tuple(
+            new for new, old in zip(images, train.images, strict=True) if new is not old
+        )
+        train = replace(train, images=images)
+    if presumed:
+        logger.info(
+            "No --area says where the labels are complete, so training starts on the ground "
+            "around them. The rest is added as background only if the model finds it empty."
+        )
+        if val:
+            whole_val, val = val, replace(val, images=list(map(around_labels, val.images)))
     if val:
-        return TrainingData(train, val, presumed)
-    plain = not any(image.area or _is_georeferenced(image) for image in train.images[:_FEW_IMAGES])
-    if plain and not presumed and is_large(train):
-        return as_whole_scenes(train, None)
-    train, val = set_aside(train)
+        return TrainingData(train, val, presumed, whole_val=whole_val, earlier=earlier)
+    if not on_a_map and is_large(train):
+        return replace(as_whole_scenes(train, None), earlier=earlier)
+    train, val = set_aside_unseen(train, earlier)
     digest = provenance.labels_digest(whole.images) if val else ""
-    return TrainingData(train, val, presumed, digest, recorded=True)
+    return TrainingData(train, val, presumed, digest, recorded=True, earlier=earlier)
 
 
 def as_whole_scenes(train: Split, val: Split | None) -> TrainingData:
@@ -128,7 +158,7 @@ def _within(split: Split, area: Area, required: bool = True) -> Split:
         )
     if required and not inside:
         raise AerodetError(f"{area.path}: none of the {total} labels lies in the area.")
-    if images and inside < total:
+    if 0 < inside < total:
         logger.warning(
             "%d of %d labels lie outside the area and are not used.", total - inside, total
         )
@@ -140,10 +170,10 @@ def _is_georeferenced(image: LabelledImage) -> bool:
         return raster.georeference is not None
 
 
-def _may_be_partly_labelled(split: Split) -> bool:
+def _may_be_partly_labelled(split: Split, planned: bool) -> bool:
     if any(image.origin and is_vector_file(image.origin) for image in split.images[:_FEW_IMAGES]):
         return True
-    if len(split.images) > _FEW_IMAGES:
+    if not planned or len(split.images) > _FEW_IMAGES:
         return False
     sides = []
     for image in split.images:

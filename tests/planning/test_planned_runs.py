@@ -16,7 +16,7 @@ from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
 from aerodet.geometry import Objects
 from tests.models import Blobs, tiny_settings
-from tests.planning.ground import lattice, write_site
+from tests.planning.ground import lattice, write_area, write_site
 
 SMALL = {"TILES__SIZE": 128, "SOLVER__IMS_PER_BATCH": 1, "MODEL__IGOFORMER__ROI_SIZE": 2}
 BRIEF = tiny_settings(SOLVER__MAX_ITER=10, SOLVER__CHECKPOINT_PERIOD=2, **SMALL)
@@ -76,6 +76,25 @@ def test_empty_ground_becomes_background_and_the_run_resumes_exactly(tmp_path, s
     train(site, tmp_path / "run", resume=True)
     first, second = (tmp_path / name / "model.safetensors" for name in ("whole", "run"))
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_a_run_in_epochs_keeps_its_length_and_curve_past_the_survey(tmp_path, seeing, caplog):
+    site = write_site(tmp_path / "site", 700, LABELS, LABELS)
+    options = {"overrides": tiny_settings(SOLVER__CHECKPOINT_PERIOD=2, **SMALL), "epochs": 6}
+    with pytest.raises(KeyboardInterrupt):
+        train(site, tmp_path / "run", progress=stop_at(25), **options)
+    stopped = ModelFile.open(tmp_path / "run/checkpoint.safetensors")
+    steps, period = stopped.config["SOLVER.MAX_ITER"], stopped.state["eval_period"]
+    assert stopped.state["background"] and (24 // period + 1) * period < steps
+    area = write_area(tmp_path / "area.geojson", 0, 0, 300, 300)
+    with pytest.raises(AerodetError, match="not those that it began with"):
+        train(site, tmp_path / "run", resume=True, area=area, **options)
+    caplog.set_level(logging.INFO)
+    train(site, tmp_path / "run", resume=True, **options)
+    assert (
+        f"Step {(24 // period + 1) * period}: held-out" in caplog.text
+        and f"Step {steps}: held-out" in caplog.text
+    )
 
 
 def test_a_timed_run_resumes_with_its_steps_and_fails_if_it_finds_nothing(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from aerodet.data.mapper import TileMapper
 from aerodet.data.provenance import unseen_part
 from aerodet.errors import AerodetError
 from aerodet.geometry import Objects
+from aerodet.planning.coverage import windows_outside
 from aerodet.planning.training_data import prepare
 from aerodet.planning.validation import used_labels
 from tests.miniatures import write_split
@@ -121,3 +122,31 @@ def test_evaluation_knows_the_training_data(tmp_path, caplog):
     labels = Objects.concatenate([labels, used_labels(data.train.images)[:7]])
     write_polygons(site / "labels.geojson", labels.corners, labels.classes)
     assert len(used_labels(scored())) == 32 and "7 of these 32 labels" in caplog.text
+
+
+def test_fine_tuning_holds_out_nothing_that_the_weights_have_seen(tmp_path):
+    first = prepared(write_site(tmp_path, 800, lattice(0, 0, 400, 400)))
+    labels = lattice(0, 0, 800, 400)[3:]
+    write_polygons(tmp_path / "labels.geojson", labels.corners, labels.classes)
+    second = prepare(*training_splits(tmp_path), earlier=first.provenance)
+    (seen,), (train,), (val,) = first.train.images, second.train.images, second.val.images
+    assert val.area.intersection(seen.area).area < 5 and val.area.intersection(train.area).area < 1
+    counts = len(used_labels([train])), len(used_labels([val]))
+    assert sum(counts) == len(labels) and 0.12 < counts[1] / len(labels) < 0.28
+
+
+def test_the_users_val_raster_is_limited_and_kept_out_of_training(tmp_path):
+    for name, left in ("train", 0), ("val", 300):
+        write_raster(tmp_path / name / "ortho.tif", 1000, left=left)
+        labels = lattice(left, 0, left + 400, 400)
+        write_polygons(tmp_path / name / "labels.geojson", labels.corners, labels.classes)
+    data = prepared(tmp_path)
+    assert data.train.images[0].area.bounds[2] == pytest.approx(300)
+    assert data.val.images[0].area.area < 450**2
+    assert data.with_background({"train": {}, "val": {}}).val.images[0].area is None
+
+
+def test_the_survey_of_a_huge_raster_is_a_sample(tmp_path):
+    data = prepared(write_site(tmp_path, 150_000, lattice(0, 0, 400, 400)))
+    windows = [window for _, window in windows_outside(data.presumed, 128)]
+    assert len(set(windows)) == 200 and {window.width for window in windows} == {128}
