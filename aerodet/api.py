@@ -140,7 +140,7 @@ def evaluate(
     else:
         area_file = Path(area) if isinstance(area, str | PathLike) else None
         options = LabelOptions(format, point_size, layer, class_field, area_file)
-        kind = ORIENTED if settings.oriented else HORIZONTAL
+        kind = HORIZONTAL if settings.upright else ORIENTED
         split = scoring_split(Path(data), predictor.classes, kind=kind, options=options)
     split = unseen_part(_within(split, area), settings.provenance, settings.held_out_from)
     split = _within(split, area)  # a held-out part may reach outside it

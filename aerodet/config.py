@@ -111,7 +111,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.INPUT.SCALE = 1.0
     # Training draws one of these, or none, with equal chances.
     cfg.INPUT.FLIPS = ("horizontal", "vertical", "diagonal")
-    # "none", "quarter" for multiples of 90°, or "any".
+    # "none", "quarter" for multiples of 90°, "any", or "round": any angle, for upright boxes of
+    # round objects, which stay tight around them.
     cfg.INPUT.TURNS = "none"
     # Training tiles are resized by a factor from this range.
     cfg.INPUT.SCALE_RANGE = (1.0, 1.0)
@@ -150,6 +151,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
 
     # False lets a query give one detection per class, as in the papers.
     cfg.TEST.BEST_CLASS_ONLY = True
+    # Round an oriented model's angles to upright, as suits one that has learnt from upright labels.
+    cfg.TEST.UPRIGHT_BOXES = False
     # Of two boxes of a tile and a class that overlap more than this, the less confident one goes.
     # Real neighbours do not overlap so much. 1 keeps all, as the papers do.
     cfg.TEST.DUPLICATE_IOU = 0.7

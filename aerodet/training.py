@@ -89,6 +89,8 @@ def train(
         if obstacle := splits.obstacle():
             _fail(obstacle, cfg, given)
         cfg.TEST.THRESHOLDS, cfg.TEST.COUNT_ERROR = given.get("TEST.THRESHOLDS", ()), ()
+        if cfg.TEST.UPRIGHT_BOXES and weights and "TEST.UPRIGHT_BOXES" not in given:
+            cfg.TEST.UPRIGHT_BOXES = not Measurements.of(splits.train).oriented
         cfg = sized(cfg, splits, given, deadline)
 
     kind = CalibratingTrainer if cfg.PLAN else Trainer
@@ -151,10 +153,13 @@ def _asked_config(
 
 def _default_model(found: CfgNode, splits: TrainingData, settings: Sequence[Any]) -> CfgNode:
     """Return the config of the model that suits the labels and the device, on `found`'s data."""
-    oriented, device = Measurements.of(splits.train).oriented, found.MODEL.DEVICE
-    name, kind = plan.default_model(oriented, device), "oriented" if oriented else "upright"
+    labels, device = Measurements.of(splits.train), found.MODEL.DEVICE
+    name = plan.default_model(labels, device, found.PLAN)
+    kind = "oriented" if labels.oriented else "upright"
     logger.info("For %s labels on %s the model is %s. --model chooses another.", kind, device, name)
-    cfg = get_config(name, settings)
+    cfg = get_config(name)
+    cfg.TEST.UPRIGHT_BOXES = cfg.MODEL.ORIENTED and not labels.oriented
+    merge_overrides(cfg, settings)
     cfg.DATASETS = found.DATASETS
     cfg.TEST.HELD_OUT_FROM, cfg.TEST.PROVENANCE = found.TEST.HELD_OUT_FROM, found.TEST.PROVENANCE
     return cfg

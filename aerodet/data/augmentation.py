@@ -132,7 +132,8 @@ def build_augmentations(cfg: CfgNode) -> list[T.Augmentation]:
         steps.append(T.RandomCrop(crop.TYPE, [round(n) if in_pixels else n for n in crop.SIZE]))
     if len(scales) != 2 or not 0 < scales[0] <= scales[1]:
         raise AerodetError(f"INPUT.SCALE_RANGE must be two rising factors above 0, not {scales}.")
-    turns = choice("INPUT.TURNS", cfg.INPUT.TURNS, ("none", "quarter", "any"))
+    turns = choice("INPUT.TURNS", cfg.INPUT.TURNS, ("none", "quarter", "any", "round"))
+    turns = "any" if turns == "round" else turns  # the mapper refits the boxes
     if cfg.INPUT.WARP:
         steps.append(Warp(cfg.TILES.SIZE, scales, turns))
     else:

@@ -16,7 +16,7 @@ from aerodet.data.cutting import RULES, Tile, keep_visible
 from aerodet.data.mosaic import mosaic
 from aerodet.data.tile_cache import TileCache
 from aerodet.errors import AerodetError
-from aerodet.geometry.boxes import envelopes
+from aerodet.geometry.boxes import Floats, envelopes, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
 from aerodet.scenes.raster import Pixels
@@ -50,9 +50,10 @@ class TileMapper:
         cut_objects: str = "clip",
         reading: dict[str, Any] | None = None,
         scale: float = 1,
+        round_objects: bool = False,
     ) -> None:
         self.classes, self.cut_objects, self.reading = classes, cut_objects, reading or {}
-        self.oriented, self.scale = oriented, scale
+        self.oriented, self.scale, self.round_objects = oriented, scale, round_objects
         self._scenes: dict[str, Scene] = {}
         self.cache: TileCache | None = None
         self.augmentations = [T.AugmentationList([step]) for step in augmentations]
@@ -64,6 +65,7 @@ class TileMapper:
             "oriented": cfg.MODEL.ORIENTED,
             "cut_objects": choice("TILES.CUT_OBJECTS", cfg.TILES.CUT_OBJECTS, RULES),
             "reading": raster_options(cfg),
+            "round_objects": cfg.INPUT.TURNS == "round",
             "scale": positive("INPUT.SCALE", cfg.INPUT.SCALE),
         }
 
@@ -105,11 +107,20 @@ class TileMapper:
             sample = T.AugInput(np.require(pixels, requirements="W"), boxes=boxes)
             points = augmentation(sample).apply_coords(objects.corners.reshape(-1, 2).copy())
             pixels, objects = sample.image, objects.with_corners(points.reshape(-1, 4, 2))
+            if self.round_objects:
+                objects = objects.with_corners(_around_ellipses(objects.corners))
             cut = visible_fractions(objects.corners, _bounds(pixels)) < before - 1e-6
             if cut.any():
                 pieces = keep_visible(objects[cut], _bounds(pixels), self.cut_objects)
                 objects = Objects.concatenate([objects[~cut], pieces])
         return pixels, objects
+
+
+def _around_ellipses(corners: Floats) -> Floats:
+    """Return the upright boxes around the ellipses that fill rotated boxes."""
+    centres = corners.mean(1)
+    reach = np.hypot(corners[:, 1] - corners[:, 0], corners[:, 3] - corners[:, 0]) / 2
+    return envelopes_to_corners(np.hstack([centres - reach, centres + reach]))
 
 
 def _bounds(pixels: Pixels) -> tuple[int, int, int, int]:

@@ -43,7 +43,7 @@ def build_evaluator(
         merge=settings.merge,
         nms_iou=settings.nms_iou,
         output_dir=output_dir,
-        upright=not settings.oriented,
+        upright=settings.upright,
         thresholds=dict(
             zip(classes, settings.thresholds or repeat(DEFAULT_THRESHOLD), strict=False)
         ),

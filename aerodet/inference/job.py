@@ -200,7 +200,7 @@ class _Job:
         files = "[!.]*" if self.labels else "Task[12]_*"
         occupied = any(path.glob(files)) if self.is_folder else path.exists()
         scenes = self._scenes(results, whole_or_nothing=occupied and path == self.out)
-        classes, upright = self.predictor.classes, not self.predictor.settings.oriented
+        classes, upright = self.predictor.classes, self.predictor.settings.upright
         if self.labels:
             headers = {m: h for scene in self.scenes.values() for m, h in scene.members.items()}
             images = {name: (headers[name], detections) for name, detections in scenes}

@@ -84,7 +84,7 @@ class Prediction(Objects):
                 return path
             check_destination(path, [name], on_map=True, inputs=inputs, overwrite=overwrite)
             places = {name: maps.check_place(path, raster)} if is_map(path) else {}
-        classes, upright = self.origin.classes, not self.origin.settings.oriented
+        classes, upright = self.origin.classes, self.origin.settings.upright
         write_detections(
             path,
             [(name, self)],

@@ -171,7 +171,7 @@ class Predictor:
     ) -> Objects:
         """Join one scene's results, in its pixels. Keep the confident ones centred in `area`."""
         parts, settings = (part for result in results for part in result.parts), self.settings
-        merged = merge_tiles(parts, settings.merge, settings.nms_iou, upright=not settings.oriented)
+        merged = merge_tiles(parts, settings.merge, settings.nms_iou, upright=settings.upright)
         merged = merged.confident(thresholds)
         return merged[centred_in(merged.corners, area)]
 
@@ -280,7 +280,10 @@ class Predictor:
         """Return the finite detections among `rows`, in the pixels of the tile's window."""
         rows = rows & np.isfinite(raw.boxes).all(1) & np.isfinite(raw.scores)
         to_corners = boxes_to_corners if raw.boxes.shape[1] == 5 else envelopes_to_corners
-        corners = to_corners(raw.boxes[rows]) / tile.zoom
+        boxes = raw.boxes[rows]
+        if self.settings.upright_boxes:
+            boxes[:, 4:] = (boxes[:, 4:] / 90).round() * 90
+        corners = to_corners(boxes) / tile.zoom
         return Objects.from_corners(corners, self._names[raw.classes[rows]], raw.scores[rows])
 
     def _warn_full(self, tile: LoadedView) -> None:

@@ -43,6 +43,7 @@ class Settings:
     nms_iou: float = _key("TILES.NMS_IOU", 0.1)
 
     oriented: bool = _key("MODEL.ORIENTED", True)
+    upright_boxes: bool = _key("TEST.UPRIGHT_BOXES", False)
     queries: int = _key("MODEL.NUM_QUERIES", 500)
     max_detections: int = _key("TEST.DETECTIONS_PER_IMAGE", 500)
     best_class_only: bool = _key("TEST.BEST_CLASS_ONLY", True)
@@ -98,6 +99,11 @@ class Settings:
             node[name] = getattr(self, setting.name)
         merge_overrides(config, overrides)
         return self.from_config(config)
+
+    @property
+    def upright(self) -> bool:
+        """Whether the detections are upright, whatever boxes the network gives."""
+        return self.upright_boxes or not self.oriented
 
     @property
     def raster_options(self) -> dict[str, Any]:

@@ -44,11 +44,11 @@ class SplitPredictions:
         iou = settings.duplicate_iou if duplicate_iou is None else duplicate_iou
         tiles = ((image, window, without_duplicates(d, iou)) for image, window, d in self.tiles)
         strategy = self._protocol.merge or settings.merge
-        return self.truth.merge(tiles, strategy, settings.nms_iou, not settings.oriented)
+        return self.truth.merge(tiles, strategy, settings.nms_iou, settings.upright)
 
     def score(self, duplicate_iou: float | None = None, iou: float | None = None) -> Report:
         """Merge and score under TEST.PROTOCOL. `iou` is the threshold of mAP."""
-        upright, thresholds = not self.predictor.settings.oriented, self.predictor.thresholds()
+        upright, thresholds = self.predictor.settings.upright, self.predictor.thresholds()
         return self.truth.score(
             self.merged(duplicate_iou), self._protocol, iou, upright=upright, thresholds=thresholds
         )

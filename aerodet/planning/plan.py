@@ -9,6 +9,7 @@ import numpy as np
 from tabulate import tabulate
 
 from aerodet.planning.measurements import Measurements
+from aerodet.planning.validation import MIN_LABELS
 
 
 class Model(NamedTuple):
@@ -39,8 +40,10 @@ MODELS = {
 _BEST_SIZE, _SMALL_SIZE, _TINY_SIZE = 32, 16, 8
 _SCALES = (1 / 32, 1 / 16, 0.1, 0.125, 0.16, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.75, 1, 1.5, 2, 3, 4)
 _FEW_LABELS, _EPOCHS = 1000, 12
-_MIN_STEPS, _STEPS_PER_ROOT_LABEL = 600, 85
+_MIN_STEPS, _STEPS_PER_ROOT_LABEL = 500, 60
 _LEAST_TILE, _MIN_QUERIES, _ZOOM = 128, 40, (0.75, 1.33)
+# Upright boxes of long objects are square only at some angles, so many of them exceed this.
+_ROUND_ASPECT = 1.6
 _PLAIN = {
     "INPUT.TURNS": "none",
     "INPUT.FLIPS": ("horizontal", "vertical", "diagonal"),
@@ -92,9 +95,14 @@ class Plan:
         return f"Plan for {self.model}:\n  " + table.replace("\n", "\n  ")
 
 
-def default_model(oriented: bool, device: str) -> str:
-    """Return the name of the model for a kind of label and a device."""
-    return ("igoformer" if oriented else "qodetr") + ("-small" if device == "cpu" else "-plus")
+def default_model(labels: Measurements, device: str, planned: bool = True) -> str:
+    """Return the name of the model for the labels and a device.
+
+    QO-DETR is for upright labels, but from few of them the small IGOFormer learns more.
+    """
+    few = planned and device == "cpu" and MIN_LABELS <= len(labels.boxes) < _FEW_LABELS
+    family = "igoformer" if labels.oriented or few else "qodetr"
+    return family + ("-small" if device == "cpu" else "-plus")
 
 
 def make_plan(
@@ -212,7 +220,10 @@ class _Planner:
         # In an oblique view people stand upright and cars lie level, so rotating only misleads.
         # The second bound is four standard errors of the mean for random angles.
         aligned = np.cos(4 * angles).mean() > max(0.25, 4 / math.sqrt(2 * len(angles)))
-        if not self.name.startswith("igoformer") or not self.data.oriented:
+        aspect = np.percentile(self.data.boxes[:, 2] / self.data.boxes[:, 3], 90)
+        if not self.data.oriented and aspect < _ROUND_ASPECT:
+            turns, reason = "round", "any angle: the boxes are nearly square, like round objects'"
+        elif not self.name.startswith("igoformer") or not self.data.oriented:
             turns, reason = "quarter", "upright boxes stay tight only under quarter turns"
         elif aligned and not self.data.georeferenced:
             turns, reason = "none", "most objects line up with the image, as in an oblique view"
@@ -252,8 +263,8 @@ class _Planner:
 
 
 def _least_steps(labels: int, step_seconds: float) -> float:
-    """More labels repay more steps, but up to 250 labels should not take over some 7 minutes."""
-    seconds = 420 * math.sqrt(max(1, labels / 250))
+    """More labels repay more steps, but up to 250 labels should not take over some 5 minutes."""
+    seconds = 300 * math.sqrt(max(1, labels / 250))
     return max(_MIN_STEPS, min(_STEPS_PER_ROOT_LABEL * math.sqrt(labels), seconds / step_seconds))
 
 

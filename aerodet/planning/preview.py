@@ -34,7 +34,7 @@ def check_and_plan(
         parts = prepare(without_unlabelled(source), splits.get("val"), options.area)
         train = Measurements.of(parts.train)
         val = Measurements.of(parts.val) if parts.val else None
-        plans.append(make_plan(model or default_model(train.oriented, device), train, val, {}))
+        plans.append(make_plan(model or default_model(train, device), train, val, {}))
         if obstacle := parts.obstacle():
             plans[0].choices.insert(0, Choice("labels", "not enough", obstacle))
         keys = plans[0].settings

@@ -21,7 +21,7 @@ class ModelView:
             raise AerodetError(f"{title} has no figure '{name}'. It has: {', '.join(names)}.")
         self.title, self.classes, self.predict = title, predictor.classes, predictor.predict
         self.reading = predictor.settings.raster_options
-        self.upright = not predictor.settings.oriented
+        self.upright = predictor.settings.upright
         self.path = predictor.backend.path
         self.figures = [name for name in offered if not asked or name in asked]
         self.draws_detections = not asked or DETECTIONS in asked

@@ -6,7 +6,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.data import transforms as T
 from detectron2.structures import BoxMode
 
-from aerodet.data.augmentation import OneFlip, Rescale
+from aerodet.data.augmentation import ColorJitter, OneFlip, Rescale, Warp
 from aerodet.data.catalog import record_objects, register_dota, to_instances
 from aerodet.data.cutting import cut_scene
 from aerodet.data.loader import training_batches, training_tiles
@@ -146,3 +146,26 @@ def test_an_epoch_shows_every_tile_once_and_batches_do_not_depend_on_the_start(s
     assert len(tiles) == len({item[:2] for item in run[:16]}) == 16
     assert [item[:2] for item in run[:16]] != [item[:2] for item in run[16:]]
     assert samples(3) == run[24:]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_warp_keeps_an_upright_box_tight_around_a_round_object(seed):
+    pixels = cv2.ellipse(
+        np.zeros((200, 200, 3), np.uint8), (120, 90), (30, 20), 0, 0, 360, (255,) * 3, -1
+    )
+    objects = Objects.from_boxes([(120.5, 90.5, 61, 41, 0)], "a")
+    mapper = TileMapper(
+        classes=["a"], augmentations=[Warp(200, (0.8, 1.2), "any")], round_objects=True
+    )
+    np.random.seed(seed)
+    pixels, objects = mapper.augment(pixels, objects, focus=True)
+    x, y, width, height = cv2.boundingRect((pixels[..., 0] > 127).astype(np.uint8))
+    assert objects.corners[0, ::2].ravel() == pytest.approx([x, y, x + width, y + height], abs=1.2)
+
+
+def test_colour_jitter_changes_the_data_and_leaves_nodata_black():
+    pixels = np.full((8, 8, 3), (150, 100, 50), np.uint8)
+    pixels[:4] = 0
+    np.random.seed(0)
+    jittered = ColorJitter(0.3).get_transform(pixels).apply_image(pixels)
+    assert not jittered[:4].any() and (jittered[4:] != pixels[4:]).any()

@@ -15,6 +15,7 @@ from aerodet.errors import AerodetError
 from aerodet.evaluation.report import Report
 from aerodet.formats import dota
 from aerodet.geometry import Objects
+from aerodet.planning.measurements import Measurements
 from aerodet.planning.plan import default_model
 from tests import miniatures
 from tests.models import tiny_config, tiny_model, tiny_settings
@@ -276,7 +277,8 @@ def test_the_labels_choose_the_default_model(tmp_path, caplog, degrees, name):
         api.train(tmp_path / "data", tmp_path / "run", overrides=tiny_settings(SOLVER__MAX_ITER=1))
     assert f"the model is {name}" in caplog.text
     assert ModelFile.open(tmp_path / "run").config["RECIPE"] == name
-    assert default_model(bool(degrees), "cuda") == name.replace("small", "plus")
+    measured = Measurements.of(dota.read_split(tmp_path / "data"))
+    assert default_model(measured, "cuda") == name.replace("small", "plus")
 
 
 @pytest.mark.parametrize("name", [None, "igoformer-small"])

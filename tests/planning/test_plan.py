@@ -55,6 +55,9 @@ def test_rotation_follows_the_labels():
     assert planned(standing, georeferenced=False)["INPUT.TURNS"] == "none"
     assert planned(standing)["INPUT.TURNS"] == "any"
     assert planned(random, "qodetr-small")["INPUT.TURNS"] == "quarter"
+    for length, turns in (22, "round"), (40, "quarter"):
+        upright = type(random).from_boxes(boxes * [1, 1, 0, 0, 0] + [0, 0, length, 20, 0], "tree")
+        assert planned(upright, "qodetr-small")["INPUT.TURNS"] == turns
 
 
 def test_many_labels_keep_the_models_own_recipe():

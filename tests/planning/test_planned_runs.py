@@ -149,3 +149,13 @@ def test_overwrite_spares_the_weights_that_the_run_starts_from(tmp_path, scenes)
     (weights := tmp_path / "model_previous.safetensors").write_text("weights")
     with pytest.raises(AerodetError, match="is an input"):
         train(scenes, tmp_path, weights=weights, overwrite=True)
+
+
+def test_few_upright_labels_get_igoformer_with_upright_boxes(tmp_path):
+    site = write_site(tmp_path / "site", 300, LABELS, LABELS)
+    report = api.train(site, tmp_path / "run", overrides=[*BRIEF, "SOLVER.MAX_ITER", 3])
+    assert ModelFile.open(tmp_path / "run").config["RECIPE"] == "igoformer-small" and report.upright
+    for upright_boxes in True, False:
+        model = aerodet.load(tmp_path / "run", overrides=["TEST.UPRIGHT_BOXES", upright_boxes])
+        angles = model.predict(site / "ortho.tif", 0).boxes[:, 4]
+        assert np.allclose(np.sin(np.radians(2 * angles)), 0, atol=1e-6) == upright_boxes
