@@ -40,7 +40,7 @@ MODELS = {
 _BEST_SIZE, _SMALL_SIZE, _TINY_SIZE = 32, 16, 8
 _SCALES = (1 / 32, 1 / 16, 0.1, 0.125, 0.16, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.75, 1, 1.5, 2, 3, 4)
 _FEW_LABELS, _EPOCHS = 1000, 12
-_MIN_STEPS, _STEPS_PER_ROOT_LABEL = 500, 60
+_MIN_STEPS, _STEPS_PER_ROOT_LABEL = 500, 85
 _LEAST_TILE, _MIN_QUERIES, _ZOOM = 128, 40, (0.75, 1.33)
 # Upright boxes of long objects are square only at some angles, so many of them exceed this.
 _ROUND_ASPECT = 1.6
