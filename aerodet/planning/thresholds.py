@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from aerodet.evaluation.diagnosis import Verdicts
-from aerodet.evaluation.matching import Matcher
+from aerodet.evaluation.matching import Flags, Matcher
 from aerodet.evaluation.report import Report
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
@@ -16,6 +16,9 @@ from aerodet.inference.settings import DEFAULT_THRESHOLD
 _DUPLICATE_IOUS = (0.7, 0.5, 0.4, 0.3, 0.2)
 # The threshold of all classes together weighs as much as this many labels of a class's own.
 _POOLED_LABELS = 10
+# Trained models break even near this confidence. It weighs as much as so many held-out labels.
+_USUAL_THRESHOLD, _USUAL_LABELS = 0.35, 25
+_STEP = 0.001  # thresholds are stored to three decimals
 _Z_95 = 1.96
 _USABLE_RECALL = 0.1
 
@@ -100,13 +103,18 @@ def calibrate(
     matcher = reports[iou].matcher
     outcome, scores = matcher.match(0.5), matcher.found.scores
     counts = np.bincount(matcher.truth_classes[matcher.wanted()], minlength=len(matcher.rows))
-    pooled = _break_even(scores[outcome.counted], int(counts.sum()))
+    total = int(counts.sum())
+    pooled = _break_even(scores[outcome.counted], total)
     own = [
         _break_even(scores[rows][outcome.counted[rows]], count)
         for rows, count in zip(matcher.rows, counts.tolist(), strict=True)
     ]
     thresholds = (counts * own + _POOLED_LABELS * pooled) / (counts + _POOLED_LABELS)
-    thresholds = np.array(given) if given else np.floor(1000 * thresholds + 1e-9) / 1000
+    thresholds += _steadied(pooled, scores[outcome.counted], outcome.hit[outcome.counted], total)
+    thresholds = (thresholds - pooled).clip(_STEP, 1)
+    thresholds = (
+        np.array(given) if given else (np.floor(thresholds / _STEP + 1e-9) * _STEP).round(3)
+    )
     verdicts = Verdicts.of(matcher, outcome, thresholds[matcher.found_classes])
     return Calibration(
         dict(zip(reports[iou].classes, thresholds.tolist(), strict=True)),
@@ -132,6 +140,21 @@ def _break_even(scores: Floats, objects: int) -> float:
     # If the model has found all that it will, a far lower threshold would add only false alarms.
     floor = ranked[min(objects // 2, len(scores) - 1)] / 3
     return float(max(ranked[objects - reach : objects + reach].mean(), floor))
+
+
+def _steadied(threshold: float, scores: Floats, right: Flags, objects: int) -> float:
+    """Move a threshold that few labels gave towards the usual one, as far as they allow.
+
+    The held-out count may change by two standard errors of its misses and false alarms. So a model
+    that is right keeps its count, however unusual its confidences are.
+    """
+    moved = (objects * threshold + _USUAL_LABELS * _USUAL_THRESHOLD) / (objects + _USUAL_LABELS)
+    kept = scores >= threshold
+    errors = objects - (kept & right).sum() + (kept & ~right).sum()
+    slack, ranked = round(2 * np.sqrt(errors)), np.append(np.sort(scores)[::-1], 0)
+    ranks = np.clip([kept.sum() + slack, kept.sum() - slack - 1], 0, len(scores))
+    lowest, highest = ranked[ranks] + [_STEP, 0]
+    return float(np.clip(moved, min(lowest, threshold), max(highest, threshold)))
 
 
 def _count_error(matcher: Matcher, verdicts: Verdicts) -> tuple[float, float]:

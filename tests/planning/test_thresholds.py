@@ -29,12 +29,19 @@ def fit(truth, *detections, ious=(0.7,)):
     return calibrate(report, ious)
 
 
-def test_a_threshold_lands_in_the_middle_of_a_gap():
+def test_a_threshold_lands_between_the_middle_of_a_gap_and_the_usual_one():
     result = fit(TRUTH, scored(TRUTH, 0.8), scored(ELSEWHERE, 0.2))
-    assert result.thresholds == {"ship": 0.5}
+    assert result.thresholds == {"ship": 0.45}  # (50 * 0.5 + 25 * 0.35) / 75
     assert (result.hits, result.false_alarms, result.misses) == (50, 0, 0)
     # One false alarm and one miss are assumed: 1.96 * sqrt(2) / 50 on a log scale.
     assert result.count_error == pytest.approx(np.exp([-0.0554, 0.0554]) - 1, abs=1e-3)
+
+
+@pytest.mark.parametrize(("right", "wrong"), [(0.1, 0.02), (0.95, 0.85)])
+def test_a_model_with_unusual_confidences_still_counts_right(right, wrong):
+    spread = np.linspace(0, 0.01, 50)
+    result = fit(TRUTH, scored(TRUTH, right + spread), scored(ELSEWHERE, wrong + spread))
+    assert (result.hits, result.false_alarms) == (50, 0)
 
 
 def test_each_class_gets_its_own_threshold():
