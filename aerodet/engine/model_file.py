@@ -224,6 +224,10 @@ class ModelFile:
         `rows` is empty: a class layer is then kept whole if it fits, and otherwise starts afresh.
         """
         weights, own = self.tensors("model"), model.state_dict()
+        # A frozen norm counts no batches, and either kind of norm can take the other's weights.
+        for name in [n for n in own.keys() ^ weights.keys() if n.endswith(".num_batches_tracked")]:
+            if weights.pop(name, None) is None:
+                weights[name] = own[name]
         layers = [name for name, part in model.named_modules() if isinstance(part, ClassLayer)]
         if rows is not None and not self.classes:
             layers += [name for name, _ in model.named_modules() if name.endswith(_STOCK_LAYERS)]

@@ -115,3 +115,15 @@ def test_one_changed_bit_is_noticed(path):
     path.write_bytes(data)
     with pytest.raises(AerodetError, match="is damaged"):
         aerodet.load(path)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_frozen_and_trained_norms_take_each_others_weights(tmp_path, frozen):
+    source = tiny_model("igoformer-small", shaken=True, MODEL__TIMM__FREEZE_NORMS=frozen)
+    save_model(path := tmp_path / "a.safetensors", source, tiny_config("igoformer-small"), "abc")
+    ModelFile.open(path).load_into(
+        model := tiny_model("igoformer-small", MODEL__TIMM__FREEZE_NORMS=not frozen)
+    )
+    saved, loaded = source.state_dict(), model.state_dict()
+    assert saved.keys() != loaded.keys()
+    assert all(torch.equal(saved[key], loaded[key]) for key in saved.keys() & loaded.keys())
