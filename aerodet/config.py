@@ -55,7 +55,7 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.SEED = 0
     # The model name that the config came from, if any. A run resumes only under that name.
     cfg.RECIPE = ""
-    # `aerodet train` fits the -small and -plus models' settings to the data, unless this is False.
+    # `aerodet train` fits the settings of our recipes to the data, unless this is False.
     cfg.PLAN = True
 
     cfg.MODEL.DEVICE = "cuda" if gpu else "cpu"
@@ -75,6 +75,7 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # in its loss and in its matching cost.
     cfg.MODEL.BOX_LOSS = ""
     cfg.MODEL.BOX_COST = ""
+    # Left like this, they become those that a timm backbone was pretrained with.
     cfg.MODEL.PIXEL_MEAN = [123.675, 116.28, 103.53]
     cfg.MODEL.PIXEL_STD = [58.395, 57.12, 57.375]
 
@@ -84,6 +85,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # anything else is a file. Not used when MODEL.WEIGHTS is set.
     cfg.MODEL.TIMM.WEIGHTS = "pretrained"
     cfg.MODEL.TIMM.FREEZE_NORMS = True
+    # Keep only the first so many blocks of a MobileNet or an EfficientNet. 0 keeps all.
+    cfg.MODEL.TIMM.NUM_BLOCKS = 0
 
     cfg.TILES = CfgNode()
     cfg.TILES.SIZE = 1024

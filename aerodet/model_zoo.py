@@ -83,9 +83,9 @@ def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
     A checkpoint from Detectron2 names no classes, so it is taken to have those of the data sets.
     """
     cfg = with_aerodet_keys(cfg)
+    cfg.MODEL.WEIGHTS = str(file.path)
     restore_stock_defaults(cfg, file.config)
     classes = file.classes or training_classes(cfg)
-    cfg.MODEL.WEIGHTS = str(file.path)
     set_class_count(cfg, len(classes))
     cfg.freeze()
     file.load_into(model := build_model(cfg))

@@ -17,6 +17,7 @@ register_detector(
         "igoformer": "igoformer/r50.yaml",
         "igoformer-plus": "igoformer/plus.yaml",
         "igoformer-small": "igoformer/small.yaml",
+        "igoformer-nano": "igoformer/nano.yaml",
         "igoformer-tiny": "igoformer/tiny.yaml",
     },
 )

@@ -14,6 +14,7 @@ def add_igoformer_config(cfg: CfgNode) -> None:
     model.NUM_HEADS = 8
     model.FFN_DIM = 2048
     model.ROI_SIZE = 7  # K
+    model.ROI_SAMPLES = 2  # RoIAlign's sampling ratio: points per bin and axis
     # What a query does to its RoI features, in order (Tables IV and V): "MDI", "IGA", or "DI" for
     # Sparse R-CNN's dynamic interaction.
     model.INTERACTIONS = ("MDI", "IGA")

@@ -4,6 +4,7 @@ Shapes: S stages, B images, N queries, C channels, T RoI positions.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -111,11 +112,18 @@ class Decoder(nn.Module):
     """S stages with their own weights. Queries keep their gradient between stages; boxes do not."""
 
     @configurable
-    def __init__(self, *, stages: Sequence[Stage], roi_size: int, fast_path: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        stages: Sequence[Stage],
+        roi_size: int,
+        roi_samples: int = 2,
+        fast_path: bool = True,
+    ) -> None:
         super().__init__()
         self.stages = nn.ModuleList(stages)
         self.roi_size = roi_size
-        self.pool = roi_align_gather if fast_path else roi_align_plain
+        self.pool = partial(roi_align_gather if fast_path else roi_align_plain, samples=roi_samples)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -123,6 +131,7 @@ class Decoder(nn.Module):
         return {
             "stages": [Stage(cfg) for _ in range(count)],
             "roi_size": cfg.MODEL.IGOFORMER.ROI_SIZE,
+            "roi_samples": positive("MODEL.IGOFORMER.ROI_SAMPLES", cfg.MODEL.IGOFORMER.ROI_SAMPLES),
             "fast_path": cfg.MODEL.FAST_PATH,
         }
 

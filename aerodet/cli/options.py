@@ -35,7 +35,7 @@ model = click.option(
     "--model",
     metavar="NAME_OR_YAML",
     help="igoformer or qodetr (the papers' recipes), either with -plus (ours) or -small (ours, for "
-    "a CPU), igoformer-tiny, or a config file.",
+    "a CPU), igoformer-nano (the fastest), igoformer-tiny, or a config file.",
 )
 device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the best present]")
 batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")

@@ -9,6 +9,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 
 from aerodet.config import add_aerodet_config, defaults, flatten, set_key
 from aerodet.config_values import locate
+from aerodet.modeling.backbone import pixel_statistics
 from aerodet.registry import DETECTORS
 
 logger = logging.getLogger(__name__)
@@ -50,9 +51,9 @@ def set_class_count(cfg: CfgNode, count: int) -> None:
 
 
 def restore_stock_defaults(cfg: CfgNode, stored: Mapping[str, Any]) -> None:
-    """Give a stock model its own box type, and the pixel format that its backbone expects.
+    """Give a stock model its own box type, and any model the pixel format of its backbone.
 
-    Detectron2's default format suits its Caffe-style ResNets, and aerodet's suits timm's networks.
+    Detectron2's default format suits its Caffe-style ResNets, and aerodet's most of timm's.
     `stored` is the config in the model's weights, if they have one. It goes before the defaults.
     """
     set_box_type(cfg)
@@ -63,6 +64,12 @@ def restore_stock_defaults(cfg: CfgNode, stored: Mapping[str, Any]) -> None:
     if is_stock(cfg) and unsuited:
         for key in _PIXEL_KEYS:
             set_key(cfg, key, stored.get(key, right[key]))
+    values = dict(flatten(cfg))
+    if "timm" in backbone and all(values[key] == ours[key] for key in _PIXEL_KEYS):
+        pretrained = cfg.MODEL.TIMM.WEIGHTS and not cfg.MODEL.WEIGHTS
+        known = stored or (pixel_statistics(cfg.MODEL.TIMM.NAME) if pretrained else {})
+        for key in _PIXEL_KEYS:
+            set_key(cfg, key, known.get(key, ours[key]))
 
 
 def choose_optimizer(cfg: CfgNode, resumed: Mapping[str, Any]) -> None:

@@ -1,25 +1,43 @@
 """timm's networks as Detectron2 backbones."""
 
 import inspect
+import logging
 import textwrap
 from pathlib import Path
 from typing import Any
 
 import timm
+import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
+from timm.models import EfficientNetFeatures, MobileNetV3Features
 from torch import Tensor, nn
 
 from aerodet.compiling import region
 from aerodet.config import warn_if_set
 from aerodet.errors import AerodetError
 from aerodet.modeling.folding import fold_frozen_norms
-from aerodet.modeling.fpn import FusedFPN
+from aerodet.modeling.fpn import FusedFPN, LightFPN
 from aerodet.ops.convolution import fuses
 
 _STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
+
+# timm warns that a MobileNet's weights have a classifier, which a backbone has no use for.
+logging.getLogger("timm.models._builder").addFilter(
+    lambda record: not record.getMessage().startswith("Unexpected keys")
+)
+
+
+def pixel_statistics(name: str) -> dict[str, list[float]]:
+    """Return the mean and deviation that a timm network was pretrained with, by config key."""
+    try:
+        pretraining = timm.get_pretrained_cfg(name, allow_unregistered=False)
+    except RuntimeError:  # building the backbone reports a wrong name
+        return {}
+    statistics = {"MODEL.PIXEL_MEAN": pretraining.mean, "MODEL.PIXEL_STD": pretraining.std}
+    return {key: [round(255 * part, 4) for part in parts] for key, parts in statistics.items()}
 
 
 def _check_weights(name: str, path: str) -> None:
@@ -57,14 +75,47 @@ def _create(name: str, weights: str) -> nn.Module:
         ) from None
 
 
+def _keep_blocks(net: Any, count: int) -> int:
+    """Drop all but the first blocks of a MobileNet. Return the channels that it then ends with."""
+    if not isinstance(net, MobileNetV3Features | EfficientNetFeatures):
+        raise AerodetError(
+            "MODEL.TIMM.NUM_BLOCKS is for MobileNets and EfficientNets. Set it to 0."
+        )
+    least = 1 + sum(map(len, net.blocks[: net.feature_info.get("stage")[-2]]))
+    if count < least:
+        raise AerodetError(f"MODEL.TIMM.NUM_BLOCKS must be at least {least}, to reach stride 32.")
+    for stage in net.blocks:
+        del stage[count:]
+        count -= len(stage)
+    with torch.no_grad():
+        channels = net.eval()(torch.zeros(1, 3, 32, 32))[-1].shape[1]
+    net.train()
+    return channels
+
+
+def _freeze(net: Any, depth: int) -> None:
+    """Freeze the stem, which has depth 1, and the stages up to `depth`."""
+    stages = [module.replace(".", "_") for module in net.feature_info.module_name()]
+    reached = 1
+    for name, child in net.named_children():
+        if name == "blocks":  # a MobileNet's stages, of which several may have one stride
+            ends = [0, *net.feature_info.get("stage")]
+            child[: ends[min(max(depth - 1, 0), len(stages))]].requires_grad_(False)
+            continue
+        reached += name in stages
+        if reached <= depth:
+            child.requires_grad_(False)
+
+
 class TimmBackbone(Backbone):
     """Gives `res2` to `res5`, at strides 4 to 32.
 
     Args:
         weights: "pretrained", a file, or "" for random weights.
         freeze_at: 1 freezes the stem, 2 also the first stage, and so on.
-        fold_norms: compute a ResNet's frozen norms inside its convolutions. The result and the
-            state dict stay the same.
+        blocks: how many of a MobileNet's blocks to keep, or 0 for all.
+        fold_norms: compute a ResNet's or MobileNet's frozen norms inside its convolutions. The
+            result and the state dict stay the same.
     """
 
     @configurable
@@ -73,6 +124,7 @@ class TimmBackbone(Backbone):
         *,
         name: str,
         weights: str = "",
+        blocks: int = 0,
         freeze_at: int = 0,
         freeze_norms: bool = False,
         fold_norms: bool = False,
@@ -85,21 +137,18 @@ class TimmBackbone(Backbone):
         self._out_features = list(_STRIDES)
         self._out_feature_strides = _STRIDES
         self._out_feature_channels = dict(zip(_STRIDES, info.channels(), strict=True))
+        if blocks:
+            self._out_feature_channels["res5"] = _keep_blocks(self.net, blocks)
         self._channels_last = getattr(self.net, "output_fmt", None) == "NHWC"
 
         self._folded = freeze_norms and fold_norms
-        self._folded &= timm.models.is_model_in_modules(name, ["resnet"])
+        self._folded &= timm.models.is_model_in_modules(name, ["resnet", "mobilenetv3"])
         if freeze_norms:
             # Unlike Detectron2's, timm's routine keeps the activation that some norms hold.
             timm.layers.freeze_batch_norm_2d(self.net)
         if self._folded:
             fold_frozen_norms(self.net)
-        stages = {module.replace(".", "_") for module in info.module_name()}
-        depth = 1
-        for child_name, child in self.net.named_children():
-            depth += child_name in stages
-            if depth <= freeze_at:
-                child.requires_grad_(False)
+        _freeze(self.net, freeze_at)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -107,6 +156,7 @@ class TimmBackbone(Backbone):
         return {
             "name": cfg.MODEL.TIMM.NAME,
             "weights": "" if cfg.MODEL.WEIGHTS else cfg.MODEL.TIMM.WEIGHTS,
+            "blocks": cfg.MODEL.TIMM.NUM_BLOCKS,
             "freeze_at": cfg.MODEL.BACKBONE.FREEZE_AT,
             "freeze_norms": cfg.MODEL.TIMM.FREEZE_NORMS,
             "fold_norms": cfg.MODEL.FAST_PATH,
@@ -142,3 +192,10 @@ def build_timm_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
     top = LastLevelMaxPool() if "p6" in cfg.MODEL.RPN.IN_FEATURES else None
     kind = FusedFPN if cfg.MODEL.FAST_PATH and not fpn.NORM and fpn.FUSE_TYPE == "sum" else FPN
     return kind(TimmBackbone(cfg), levels, fpn.OUT_CHANNELS, fpn.NORM, top, fpn.FUSE_TYPE)
+
+
+@BACKBONE_REGISTRY.register()
+def build_timm_light_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec) -> Backbone:
+    """A timm network under `LightFPN`."""
+    fpn = cfg.MODEL.FPN
+    return LightFPN(TimmBackbone(cfg), fpn.IN_FEATURES or list(_STRIDES), fpn.OUT_CHANNELS)

@@ -1,4 +1,4 @@
-"""Computing a ResNet's frozen norms, shortcuts and ReLUs inside its convolutions.
+"""Computing a backbone's frozen norms, shortcuts and ReLUs inside its convolutions.
 
 The result and the state dict stay the same.
 """
@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any, Self
 
 import torch
+from timm.layers.norm_act import FrozenBatchNormAct2d
 from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
@@ -23,10 +24,21 @@ def versions(tensors: Iterable[Tensor]) -> tuple[tuple[int, int], ...]:
 
 
 class FoldedNorm(FrozenBatchNorm2d):
-    """A frozen norm that only holds its numbers. The `FoldingConv` before it applies them."""
+    """A frozen norm that only holds its numbers. The `FoldingConv` before it applies them.
+
+    Attributes:
+        activation: that of a norm which holds its own, as a MobileNet's do.
+    """
+
+    activation: nn.Module | None
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__(len(norm.weight), norm.eps)
+        self.load_state_dict(norm.state_dict())
+        self.register_module("activation", getattr(norm, "act", None))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x
+        return self.activation(x) if self.activation else x
 
 
 class FoldingConv(nn.Conv2d):
@@ -121,18 +133,21 @@ def _is_simple(layer: nn.Module) -> bool:
     return type(layer) in (FoldedNorm, nn.ReLU, nn.Identity)
 
 
-def fold_frozen_norms(resnet: Any) -> None:
-    """Fold each frozen norm of a ResNet into the convolution that is declared just before it.
-
-    The stem and the blocks that have nothing else but ReLUs and a shortcut fold those in as well.
-    """
-    for parent in list(resnet.modules()):
+def fold_frozen_norms(network: nn.Module) -> None:
+    """Fold each frozen norm of a ResNet or MobileNet into the convolution declared before it."""
+    for parent in list(network.modules()):
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
-            if type(conv) is nn.Conv2d and conv.bias is None and type(norm) is FrozenBatchNorm2d:
-                folded = FoldedNorm(conv.out_channels, norm.eps)
-                folded.load_state_dict(norm.state_dict())
+            frozen = type(norm) in (FrozenBatchNorm2d, FrozenBatchNormAct2d)
+            if frozen and type(conv) is nn.Conv2d and conv.bias is None:
+                folded = FoldedNorm(norm)
                 setattr(parent, conv_name, FoldingConv(conv, folded))
                 setattr(parent, norm_name, folded)
+    if hasattr(network, "maxpool"):
+        _fold_resnet(network)
+
+
+def _fold_resnet(resnet: Any) -> None:
+    """The stem and the blocks that have nothing else but ReLUs and a shortcut fold those in too."""
     if all(map(_is_simple, (resnet.conv1, resnet.bn1, resnet.act1))):
         resnet.conv1.relu, resnet.act1 = True, nn.Identity()
     if type(pool := resnet.maxpool) is nn.MaxPool2d:

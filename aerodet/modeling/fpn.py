@@ -1,9 +1,11 @@
-"""Detectron2's FPN with fewer passes over its maps."""
+"""Feature pyramid networks: Detectron2's with fewer passes over its maps, and a light one."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from detectron2.modeling import FPN
-from torch import Tensor
+import torch.nn.functional as F
+from detectron2.modeling import FPN, Backbone
+from torch import Tensor, nn
 
 from aerodet.ops.convolution import convolve
 
@@ -24,3 +26,44 @@ class FusedFPN(FPN):
 
 def _run(conv: Any, x: Tensor, coarser: Tensor | None = None) -> Tensor:
     return convolve(x, conv.weight, conv.bias, coarser, 1, conv.padding[0], False)
+
+
+class LightFPN(Backbone):
+    """An FPN with a residual depthwise-separable block in place of each 3x3 convolution.
+
+    A light backbone's fine levels are only a few layers deep. So each level passes its block's
+    output down, not its input, and the finest has been through all the blocks.
+    """
+
+    def __init__(self, bottom_up: Backbone, in_features: Sequence[str], channels: int) -> None:
+        super().__init__()
+        self.bottom_up, self.in_features = bottom_up, list(in_features)
+        shapes = [bottom_up.output_shape()[name] for name in in_features]
+        self.laterals = nn.ModuleList(nn.Conv2d(shape.channels, channels, 1) for shape in shapes)
+        self.blocks = nn.ModuleList(_separable(channels) for _ in shapes)
+        self._out_feature_strides = {f"p{s.stride.bit_length() - 1}": s.stride for s in shapes}
+        self._out_features = list(self._out_feature_strides)
+        self._out_feature_channels = dict.fromkeys(self._out_features, channels)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        stages, levels = self.bottom_up(images), list[Tensor]()
+        parts = zip(self.in_features, self.laterals, self.blocks, strict=True)
+        for name, lateral, block in reversed(list(parts)):
+            merged = lateral(stages[name])
+            if levels:
+                merged = merged + F.interpolate(levels[0], scale_factor=2.0)
+            levels.insert(0, merged + block(merged))
+        return dict(zip(self._out_features, levels, strict=True))
+
+    @property
+    def size_divisibility(self) -> int:
+        return self.bottom_up.size_divisibility
+
+
+def _separable(channels: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.Conv2d(channels, channels, 5, padding=2, groups=channels),
+        nn.Conv2d(channels, channels, 1),
+        nn.ReLU(True),
+        nn.Conv2d(channels, channels, 1),
+    )

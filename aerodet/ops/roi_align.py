@@ -1,6 +1,7 @@
 """Rotated RoIAlign over a pyramid, on the gather or on Detectron2's operator.
 
 Both take (B, N, 5) boxes and return (B, N, size * size, C). No gradient reaches the boxes.
+A bin is the mean of `samples` points along each axis.
 """
 
 import math
@@ -12,16 +13,17 @@ from torch import Tensor
 from aerodet.compiling import region
 from aerodet.ops.pyramid import Layout, Pyramid
 
-_SAMPLES = 2  # per bin and axis
 
+def _prepare(strides: list[int], boxes: Tensor, samples: int) -> tuple[Tensor, Tensor]:
+    """Return boxes that are safe to pool, and their levels.
 
-def _prepare(strides: list[int], boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Return boxes that are safe to pool, and their levels: FPN's rule, 224 px at stride 16."""
+    With two samples this is FPN's rule, 224 px at stride 16. Fewer samples read a coarser level.
+    """
     # A diverged model must end in a non-finite loss, not in a read outside the maps.
     boxes = boxes.detach().float().nan_to_num(0).clamp(-1e6, 1e6)
     boxes = torch.cat([boxes[..., :2], boxes[..., 2:4].clamp(min=0), boxes[..., 4:]], -1)
     size = (boxes[..., 2] * boxes[..., 3]).sqrt()
-    level = (4 + torch.log2(size / 224 + 1e-8)).floor() - math.log2(strides[0])
+    level = (4 + torch.log2(size / (112 * samples) + 1e-8)).floor() - math.log2(strides[0])
     return boxes, level.clamp(0, len(strides) - 1).long()
 
 
@@ -37,22 +39,25 @@ def _neighbours(position: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tenso
     return low, (low + 1).minimum(length - 1), (1 - beyond) * near, beyond * near
 
 
-def roi_align_gather(pyramid: Pyramid, boxes: Tensor, size: int) -> Tensor:
-    """Pool each bin as a weighted sum of 16 rows of the pyramid's table."""
-    pooled = pyramid.rows.gather(*_taps(pyramid.layout, pyramid.strides, boxes.detach(), size))
+def roi_align_gather(pyramid: Pyramid, boxes: Tensor, size: int, samples: int = 2) -> Tensor:
+    """Pool each bin as a weighted sum of rows of the pyramid's table, four for each sample."""
+    taps = _taps(pyramid.layout, pyramid.strides, boxes.detach(), size, samples)
+    pooled = pyramid.rows.gather(*taps)
     return pooled.view(*boxes.shape[:2], size * size, pooled.shape[1])
 
 
 @region
-def _taps(layout: Layout, strides: list[int], boxes: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def _taps(
+    layout: Layout, strides: list[int], boxes: Tensor, size: int, samples: int
+) -> tuple[Tensor, Tensor]:
     """Return each bin's rows and their weights."""
-    boxes, level = _prepare(strides, boxes)
+    boxes, level = _prepare(strides, boxes, samples)
     batch, positions, level = boxes.shape[0], layout.levels.shape[0], level[..., None]
     stride, height, width = layout.strides[level], layout.heights[level], layout.widths[level]
 
     # The samples in a unit box, ordered by bin row, bin column, then place in the bin.
-    count = size * _SAMPLES
-    steps = ((torch.arange(count, device=boxes.device) + 0.5) / count - 0.5).view(size, _SAMPLES)
+    count = size * samples
+    steps = ((torch.arange(count, device=boxes.device) + 0.5) / count - 0.5).view(size, samples)
     v, u = (t.flatten() for t in torch.broadcast_tensors(steps[:, None, :, None], steps[:, None]))
     cx, cy, w, h = (boxes[..., :4] / stride).split(1, -1)
     angle = torch.deg2rad(boxes[..., 4:])
@@ -63,21 +68,21 @@ def _taps(layout: Layout, strides: list[int], boxes: Tensor, size: int) -> tuple
     images = torch.arange(batch, device=boxes.device, dtype=torch.int32)[:, None, None]
     first = layout.starts[level] + images * positions
     y0, y1 = first + y0 * width, first + y1 * width
-    upper, lower = upper / _SAMPLES**2, lower / _SAMPLES**2
+    upper, lower = upper / samples**2, lower / samples**2
     index = torch.stack([y0 + x0, y0 + x1, y1 + x0, y1 + x1], -1)
     weight = torch.stack([upper * left, upper * right, lower * left, lower * right], -1)
-    taps = 4 * _SAMPLES**2
+    taps = 4 * samples**2
     return index.view(-1, taps), weight.view(-1, taps)
 
 
-def roi_align_plain(pyramid: Pyramid, boxes: Tensor, size: int) -> Tensor:
+def roi_align_plain(pyramid: Pyramid, boxes: Tensor, size: int, samples: int = 2) -> Tensor:
     """Pool level by level with Detectron2's `ROIAlignRotated`, which needs fp32."""
-    boxes, level = _prepare(pyramid.strides, boxes)
+    boxes, level = _prepare(pyramid.strides, boxes, samples)
     channels = pyramid.maps[0].shape[1]
     pooled = boxes.new_zeros(*boxes.shape[:2], channels, size, size)
     for number, (features, stride) in enumerate(zip(pyramid.maps, pyramid.strides, strict=True)):
         image, query = (level == number).nonzero(as_tuple=True)
         rois = torch.cat([image[:, None], boxes[image, query]], 1)
-        align = ROIAlignRotated((size, size), 1 / stride, _SAMPLES)
+        align = ROIAlignRotated((size, size), 1 / stride, samples)
         pooled[image, query] = align(features.float(), rois)
     return pooled.flatten(3).transpose(2, 3)

@@ -29,6 +29,7 @@ class Model(NamedTuple):
 
 MODELS = {
     "igoformer-tiny": Model(160, 160, 24, 4, (0.02, 0.15, 0.1)),
+    "igoformer-nano": Model(640, 256, 100, 4, (0.05, 0.15, 0.1)),
     "igoformer-small": Model(640, 256, 100, 4, (0.13, 0.55, 0.4)),
     "qodetr-small": Model(512, 256, 100, 4, (0.1, 0.6, 0.05)),
     "igoformer-plus": Model(1024, 384, 500, 8, (0.07, 0.004, 0), "an H100"),
@@ -143,6 +144,8 @@ class _Planner:
         tile, overlap = self._tiling(scale, scarce)
         queries = self._queries(tile / scale, scarce)
         self._augmentation(scarce)
+        if self.name == "igoformer-nano":  # which has no twin for upright labels
+            self._choose("TEST.UPRIGHT_BOXES", not self.data.oriented)
         pixels = tile**2 if scarce else np.minimum(self.data.extents * scale, tile).prod(1).mean()
         queries += self.settings.get("MODEL.IGOFORMER.NOISY_QUERIES", 100)
         work = 1, self.batch * pixels / 1e6, self.batch * queries / 1e3
@@ -205,7 +208,7 @@ class _Planner:
         if self.name.startswith("igoformer"):  # its weights suit any number
             self.inherited.pop("MODEL.NUM_QUERIES", None)
         queries = self._choose("MODEL.NUM_QUERIES", queries, "queries", reason)
-        if scarce and self.name == "igoformer-small":
+        if scarce and self.name in ("igoformer-small", "igoformer-nano"):
             self._choose("MODEL.IGOFORMER.NOISY_QUERIES", min(max(30, crowding), 100))
         return queries
 

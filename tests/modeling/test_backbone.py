@@ -3,6 +3,8 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+from aerodet import api
+from aerodet.engine.stock import restore_stock_defaults
 from aerodet.errors import AerodetError
 from aerodet.modeling.backbone import TimmBackbone
 
@@ -40,6 +42,46 @@ def test_wrong_names_and_weights_get_a_message(tmp_path):
         ({"name": "resnet19"}, "timm has no model"),
         ({"name": "test_resnet", "weights": "missing.pth"}, "no such file"),
         ({"name": "test_resnet", "weights": str(path)}, "it lacks conv1"),
+        ({"name": "test_resnet", "blocks": 3}, "is for MobileNets"),
+        ({"name": "mobilenetv4_conv_small", "blocks": 10}, "at least 11"),
     ]:
         with pytest.raises(AerodetError, match=message):
             TimmBackbone(**options)
+
+
+@pytest.mark.parametrize("fold", [False, True])
+def test_a_shortened_mobilenet_gives_the_features_of_timms_first_blocks(tmp_path, fold):
+    torch.manual_seed(0)
+    name, images = "mobilenetv4_conv_small", torch.randn(2, 3, 64, 96)
+    reference = timm.create_model(name)
+    reference(3 * images + 1)
+    torch.save(reference.eval().state_dict(), path := tmp_path / "weights.pth")
+    options = {"blocks": 12, "freeze_at": 2, "freeze_norms": True, "fold_norms": fold}
+    backbone = TimmBackbone(name=name, weights=str(path), **options)
+    expected = reference.bn1(reference.conv_stem(images))
+    for block in [block for stage in reference.blocks for block in stage][:12]:
+        expected = block(expected)
+    torch.testing.assert_close(backbone.train()(images)["res5"], expected, atol=1e-4, rtol=1e-4)
+    assert backbone.output_shape()["res5"].channels == expected.shape[1]
+    frozen = [n for n, p in backbone.net.named_parameters() if not p.requires_grad]
+    assert frozen == ["conv_stem.weight", "blocks.0.0.conv.weight", "blocks.0.1.conv.weight"]
+
+
+IMAGENET = [123.675, 116.28, 103.53]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stored", "mean"),
+    [
+        ([], {}, [127.5] * 3),
+        (["MODEL.TIMM.NAME", "resnet18.a1_in1k"], {}, IMAGENET),
+        (["MODEL.TIMM.WEIGHTS", ""], {}, IMAGENET),
+        (["MODEL.PIXEL_MEAN", [9.0] * 3], {}, [9.0] * 3),
+        (["MODEL.WEIGHTS", "no_config.pth"], {}, IMAGENET),
+        ([], {"MODEL.PIXEL_MEAN": IMAGENET}, IMAGENET),
+        (["MODEL.WEIGHTS", "a.safetensors"], {"MODEL.PIXEL_MEAN": [127.5] * 3}, [127.5] * 3),
+    ],
+)
+def test_pixels_are_normalised_as_the_weights_have_learnt(overrides, stored, mean):
+    restore_stock_defaults(cfg := api.get_config("igoformer-tiny", overrides), stored)
+    assert list(cfg.MODEL.PIXEL_MEAN) == mean

@@ -42,14 +42,15 @@ def test_many_small_bf16_gradients_still_add_up(channels):
     assert table.grad.tolist() == [[4096] * channels, [0] * channels]
 
 
-def test_pooling_equals_detectron2s_operator(maps):
+@pytest.mark.parametrize("samples", [1, 2])
+def test_pooling_equals_detectron2s_operator(maps, samples):
     # Sides from 1 to 1000 px reach every level; many boxes hang over the border.
     centres, sides = torch.rand(2, 80, 2) * 400 - 40, 1000 ** torch.rand(2, 80, 1) * torch.ones(2)
     boxes = torch.cat(
         [centres, sides * (0.5 + torch.rand(2, 80, 2)), 360 * torch.rand(2, 80, 1)], -1
     )
     fast, plain = (
-        with_gradients(pool(Pyramid(maps, STRIDES), boxes, 7), maps)
+        with_gradients(pool(Pyramid(maps, STRIDES), boxes, 7, samples), maps)
         for pool in (roi_align_gather, roi_align_plain)
     )
     assert all(gradient.any() for gradient in plain[1:])
