@@ -65,7 +65,6 @@ class Criterion:
             if (rate := identity_shift(matches.stages(part))) is not None:
                 storage.put_scalar(name, rate)
 
-        matches = matches.to(costs.device)
         losses = self.terms.losses(stages, targets, matches.stages(slice(count)))
         if proposals is not None:
             own = matches.stages(slice(count, count + 1))

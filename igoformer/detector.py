@@ -9,12 +9,12 @@ from detectron2.structures import RotatedBoxes
 from torch import Tensor
 
 import aerodet.modeling.backbone  # noqa: F401  (registers the timm backbones)
-from aerodet.modeling.denoising import Noise, copy_objects, within_groups
+from aerodet.modeling.denoising import Noise, copy_objects
 from aerodet.modeling.dense import dense_losses, nearest_positions
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.layers import pick
 from aerodet.modeling.structures import Predictions, Targets
-from aerodet.ops.pyramid import Pyramid
+from aerodet.ops.pyramid import Layout, Pyramid
 from igoformer.boxes import jitter
 from igoformer.criterion import Criterion
 from igoformer.decoder import Decoder
@@ -64,47 +64,50 @@ class IGOFormer(QueryDetector):
             return self.decoder(pyramid, proposals.queries, proposals.predictions.boxes)
 
     def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
+        inputs, terms, losses = [images, sizes], self.criterion.terms, dict[str, Tensor]()
+        if count := max(0, self.noisy_queries):
+            noise = Noise(targets)
+            copies = copy_objects(targets, count, noise, repeat=True)
+            inputs.append(jitter(copies.boxes, noise.uniform(count, 5)))
+        logits, boxes, *proposals = self.replayed(self._training_outputs, targets, *inputs)
+        stages = Predictions(logits, boxes)
+        if count:
+            repaired = stages.queries(slice(-count, None)).boxes
+            losses, _ = terms.box_losses(repaired, copies.boxes, copies.weights, "loss_noisy")
+            stages = stages.queries(slice(-count))
+        if self.dense_proposals <= 0:
+            first = Predictions.stack([Predictions(*proposals)])
+            return losses | self.criterion.matched_losses(stages, first, targets)
+
+        logits, table, layout = proposals[0], proposals[1], Layout(*proposals[2:])
+        positions, distances = nearest_positions(layout, targets.boxes, self.dense_proposals)
+        with self.autocast():
+            features = table[targets.images[:, None], positions]
+            boxes = self.proposal_network.boxes_at(layout, features, positions)
+        losses |= dense_losses(terms, logits, boxes, positions, distances, targets)
+        return losses | self.criterion.matched_losses(stages, None, targets)
+
+    def _training_outputs(
+        self, images: Tensor, sizes: Tensor, noisy: Tensor | None = None
+    ) -> list[Tensor]:
+        """Return the stages' predictions, and then what the proposals' losses need.
+
+        The `noisy` boxes are jittered labels. They are decoded after the proposals, unseen by them.
+        """
         with self.autocast():
             pyramid, proposals = self._propose(images, sizes)
-            if self.noisy_queries > 0:
-                stages, losses = self._decode_with_noise(pyramid, proposals, targets)
-            else:
-                stages = self.decoder(pyramid, proposals.queries, proposals.predictions.boxes)
-                losses = {}
+            queries, boxes, allowed = proposals.queries, proposals.predictions.boxes, None
+            if noisy is not None:
+                nearest = nearest_positions(pyramid.layout, noisy, 1)[0][..., 0]
+                queries = torch.cat([queries, pick(pyramid.table, nearest)], 1)
+                is_noisy = torch.arange(queries.shape[1], device=self.device) >= boxes.shape[1]
+                boxes, allowed = torch.cat([boxes, noisy], 1), is_noisy[:, None] == is_noisy
+            stages = self.decoder(pyramid, queries, boxes, allowed)
         if self.dense_proposals <= 0:
-            first = Predictions.stack([proposals.predictions])
-            return losses | self.criterion.matched_losses(stages, first, targets)
-        positions, distances = nearest_positions(
-            pyramid.layout, targets.boxes, self.dense_proposals
-        )
-        with self.autocast():
-            boxes = self.proposal_network.boxes_at(pyramid, targets.images[:, None], positions)
-        losses |= dense_losses(
-            self.criterion.terms, proposals.logits, boxes, positions, distances, targets
-        )
-        return losses | self.criterion.matched_losses(stages, None, targets)
+            return [*stages, *proposals.predictions]
+        return [*stages, proposals.logits, pyramid.table, *pyramid.layout]
 
     def _propose(self, images: Tensor, sizes: Tensor) -> tuple[Pyramid, Proposals]:
         maps, shapes = self.backbone(images), self.backbone.output_shape()
         pyramid = Pyramid([maps[name] for name in shapes], [s.stride for s in shapes.values()])
         return pyramid, self.proposal_network(pyramid, sizes)
-
-    def _decode_with_noise(
-        self, pyramid: Pyramid, proposals: Proposals, targets: Targets
-    ) -> tuple[Predictions, dict[str, Tensor]]:
-        """Decode jittered labels beside the proposals, unseen by them, and score their repair."""
-        noise = Noise(targets)
-        copies = copy_objects(targets, self.noisy_queries, noise, repeat=True)
-        noisy = jitter(copies.boxes, noise.uniform(self.noisy_queries, 5))
-        features = pick(pyramid.table, nearest_positions(pyramid.layout, noisy, 1)[0][..., 0])
-        count = proposals.queries.shape[1]
-        stages = self.decoder(
-            pyramid,
-            torch.cat([proposals.queries, features], 1),
-            torch.cat([proposals.predictions.boxes, noisy], 1),
-            within_groups([count, self.noisy_queries], self.device),
-        )
-        repaired = stages.queries(slice(count, None)).boxes
-        terms = self.criterion.terms
-        losses, _ = terms.box_losses(repaired, copies.boxes, copies.weights, "loss_noisy")
-        return stages.queries(slice(count)), losses

@@ -67,10 +67,9 @@ class ProposalNetwork(nn.Module):
         boxes = apply_deltas(_priors(pyramid.layout, best), deltas)
         return Proposals(queries, Predictions(pick(logits, best), boxes), logits)
 
-    def boxes_at(self, pyramid: Pyramid, images: Tensor, positions: Tensor) -> Tensor:
-        """Return the boxes that the given positions of the given images predict."""
-        deltas = self.deltas(pyramid.table[images, positions])
-        return apply_deltas(_priors(pyramid.layout, positions), deltas)
+    def boxes_at(self, layout: Layout, features: Tensor, positions: Tensor) -> Tensor:
+        """Return the boxes that positions predict from their features."""
+        return apply_deltas(_priors(layout, positions), self.deltas(features))
 
 
 def _priors(layout: Layout, positions: Tensor) -> Tensor:

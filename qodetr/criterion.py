@@ -47,7 +47,7 @@ class Criterion:
         if proposals is not None:
             heads.append(("loss_proposal", proposals, as_seen_by(proposals.logits, targets)))
         costs = torch.cat([self.terms.costs(found, wanted).sum(0) for _, found, wanted in heads])
-        matches, count = match(costs, targets.counts).to(costs.device), len(layers.boxes)
+        matches, count = match(costs, targets.counts), len(layers.boxes)
         losses: dict[str, Tensor] = {}
         for (prefix, found, wanted), own in zip(
             heads, (slice(count), slice(count, None)), strict=False

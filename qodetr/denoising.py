@@ -7,11 +7,12 @@ queries are ordered by group, then positives before negatives.
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from detectron2.config import CfgNode, configurable
 from torch import Tensor, nn
 
 from aerodet.config import positive
-from aerodet.modeling.denoising import Copies, Noise, copy_objects, within_groups
+from aerodet.modeling.denoising import Copies, Noise, copy_objects
 from aerodet.modeling.layers import ClassLayer
 from aerodet.modeling.structures import Targets
 from qodetr.boxes import from_corners, to_corners, to_logits
@@ -25,14 +26,26 @@ class NoisyQueries(NamedTuple):
     """`content` (B, n, C) and `anchors` (B, n, 4) as logits, and what they should become.
 
     `positive` (n,) marks the queries that are to reconstruct their object; the others are to find
-    none. `allowed` (n + N, n + N) is the opposite of Eq. 1's mask.
+    none. `groups` (n,) is the group of each.
     """
 
     content: Tensor
     anchors: Tensor
     truth: Copies
     positive: Tensor
-    allowed: Tensor
+    groups: Tensor
+
+    def decoder_inputs(self, length: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the content, anchors and groups, padded to a length with a group of its own."""
+        extra = length - len(self.groups)
+        content, anchors = (F.pad(part, (0, 0, 0, extra)) for part in (self.content, self.anchors))
+        return content, anchors, F.pad(self.groups, (0, extra), value=length)
+
+
+def attention_mask(groups: Tensor, matching_queries: int) -> Tensor:
+    """Return who may see whom, (n + N, n + N): the opposite of Eq. 1's mask."""
+    groups = F.pad(groups, (0, matching_queries), value=-1)
+    return (groups[:, None] == groups) | (groups < 0)
 
 
 class GroupDenoising(nn.Module):
@@ -70,7 +83,7 @@ class GroupDenoising(nn.Module):
             "class_noise": noise.CLASS_NOISE,
         }
 
-    def forward(self, targets: Targets, matching_queries: int) -> NoisyQueries:
+    def forward(self, targets: Targets) -> NoisyQueries:
         noise = Noise(targets)
         size = min(max(1, *noise.step_counts), self.budget)  # M
         groups, device = self.budget // size, targets.boxes.device  # P
@@ -84,10 +97,8 @@ class GroupDenoising(nn.Module):
         content = self.embedding(torch.where(redrawn, drawn, truth.classes))
         anchors = to_logits(self.add_noise(truth.boxes, positive, noise))
 
-        allowed = within_groups([2 * size] * groups + [matching_queries], device)
-        allowed[:, len(slots) :] = True
         truth = truth._replace(weights=truth.weights / groups)
-        return NoisyQueries(content, anchors, truth, positive, allowed)
+        return NoisyQueries(content, anchors, truth, positive, slots // (2 * size))
 
     def add_noise(self, boxes: Tensor, positive: Tensor, noise: Noise) -> Tensor:
         """Move each edge by under λ1 half-sides for a positive, by λ1 to λ2 for a negative."""

@@ -13,11 +13,12 @@ import aerodet.modeling.backbone  # noqa: F401  (registers the timm backbones)
 from aerodet.modeling.dense import dense_losses, nearest_positions
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.structures import Predictions, Targets
+from aerodet.ops.pyramid import Layout
 from qodetr.attention import Memory
 from qodetr.boxes import from_corners, to_corners
 from qodetr.criterion import Criterion, as_seen_by
 from qodetr.decoder import Decoder
-from qodetr.denoising import GroupDenoising
+from qodetr.denoising import GroupDenoising, attention_mask
 from qodetr.encoder import Encoder
 from qodetr.proposals import Proposals, QueryProposals
 
@@ -70,39 +71,50 @@ class QODETR(QueryDetector):
         return Predictions(logits, to_corners(boxes) * memory.canvas.repeat(1, 1, 2))
 
     def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
-        with self.autocast():
-            memory, proposals = self._propose(images, sizes)
-            pixels = from_corners(targets.boxes)
-            targets = replace(targets, boxes=pixels / memory.canvas[targets.images, 0].repeat(1, 2))
-            layers, losses = self._decode(memory, proposals, targets)
+        pixels, canvas = from_corners(targets.boxes), self.encoder.canvas_of(sizes)
+        targets = replace(targets, boxes=pixels / canvas[targets.images, 0].repeat(1, 2))
+        inputs, losses = [images, sizes], dict[str, Tensor]()
+        if self.denoising:
+            noisy = self.denoising(targets)
+            # A CUDA graph needs the same number of queries in every step.
+            count = 2 * self.denoising.budget if self.replays(targets) else len(noisy.groups)
+            inputs += noisy.decoder_inputs(count)
+        logits, boxes, *proposals = self.replayed(self._training_outputs, targets, *inputs)
+        layers = Predictions(logits, boxes)
+        if self.denoising:
+            repaired = layers.queries(slice(len(noisy.groups)))
+            losses = self.criterion.denoising_losses(repaired, noisy)
+            layers = layers.queries(slice(count, None))
         if self.dense_proposals <= 0:
-            first = Predictions.stack([proposals.predictions])
+            first = Predictions.stack([Predictions(*proposals)])
             return losses | self.criterion.matched_losses(layers, first, targets)
 
-        places, distances = nearest_positions(memory.pyramid.layout, pixels, self.dense_proposals)
+        logits, tokens, layout = proposals[0], proposals[1], Layout(*proposals[2:])
+        places, distances = nearest_positions(layout, pixels, self.dense_proposals)
         with self.autocast():
-            boxes = self.query_proposals.boxes_at(memory, proposals.tokens, targets.images, places)
-        terms, seen = self.criterion.terms, as_seen_by(proposals.logits, targets)
-        losses |= dense_losses(terms, proposals.logits, boxes, places, distances, seen)
+            own = tokens[targets.images[:, None], places]
+            boxes = self.query_proposals.boxes_at(layout, canvas[targets.images], own, places)
+        terms, seen = self.criterion.terms, as_seen_by(logits, targets)
+        losses |= dense_losses(terms, logits, boxes, places, distances, seen)
         return losses | self.criterion.matched_losses(layers, None, targets)
+
+    def _training_outputs(self, images: Tensor, sizes: Tensor, *noisy: Tensor) -> list[Tensor]:
+        """Return the layers' predictions, and then what the proposals' losses need.
+
+        `noisy` has the denoising queries' content, anchors and groups. They are decoded first.
+        """
+        with self.autocast():
+            memory, proposals = self._propose(images, sizes)
+            content, anchors, allowed = proposals.content, proposals.anchors, None
+            if noisy:
+                allowed = attention_mask(noisy[2], content.shape[1])
+                content = torch.cat([noisy[0], content], 1)
+                anchors = torch.cat([noisy[1], anchors], 1)
+            layers = self.decoder(memory, content, anchors, allowed)
+        if self.dense_proposals <= 0:
+            return [*layers, *proposals.predictions]
+        return [*layers, proposals.logits, proposals.tokens, *memory.pyramid.layout]
 
     def _propose(self, images: Tensor, sizes: Tensor) -> tuple[Memory, Proposals]:
         memory = self.encoder(self.backbone(images), sizes)
         return memory, self.query_proposals(memory)
-
-    def _decode(
-        self, memory: Memory, proposals: Proposals, targets: Targets
-    ) -> tuple[Predictions, dict[str, Tensor]]:
-        """Return the matching queries' predictions, and the denoising groups' losses."""
-        if self.denoising is None:
-            return self.decoder(memory, proposals.content, proposals.anchors), {}
-        noisy = self.denoising(targets, proposals.content.shape[1])
-        layers = self.decoder(
-            memory,
-            torch.cat([noisy.content, proposals.content], 1),
-            torch.cat([noisy.anchors, proposals.anchors], 1),
-            noisy.allowed,
-        )
-        count = len(noisy.positive)
-        losses = self.criterion.denoising_losses(layers.queries(slice(count)), noisy)
-        return layers.queries(slice(count, None)), losses

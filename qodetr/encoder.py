@@ -88,6 +88,10 @@ class Encoder(nn.Module):
             ],
         }
 
+    def canvas_of(self, sizes: Tensor) -> Tensor:
+        """Return `Memory.canvas` for images of (B, 2) sizes."""
+        return sizes.clamp(min=self.canvas)[:, None]
+
     def forward(self, features: dict[str, Tensor], sizes: Tensor) -> Memory:
         """Encode the backbone's maps of images whose own `sizes` are (B, 2) widths and heights."""
         maps = [features[name] for name in self.in_features]
@@ -105,7 +109,7 @@ class Encoder(nn.Module):
         )
         tokens = torch.cat([norm(level, own) for norm, level, own in parts], 1)
         tokens = tokens.to(pyramid.table.dtype)
-        memory = Memory(pyramid, tokens, inside, sizes.clamp(min=self.canvas)[:, None])
+        memory = Memory(pyramid, tokens, inside, self.canvas_of(sizes))
 
         width = tokens.shape[-1] // 2
         position = sine_embedding(pyramid.layout.centres / memory.canvas, width, temperature=20)

@@ -21,6 +21,7 @@ from aerodet.modeling.layers import (
     xavier,
 )
 from aerodet.modeling.structures import Predictions
+from aerodet.ops.pyramid import Layout
 from qodetr.attention import Memory
 from qodetr.boxes import to_logits
 
@@ -95,7 +96,7 @@ class QueryProposals(nn.Module):
             offsets = self.offsets(pick(tokens, best))
         else:
             offsets = pick(self.offsets(tokens), best)
-        refined = _anchors(memory, memory.canvas, best) + offsets
+        refined = _anchors(memory.pyramid.layout, memory.canvas, best) + offsets
         boxes = refined.sigmoid()
         if self.generation:
             content = self.content[: best.shape[1]].expand(best.shape[0], -1, -1)
@@ -104,13 +105,11 @@ class QueryProposals(nn.Module):
         predictions = Predictions(pick(logits, best), boxes)
         return Proposals(content, refined.detach(), predictions, logits, tokens)
 
-    def boxes_at(self, memory: Memory, tokens: Tensor, images: Tensor, positions: Tensor) -> Tensor:
-        """Return the boxes that the (G, k) positions of the (G,) images predict."""
-        offsets = self.offsets(tokens[images[:, None], positions])
-        return (_anchors(memory, memory.canvas[images], positions) + offsets).sigmoid()
+    def boxes_at(self, layout: Layout, canvas: Tensor, tokens: Tensor, positions: Tensor) -> Tensor:
+        """Return the boxes that the tokens at (G, k) positions predict, on (G, 1, 2) canvases."""
+        return (_anchors(layout, canvas, positions) + self.offsets(tokens)).sigmoid()
 
 
-def _anchors(memory: Memory, canvas: Tensor, positions: Tensor) -> Tensor:
-    layout = memory.pyramid.layout
+def _anchors(layout: Layout, canvas: Tensor, positions: Tensor) -> Tensor:
     side = _ANCHOR_SIZE * (layout.strides[layout.levels[positions]][..., None] / 8)
     return to_logits(torch.cat([layout.centres[positions] / canvas, side, side], -1))

@@ -58,13 +58,20 @@ class Muon(torch.optim.AdamW):
     In a group marked `relative`, a matrix's steps are in proportion to its size at the start.
     Pretrained backbones differ tenfold in that, so no one rate would suit them all. A group marked
     `adamw` is left to that.
+
+    Attributes:
+        found_inf: as for fused AdamW, 1 skips the step, without the host waiting to know.
     """
+
+    found_inf: Tensor | None = None
 
     def __init__(self, groups: Iterable[dict[str, Any]], lr: float, weight_decay: float) -> None:
         super().__init__(groups, lr, weight_decay=weight_decay, fused=True)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        if self.found_inf is not None and self.found_inf.is_cpu and self.found_inf:
+            return
         taken = {}  # hidden from AdamW for the moment
         for group in self.param_groups:
             alike = defaultdict(list)
@@ -88,15 +95,19 @@ class Muon(torch.optim.AdamW):
                 size = parameter.square().mean().sqrt() / _USUAL_SIZE
                 scale = size if group.get("relative") else torch.ones_like(size)
                 self.state[parameter] = {"momentum": torch.zeros_like(parameter), "scale": scale}
-        gradients: Any = [parameter.grad for parameter in parameters]
-        momenta = [self.state[parameter]["momentum"] for parameter in parameters]
-        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-        ahead = torch._foreach_lerp(gradients, momenta, _MOMENTUM)  # Nesterov's
         # Channels last, as the fast path keeps its convolutions.
-        wanted = torch.stack([part.movedim(1, -1) for part in ahead])
+        gradients = [parameter.grad.movedim(1, -1) for parameter in parameters]  # type: ignore[union-attr]
+        momenta = [self.state[parameter]["momentum"].movedim(1, -1) for parameter in parameters]
+        scales = torch.stack([self.state[parameter]["scale"] for parameter in parameters])
+        decay: Any = group["lr"] * group["weight_decay"]
+        if self.found_inf is not None and not self.found_inf.is_cpu:
+            taken = self.found_inf == 0
+            gradients = list(torch.stack(gradients).where(taken, torch.stack(momenta)))
+            scales, decay = scales * taken, decay * taken
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        wanted = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
         in_bf16 = number_type(wanted.device) == torch.bfloat16
         steps = _direction(wanted.flatten(2).bfloat16() if in_bf16 else wanted.flatten(2))
-        scales = torch.stack([self.state[parameter]["scale"] for parameter in parameters])
         steps = (steps * scales[:, None, None]).reshape(wanted.shape).movedim(-1, 2)
-        torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_mul_(parameters, 1 - decay)
         torch._foreach_sub_(parameters, steps.unbind(), alpha=group["lr"] * _STEP_SIZE)

@@ -1,4 +1,4 @@
-"""Hungarian matching for all stages and images, with one copy from the device."""
+"""Hungarian matching for all stages and images, by a kernel on a GPU and otherwise by SciPy."""
 
 import logging
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from aerodet.modeling.structures import Matches
+from aerodet.ops.accelerator import runs_triton
 
 logger = logging.getLogger(__name__)
 
@@ -28,32 +29,40 @@ def _warn_crowded(objects: int, queries: int) -> None:
 
 
 def match(costs: Tensor, counts: Sequence[int]) -> Matches:
-    """Pair objects with queries at the least total cost. The result is on the host.
+    """Pair objects with queries at the least total cost.
 
     Args:
         costs: (S, G, N), for each object against the queries of its own image.
         counts: how many of the G objects each image has.
     """
+    bounds = np.cumsum([0, *counts], dtype=np.int32)
+    if 0 < max(counts) <= costs.shape[2] and runs_triton(costs.device):
+        from aerodet.ops import assignment_triton
+
+        finite = costs.nan_to_num(_WORST, _WORST, _WORST)
+        on_device = torch.from_numpy(bounds).to(costs.device, non_blocking=True)
+        queries = assignment_triton.solve(finite, on_device)
+        return Matches(queries, torch.arange(bounds[-1], device=costs.device).expand_as(queries))
+
     table = costs.cpu().numpy()
     if not np.isfinite(table).all():
         logger.warning("Some matching costs are not finite; those pairs are chosen last.")
         table = np.nan_to_num(table, nan=_WORST, posinf=_WORST, neginf=_WORST)
     if max(counts) > table.shape[2]:
         _warn_crowded(max(counts), table.shape[2])
-    bounds = np.cumsum([0, *counts])
     pairs = []
     for stage in table:
         solved = [linear_sum_assignment(image) for image in np.split(stage, bounds[1:-1])]
         objects = [rows + first for (rows, _), first in zip(solved, bounds, strict=False)]
         pairs.append([np.concatenate([columns for _, columns in solved]), np.concatenate(objects)])
-    return Matches(*torch.from_numpy(np.array(pairs, np.int64)).unbind(1))
+    return Matches(*torch.from_numpy(np.array(pairs, np.int64)).unbind(1)).to(costs.device)
 
 
 def identity_shift(matches: Matches) -> float | None:
     """Return how often an object's query differs from the one it had a stage earlier."""
     if len(matches.objects) < 2 or not matches.objects.numel():
         return None
-    query_of = torch.full((len(matches.objects), int(matches.objects.max()) + 1), -1)
+    query_of = matches.objects.new_full((len(matches.objects), int(matches.objects.max()) + 1), -1)
     query_of.scatter_(1, matches.objects, matches.queries)
     before = query_of[:-1].gather(1, matches.objects[1:])
     return (before != matches.queries[1:]).float().mean().item()

@@ -1,6 +1,5 @@
-"""What denoising queries share: which object each one copies, and whom it may attend to."""
+"""What denoising queries share: their noise, and which object each one copies."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -74,10 +73,3 @@ def copy_objects(targets: Targets, slots: int, noise: Noise, *, repeat: bool) ->
     # Empty slots copy one more row, which is a valid box of every kind.
     boxes = F.pad(targets.boxes, (0, 0, 0, 1), value=0.5)[objects]
     return Copies(boxes, F.pad(targets.classes, (0, 1))[objects], weights / targets.normaliser)
-
-
-def within_groups(sizes: Sequence[int], device: torch.device) -> Tensor:
-    """Return the attention mask that lets each run of queries see only itself."""
-    group = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
-    group = group.to(device, non_blocking=True)
-    return group[:, None] == group

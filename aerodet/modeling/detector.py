@@ -20,8 +20,9 @@ from aerodet.modeling.default_engine import check_default_engine
 from aerodet.modeling.folding import versions
 from aerodet.modeling.layers import pick
 from aerodet.modeling.precision import autocast, number_type, read_precision
-from aerodet.modeling.replay import Replay
+from aerodet.modeling.replay import Function, Replay
 from aerodet.modeling.structures import Predictions, Targets
+from aerodet.modeling.training_replay import TrainingReplay
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,7 @@ class QueryDetector(nn.Module):
         self.fast_path, self.precision = fast_path, precision
         self.scale, self.refuse_resized = scale, refuse_resized
         self.replay = Replay() if fast_path and graphs else None
+        self.training_replay = TrainingReplay() if self.replay else None
         self._weights: list[Tensor] = []  # listing them for every batch would take a millisecond
         self._overflowed = False
         for name, values in ("pixel_mean", pixel_mean), ("pixel_std", pixel_std):
@@ -108,9 +110,21 @@ class QueryDetector(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         self._weights, self._overflowed = [], False
-        if self.replay:
-            self.replay.forget()
+        for replay in filter(None, (self.replay, self.training_replay)):
+            replay.forget()
         return super().train(mode)
+
+    def replays(self, targets: Targets) -> bool:
+        """Whether training may use CUDA graphs. A `Step` promises one backward pass per call."""
+        return bool(self.training_replay and targets.step) and self.device.type == "cuda"
+
+    def replayed(self, method: Function, targets: Targets, *inputs: Tensor) -> Sequence[Tensor]:
+        """Run the part of `losses` whose shapes do not depend on the number of objects."""
+        if not (self.training_replay and self.replays(targets)):
+            return method(*inputs)
+        self._weights = self._weights or [*self.parameters(), *self.buffers()]
+        weights = [(weight.data_ptr(), weight.requires_grad) for weight in self._weights]
+        return self.training_replay(method, inputs, (self.precision, compiling.backend(), *weights))
 
     @property
     def device(self) -> torch.device:

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -42,13 +43,23 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextmanager
+def capture(graph: Any, pool: Any, device: torch.device) -> Iterator[None]:
+    """Record the block's kernels into a graph, instead of running them."""
+    # Other threads go on reading and pinning tiles meanwhile.
+    recording = torch.cuda.graph(graph, pool, _recording_stream(device), "thread_local")
+    # A recording that fails does not switch back from its own stream.
+    with torch.cuda.stream(torch.cuda.current_stream()), recording:
+        yield
+
+
 class _Graph(NamedTuple):
     graph: Any
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     held: list[Any]
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
         for own, given in zip(self.inputs, inputs, strict=True):
             own.copy_(given)
         self.graph.replay()
@@ -70,7 +81,8 @@ class Replay:
 
     def forget(self, state: Hashable = None) -> None:
         self._state, self._runs = state, Counter[Hashable]()
-        self._graphs: dict[Hashable, _Graph] = {}
+        self._graphs: dict[Hashable, Function] = {}
+        self._pool: Any = None  # the memory that the graphs share
 
     def __call__(
         self, function: Function, inputs: Sequence[Tensor], state: Hashable
@@ -81,35 +93,33 @@ class Replay:
         shapes = tuple(tensor.shape for tensor in inputs)
         with torch.cuda.device_of(inputs[0]):
             if shapes in self._graphs:
-                return self._graphs[shapes].run(inputs)
+                return self._graphs[shapes](*inputs)
             outputs = function(*inputs)
             self._runs[shapes] += 1
             due = self._runs[shapes] == _RUNS_BEFORE_RECORDING and len(self._graphs) < _MAX_GRAPHS
-            if due and self._usable:
+            if due and self._usable and self._has_room():
                 try:
-                    self._graphs[shapes] = self._record(function, inputs, outputs)
+                    self._pool = self._pool or torch.cuda.graph_pool_handle()
+                    recorded = self._record(function, inputs)
+                    with torch.no_grad():
+                        found = recorded(*inputs)
+                        torch.testing.assert_close(found, list(outputs), rtol=1e-3, atol=1e-3)
+                    self._graphs[shapes] = recorded
                 except (RuntimeError, AssertionError) as error:
                     cause = str(error).partition("\n")[0]
                     logger.warning("No CUDA graph (MODEL.COMPILE never skips the try): %s", cause)
                     self._usable = False
             return outputs
 
-    def _record(
-        self, function: Function, inputs: Sequence[Tensor], expected: Sequence[Tensor]
-    ) -> _Graph:
-        """Return a graph that has given the `expected` outputs."""
+    def _has_room(self) -> bool:
+        return True
+
+    def _record(self, function: Function, inputs: Sequence[Tensor]) -> Function:
         graph, own = torch.cuda.CUDAGraph(), [torch.zeros_like(tensor) for tensor in inputs]
-        pool = next((other.graph.pool() for other in self._graphs.values()), None)
-        stream = _recording_stream(own[0].device)
-        # Other threads go on reading and pinning tiles meanwhile.
-        recording = torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
         held: list[Any] = []
         token = _held.set(held)
         try:
-            # A recording that fails does not switch back from its own stream.
-            with torch.cuda.stream(torch.cuda.current_stream()), recording:
-                recorded = _Graph(graph, own, function(*own), held)
+            with capture(graph, self._pool, own[0].device):
+                return _Graph(graph, own, function(*own), held)
         finally:
             _held.reset(token)
-        torch.testing.assert_close(recorded.run(inputs), list(expected), rtol=1e-3, atol=1e-3)
-        return recorded

@@ -28,6 +28,22 @@ def test_muon_moves_a_matrix_along_its_gradients_singular_vectors(shape, blocks)
     assert np.sqrt(np.mean(step**2)) == pytest.approx(0.2 * 0.5, rel=0.2)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + torch.cuda.is_available()])
+def test_a_skipped_step_of_muon_changes_nothing_on_a_cpu_or_gpu(device):
+    results = []
+    for gradients in [1.0, 2.0], [1.0, torch.nan, 2.0]:
+        torch.manual_seed(0)
+        layer = nn.Conv2d(32, 32, 3).to(device, memory_format=torch.channels_last)
+        optimizer = Muon([{"params": list(layer.parameters())}], 0.1, 0.5)
+        for factor in gradients:
+            for parameter in layer.parameters():
+                parameter.grad = (factor * parameter.detach()).sin()
+            optimizer.found_inf = layer.bias.grad.isnan().any().float()
+            optimizer.step()
+        results.append(layer.state_dict())
+    torch.testing.assert_close(*results)
+
+
 def test_muon_leaves_vectors_and_narrow_matrices_to_adamw():
     results = []
     for build in (

@@ -41,7 +41,7 @@ def test_the_papers_weights(name, label, distance, cost_weights, loss_weights):
 @pytest.mark.parametrize("groups", [1, 5])
 def test_the_denoising_loss_is_a_mean_over_the_groups(groups):
     model = tiny_model("qodetr", MODEL__QODETR__DENOISING__BUDGET=groups)
-    noisy = model.denoising(one_object([0.5, 0.5, 0.2, 0.1]), 20)
+    noisy = model.denoising(one_object([0.5, 0.5, 0.2, 0.1]))
     boxes = torch.tensor([0.5, 0.5, 0.4, 0.1]).expand(1, 1, 2 * groups, 4)
     predicted = Predictions(torch.zeros(1, 1, 2 * groups, 1), boxes)
     losses = model.criterion.denoising_losses(predicted, noisy)

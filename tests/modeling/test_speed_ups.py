@@ -134,7 +134,7 @@ def test_inference_can_be_recorded_as_a_graph(name, monkeypatch):
 @needs_gpu
 @pytest.mark.parametrize("backend", [None, "inductor"])
 @pytest.mark.parametrize("name", ["igoformer", "qodetr"])
-def test_graphs_follow_new_images_and_new_weights(name, backend):
+def test_gpu_graphs_follow_new_images_and_new_weights(name, backend):
     model = tiny_model(name, shaken=True, MODEL__DEVICE="cuda").eval()
     with torch.no_grad(), compiled(backend):
         for seed in range(12):

@@ -7,6 +7,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from scipy.optimize import linear_sum_assignment
 
 from aerodet.modeling.precision import number_type
 from aerodet.ops.convolution import FusedConvolution, convolve_plain
@@ -94,6 +95,23 @@ def interactions_agree(device, dtype, tolerance):
             assert (found - expected).norm() < tolerance * expected.norm()
 
 
+def assignments_agree(device, sizes):
+    from aerodet.ops import assignment_triton
+
+    torch.manual_seed(0)
+    for queries, counts in sizes:
+        bounds = torch.tensor([0, *counts], device=device).cumsum(0).int()
+        costs = torch.randn(3, sum(counts), queries, device=device)
+        costs[1] = costs[1].round()  # ties
+        costs[2] = 0.1 * costs[2] + 5 * costs[2, 0]  # all objects want the same queries
+        chosen = assignment_triton.solve(costs, bounds)
+        for stage, found in zip(costs.cpu().double(), chosen.cpu(), strict=True):
+            for table, own in zip(stage.split(counts), found.split(counts), strict=True):
+                rows, best = linear_sum_assignment(table)
+                assert len(own.unique()) == len(own)
+                assert table[rows, own].sum() == pytest.approx(table[rows, best].sum())
+
+
 def interpret():
     from triton.runtime import interpreter
 
@@ -103,6 +121,7 @@ def interpret():
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch_tensor
+    assignments_agree("cpu", [(7, [7, 0, 1, 4])])
     # The interpreter has no bf16.
     for dtype, tolerance in (torch.float32, 1e-5), (torch.float16, 0.03):
         gather_agrees("cpu", dtype)
@@ -126,11 +145,13 @@ def build(kernel, types, constants, options=None):
 
 
 def compile_for_hopper():
+    from aerodet.ops import assignment_triton as assignment
     from aerodet.ops import convolution_triton as convolution
     from aerodet.ops import deformable_triton as sampling
     from aerodet.ops import gather_triton as ops
     from igoformer import interaction_triton as fused
 
+    build(assignment.kernel, ["*fp32", "*i32", "*i64", "i32", "i32"], {"BLOCK": 512})
     for taps, channels, data in (16, 256, "*bf16"), (64, 32, "*fp32"):
         pointers = {
             ops.forward_kernel: ("*fp32", data),
@@ -166,6 +187,7 @@ def test_without_a_gpu(call, interpreted, tmp_path, pytestconfig):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu():
+    assignments_agree("cuda", [(1, [1]), (20, [20, 0, 3]), (500, [30, 500]), (900, [1, 400])])
     for dtype in torch.float32, number_type(torch.device("cuda")):
         gather_agrees("cuda", dtype)
         sampling_agrees("cuda", dtype)

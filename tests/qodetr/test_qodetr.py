@@ -11,7 +11,7 @@ from aerodet.errors import AerodetError
 from aerodet.modeling.structures import Predictions, Targets
 from qodetr.attention import DeformableAttention
 from qodetr.boxes import generalised_iou, to_corners
-from qodetr.denoising import GroupDenoising
+from qodetr.denoising import GroupDenoising, attention_mask
 from qodetr.encoder import MaskedGroupNorm
 from tests.models import sample, tiny_model
 
@@ -62,8 +62,10 @@ def test_a_level_at_stride_4_adds_tokens_with_smaller_anchors(events):
     item, sides = sample(usual, 3), []
     for model in usual, finer:
         memory, proposals = encode(model, item)
-        starts, first = memory.pyramid.layout.starts[None].long(), torch.tensor([0])
-        boxes = model.query_proposals.boxes_at(memory, proposals.tokens, first, starts)
+        layout = memory.pyramid.layout
+        starts = layout.starts[None].long()
+        tokens = proposals.tokens[0, starts]
+        boxes = model.query_proposals.boxes_at(layout, memory.canvas, tokens, starts)
         sides.append(boxes[0, :, 2].tolist())
     assert memory.pyramid.shapes == [(16, 24), (8, 12), (4, 6), (2, 3), (1, 2)]
     assert sides[0] == pytest.approx([0.05, 0.1, 0.2, 0.4])
@@ -75,26 +77,27 @@ def test_a_level_at_stride_4_adds_tokens_with_smaller_anchors(events):
 
 
 def test_the_mask_is_equation_1():
-    noisy = GroupDenoising(channels=8, classes=3, budget=7)(targets_of(2, 1), 5)
+    noisy = GroupDenoising(channels=8, classes=3, budget=7)(targets_of(2, 1))
     groups, size = 3, 4  # a group holds 2 positives and 2 negatives
     hidden = [
         [j < groups * size and (i // size != j // size or i >= groups * size) for j in range(17)]
         for i in range(17)
     ]
-    assert (~noisy.allowed).tolist() == hidden
+    assert (~attention_mask(noisy.groups, 5)).tolist() == hidden
     assert noisy.positive.tolist() == [True, True, False, False] * 3
 
 
 def test_a_group_is_seen_by_no_other_and_not_by_the_matching_queries():
     model = tiny_model("qodetr", shaken=True, MODEL__QODETR__DENOISING__BUDGET=6)
     memory, proposals = encode(model, sample(model, 0))
-    noisy = model.denoising(targets_of(2), 20)
+    noisy = model.denoising(targets_of(2))
+    allowed = attention_mask(noisy.groups, 20)
     content = torch.cat([noisy.content, proposals.content], 1)
     anchors = torch.cat([noisy.anchors, proposals.anchors], 1)
-    before = model.decoder(memory, content, anchors, noisy.allowed)
+    before = model.decoder(memory, content, anchors, allowed)
     content[:, 5] += torch.randn(64)
     anchors[:, 5] += 0.5
-    after = model.decoder(memory, content, anchors, noisy.allowed)
+    after = model.decoder(memory, content, anchors, allowed)
     changed = (after.logits - before.logits).abs().amax((0, 1, 3)) > 1e-6
     assert changed.nonzero().flatten().tolist() == [4, 5, 6, 7]
     alone = model.decoder(memory, proposals.content, proposals.anchors)
@@ -103,7 +106,7 @@ def test_a_group_is_seen_by_no_other_and_not_by_the_matching_queries():
 
 def test_noise_stays_in_its_bands():
     layer = GroupDenoising(channels=8, classes=3, positive_noise=0.4, negative_noise=0.9)
-    noisy = layer(targets_of(*[3] * 8), 1)
+    noisy = layer(targets_of(*[3] * 8))
     truth = noisy.truth.boxes
     shifts = (to_corners(noisy.anchors.sigmoid()) - to_corners(truth)) / (
         truth[..., 2:].repeat(1, 1, 2) / 2
@@ -118,13 +121,13 @@ def test_noise_stays_in_its_bands():
 
 @pytest.mark.parametrize(("counts", "queries"), [((2000, 1), 200), ((30, 2), 180), ((0, 0), 200)])
 def test_denoising_keeps_to_its_budget(counts, queries):
-    noisy = GroupDenoising(channels=8, classes=3)(targets_of(*counts), 900)
+    noisy = GroupDenoising(channels=8, classes=3)(targets_of(*counts))
     assert noisy.content.shape == (2, queries, 8)
 
 
 def test_only_positives_learn_a_box_and_negatives_learn_the_background():
     model = tiny_model("qodetr", MODEL__QODETR__DENOISING__BUDGET=2)
-    noisy = model.denoising(replace(targets_of(2, 1), classes=torch.tensor([1, 1, 1])), 20)
+    noisy = model.denoising(replace(targets_of(2, 1), classes=torch.tensor([1, 1, 1])))
     logits = torch.zeros(1, 2, 4, 3, requires_grad=True)
     boxes = torch.full((1, 2, 4, 4), 0.4, requires_grad=True)
     sum(model.criterion.denoising_losses(Predictions(logits, boxes), noisy).values()).backward()

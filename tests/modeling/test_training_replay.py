@@ -1,0 +1,87 @@
+"""CUDA graphs in training: real ones on a GPU, and recorded lists of operators on a CPU."""
+
+import copy
+from contextlib import contextmanager, nullcontext
+
+import pytest
+import torch
+from detectron2.utils.events import EventStorage
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from aerodet.modeling import training_replay
+from aerodet.modeling.structures import Step
+from aerodet.ops import gather_torch
+from tests.models import sample, tiny_model
+
+MODELS = "igoformer", "igoformer-small", "qodetr", "qodetr-small"
+
+
+class ListedGraph(TorchDispatchMode):
+    """Like a CUDA graph, it repeats operators on the same memory, and none of the Python."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        if not function.is_view:
+            self.calls.append((function, args, kwargs or {}, tree_leaves(out)))
+        return out
+
+    @torch.no_grad()
+    def replay(self):
+        for function, args, kwargs, outputs in self.calls:
+            for own, new in zip(outputs, tree_leaves(function(*args, **kwargs)), strict=True):
+                if torch.is_tensor(own) and own.data_ptr() != new.data_ptr():
+                    own.data.copy_(new)
+
+
+def check_accumulated_gradients(model, plain):
+    plain.training_replay = None
+    for seed in range(4):
+        counts = [1 + seed, 3, 0, 7 - seed]
+        batch = [sample(model, count, seed=4 * seed + n) for n, count in enumerate(counts)]
+        for own in model, plain:
+            own.zero_grad()
+            for first in 0, 2:
+                part = [item | {"step": Step(counts, first, seed)} for item in batch[first:][:2]]
+                with EventStorage(1):
+                    sum(own(part).values()).backward()
+        for found, expected in zip(model.parameters(), plain.parameters(), strict=True):
+            if expected.grad is not None:
+                assert (found.grad - expected.grad).norm() <= 0.02 * expected.grad.norm() + 1e-4
+                expected.data.copy_(found.data.add_(expected.grad.sign(), alpha=1e-4))
+    assert model.training_replay._graphs
+
+
+@pytest.mark.parametrize("name", ["igoformer", "qodetr-small"])
+def test_replayed_passes_add_up_to_the_plain_gradient(name, monkeypatch):
+    @contextmanager
+    def capture(graph, *_):
+        with graph:
+            yield
+
+    def add_table_gradient(total, grad, index, weight):
+        """The CPU's own has shapes that depend on the values."""
+        total.index_add_(0, index.flatten(), (weight[..., None] * grad[:, None]).flatten(0, 1))
+
+    monkeypatch.setattr(gather_torch, "add_table_gradient", add_table_gradient)
+    monkeypatch.setattr(training_replay, "capture", capture)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", ListedGraph)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(torch.cuda, "device_of", nullcontext)
+    monkeypatch.setattr(training_replay.TrainingReplay, "_has_room", lambda _: True)
+    model = tiny_model(name, shaken=True, MODEL__PRECISION="fp32")
+    plain = copy.deepcopy(model)
+    model.replays = lambda _: True
+    check_accumulated_gradients(model, plain)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("name", MODELS)
+def test_on_a_gpu(name):
+    model = tiny_model(name, shaken=True, MODEL__DEVICE="cuda", MODEL__PRECISION="fp32")
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        check_accumulated_gradients(model, copy.deepcopy(model))
