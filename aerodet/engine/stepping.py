@@ -15,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from aerodet.data.catalog import Record
 from aerodet.engine.memory import enough_memory
-from aerodet.engine.muon import Muon
 from aerodet.errors import AerodetError
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.precision import number_type, read_precision
@@ -53,7 +52,7 @@ class Stepper:
             self.scaler.unscale_(self.optimizer)
             limit = self.solver.CLIP_NORM or torch.inf
             norm = nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
-            if self.optimizer.defaults.get("fused") and not isinstance(self.optimizer, Muon):
+            if self.optimizer.defaults.get("fused"):
                 # It skips its step on this flag, and the host need not wait to know.
                 self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
                 self.optimizer.step()
