@@ -110,6 +110,9 @@ def predict(
     basis = "the model's thresholds" if predictor.settings.thresholds else "confidence 0.3 or more"
     basis = basis if min_score is None else f"confidence {min_score:g} or more"
     click.echo(_counts(outcome.counts, basis, outcome.likely_total))
+    if listed := len(outcome.label_next):
+        where = "areas in the layer label_next" if to == "gpkg" else "images in label_next.csv"
+        click.echo(f"The model is least sure of the {where} ({listed}). Correct those first.")
     if outcome.failures:
         raise click.ClickException(
             f"Images left out: {len(outcome.failures)}. After mending them, run the command again; "

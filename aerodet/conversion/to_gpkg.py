@@ -4,20 +4,25 @@ The layer `labels` has the polygons, in the first raster's coordinate system. Th
 `background` lists the rasters without objects, which would otherwise count as unlabelled.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import shapely
+from rasterio.crs import CRS
 
 from aerodet.conversion.dataset import Dataset, Item
 from aerodet.errors import AerodetError
-from aerodet.formats.features import projected
+from aerodet.formats.features import Shapes, projected
+from aerodet.formats.layers import LABEL_NEXT
 from aerodet.formats.maps import write_layer
 from aerodet.formats.vector import BACKGROUND
+from aerodet.geometry.boxes import Floats, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import overlapping_pairs
 from aerodet.scenes.neighbours import group_scenes
+from aerodet.scenes.scene import Header
+from aerodet.scenes.tiles import Window
 
 # Two rasters' labels of one object overlap by more than this IoU.
 _SAME_OBJECT = 0.7
@@ -33,20 +38,7 @@ def write(data: Dataset) -> None:
 def write_file(path: Path, items: Sequence[Item], predicted: bool) -> None:
     background = np.array([item.name for item in items if not len(item.objects)], object)
     items = items if predicted else _each_object_once(items)
-    parts, crs = [], None
-    for item in items:
-        place = item.header.georeference
-        assert place is not None
-        crs = crs or place.crs
-        # The rings are not reoriented, so that each box keeps its first side.
-        parts.append(
-            projected(shapely.polygons(place.to_map(item.objects.corners)), place.crs, crs)
-        )
-        if shapely.is_missing(parts[-1]).any():
-            raise AerodetError(
-                f"{item.header.path}: has no place in the coordinate system of "
-                f"{items[0].header.path}. Choose a format in pixels, such as dota."
-            )
+    parts, crs = _on_map([(item.header, item.objects.corners) for item in items])
     objects = Objects.concatenate(item.objects for item in items)
     columns = {
         "class": objects.classes.astype(object),
@@ -56,6 +48,30 @@ def write_file(path: Path, items: Sequence[Item], predicted: bool) -> None:
     write_layer(path, "labels", np.concatenate(parts), crs, columns)
     if len(background):
         write_layer(path, BACKGROUND, None, None, {"image": background})
+
+
+def add_label_next(
+    path: Path, areas: Sequence[tuple[Header, Window]], table: Mapping[str, np.ndarray]
+) -> None:
+    parts, crs = _on_map([(header, envelopes_to_corners(window)) for header, window in areas])
+    write_layer(path, LABEL_NEXT, np.concatenate(parts), crs, dict(table))
+
+
+def _on_map(boxes: Sequence[tuple[Header, Floats]]) -> tuple[list[Shapes], CRS | None]:
+    """Return each raster's boxes as polygons in the first one's coordinate system, and that."""
+    parts, crs = [], None
+    for header, corners in boxes:
+        place = header.georeference
+        assert place is not None
+        crs = crs or place.crs
+        # The rings are not reoriented, so that each box keeps its first side.
+        parts.append(projected(shapely.polygons(place.to_map(corners)), place.crs, crs))
+        if shapely.is_missing(parts[-1]).any():
+            raise AerodetError(
+                f"{header.path}: has no place in the coordinate system of {boxes[0][0].path}. "
+                "Choose a format in pixels, such as dota."
+            )
+    return parts, crs
 
 
 def _each_object_once(items: Sequence[Item]) -> list[Item]:

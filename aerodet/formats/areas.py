@@ -6,7 +6,7 @@ import shapely
 
 from aerodet.errors import AerodetError
 from aerodet.formats.features import SUFFIXES, is_vector_file, projected, read_layers
-from aerodet.formats.layers import area_likeness
+from aerodet.formats.layers import LABEL_NEXT, area_likeness
 from aerodet.scenes.raster import ArrayRaster, Raster
 
 
@@ -19,6 +19,7 @@ class Area:
         layers = read_layers(path, ())
         # One GeoPackage often holds both the labels and the area.
         named = [layer for name, layer in layers.items() if area_likeness(name)]
+        named = named or [layer for name, layer in layers.items() if name == LABEL_NEXT]
         self.path, self._layers = path, named or list(layers.values())
         if not any((shapely.area(layer.shapes) > 0).any() for layer in self._layers):
             raise AerodetError(f"{path}: holds no polygon, so it marks no area.")
