@@ -103,9 +103,11 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.INPUT.FORMAT = "RGB"
     # Detectron2's `DefaultPredictor` and test loader then leave an image at its own size.
     cfg.INPUT.MIN_SIZE_TEST = 0
-    # The raster bands to use as red, green and blue, from 1; empty follows each file's own tags.
+    # The raster bands to use, from 1: red, green, blue and any extra ones, or grey and one extra.
+    # Empty follows each file's own tags.
     cfg.INPUT.BANDS = ()
-    # The raster values that become 0 and 255; empty stretches each scene that is not 8-bit.
+    # The raster values that become 0 and 255: two for all bands, or two for each. If it is empty,
+    # training fills it in for rasters that are not 8-bit.
     cfg.INPUT.VALUE_RANGE = ()
     # The least and the most metres per pixel that the model has learnt from. Training fills it in
     # for georeferenced rasters; prediction resamples other such scenes into it.

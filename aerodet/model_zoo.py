@@ -15,6 +15,7 @@ from aerodet.engine.model_file import ModelFile
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.stock import (
     restore_stock_defaults,
+    set_channel_count,
     set_class_count,
     with_aerodet_keys,
 )
@@ -85,6 +86,7 @@ def load_weights(cfg: CfgNode, file: ModelFile) -> Predictor:
     cfg = with_aerodet_keys(cfg)
     cfg.MODEL.WEIGHTS = str(file.path)
     restore_stock_defaults(cfg, file.config)
+    set_channel_count(cfg, file.config.get("INPUT.BANDS", cfg.INPUT.BANDS))
     classes = file.classes or training_classes(cfg)
     set_class_count(cfg, len(classes))
     cfg.freeze()

@@ -46,6 +46,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     overrides: Sequence[Any] = (),
+    bands: Sequence[int] = (),
     area: AnyPath | None = None,
     format: str | None = None,
     point_size: float | None = None,
@@ -60,16 +61,23 @@ def train(
 
     Args:
         minutes: size the run to take about this long on this machine.
+        bands: the rasters' bands to learn from, counted from 1; by default red, green and blue.
         area: a file of polygons within which the labels are complete.
     """
     deadline = None if minutes is None else time.monotonic() + 60 * positive("minutes", minutes)
     folder = RunFolder(Path(out))
     checkpoint = folder.starting_point(resume=resume, overwrite=overwrite)
+    overrides = [*(["INPUT.BANDS", tuple(bands)] if bands else []), *overrides]
     settings = _settings(out, epochs, weights, overrides)
     asked = _asked_config(model, weights, out if resume else None, overrides)
-    merge_overrides(cfg := asked or default_config(), settings)
+    cfg = asked or default_config()
+    bands_before = tuple(cfg.INPUT.BANDS)
+    merge_overrides(cfg, settings)
     given = {key: value for key, value in flatten(cfg) if key in settings[::2]}
     if not checkpoint:
+        inherited = weights and model is None and "INPUT.VALUE_RANGE" not in given
+        if inherited and bands_before != tuple(cfg.INPUT.BANDS):
+            cfg.INPUT.VALUE_RANGE = ()
         folder.spare([cfg.MODEL.WEIGHTS or None, None if isinstance(model, CfgNode) else model])
     if minutes is not None and given.keys() & {"SOLVER.EPOCHS", "SOLVER.MAX_ITER"}:
         raise AerodetError("Give the run's length once: in minutes, in epochs or in steps.")

@@ -143,7 +143,7 @@ def draw_correlations(model: IGOFormer, sample: Sample) -> Figure:
     for row, turn in np.ndindex(boxes.shape[:2]):
         crop, *cells = sheet.cells[row][turn * len(titles) : (turn + 1) * len(titles)]
         extent = -0.5, size - 0.5, size - 0.5, -0.5
-        crop.imshow(roi_crop(sample.pixels, boxes[row, turn]), extent=extent)
+        crop.imshow(roi_crop(sample.pixels[..., :3], boxes[row, turn]), extent=extent)
         for axes, (y, x), colour in zip(cells, marks, _STARS.values(), strict=True):
             axes.imshow(scale.to_rgba(maps[row, turn, y * size + x] * size**2))
             for marked in crop, axes:

@@ -18,6 +18,7 @@ from aerodet.formats.choices import LabelOptions
 @options.overwrite
 @options.model
 @options.device
+@options.bands
 @with_label_options
 def check(
     data: str,
@@ -26,6 +27,7 @@ def check(
     overwrite: bool,
     model: str | None,
     device: str | None,
+    bands: tuple[int, ...],
     label_options: LabelOptions,
 ) -> None:
     """Count the objects in DATA, show the training plan, and list every problem by file and line.
@@ -46,14 +48,21 @@ def check(
     label_options = replace(label_options, area=area)
     with progress() as show:
         if model is None or model in MODELS:
-            findings = check_and_plan(data, model, device, label_options, show)
+            findings = check_and_plan(data, model, device, label_options, show, bands)
         else:
             from aerodet import api
 
             cfg = api.get_config(model)
             tiling = Tiling(cfg.TILES.SIZE, cfg.TILES.OVERLAP, cfg.MODEL.NUM_QUERIES)
             kind = api.label_kind(cfg)
-            findings = checking.check(data, tiling, kind=kind, options=label_options, progress=show)
+            findings = checking.check(
+                data,
+                tiling,
+                kind=kind,
+                options=label_options,
+                bands=bands or cfg.INPUT.BANDS,
+                progress=show,
+            )
     click.echo(findings)
     if json_file:
         findings.save(json_file, overwrite=overwrite)

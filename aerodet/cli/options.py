@@ -41,9 +41,10 @@ device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the best
 batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")
 bands = click.option(
     "--bands",
-    callback=_numbers(int, "3,2,1"),
-    metavar="R,G,B",
-    help="The raster bands to use as red, green and blue, counted from 1.",
+    callback=_numbers(int, "1,2,3,4"),
+    metavar="R,G,B,...",
+    help="The raster bands to use, counted from 1: red, green, blue, then any others. Of one or "
+    "two, the first is grey.",
 )
 protocol = click.option(
     "--protocol",

@@ -20,6 +20,7 @@ from aerodet.conversion.dataset import Dataset, Item, save_text
 from aerodet.conversion.rectangles import Shape, shapes_of
 from aerodet.formats.label_studio import DIFFICULT, ORIGINAL
 from aerodet.outputs import write_output
+from aerodet.scenes.bands import rgb
 from aerodet.scenes.raster import Raster
 
 _SHOWN_BY_BROWSERS = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
@@ -53,7 +54,7 @@ def _task_data(data: Dataset, item: Item, folder: Path) -> dict[str, str]:
     preview = folder / "previews" / f"{item.name}.jpg"
     preview.parent.mkdir(parents=True, exist_ok=True)
     with Raster(item.header.source, **data.raster_options) as raster:
-        PIL.Image.fromarray(raster.read()).save(preview, quality=95, subsampling=0)
+        PIL.Image.fromarray(rgb(raster.read())).save(preview, quality=95, subsampling=0)
     return {"image": address(preview), ORIGINAL: address(image)}
 
 

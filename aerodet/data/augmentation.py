@@ -1,5 +1,7 @@
 """Augmentations for aerial tiles, as Detectron2's. Corners go through their `apply_coords`."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from detectron2.data import transforms as T
 from aerodet.config import choice, fraction
 from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import Floats, box_axes
+from aerodet.scenes.bands import rgb
 from aerodet.scenes.raster import Pixels
 
 _FLIPS = ("horizontal", "vertical", "diagonal")
@@ -99,7 +102,7 @@ class Warp(T.Augmentation):
 
 
 class ColorJitter(T.Augmentation):
-    """Random brightness, contrast and saturation. Pixels without data stay black."""
+    """Random brightness, contrast and saturation. Extra channels and nodata stay as they are."""
 
     def __init__(self, strength: float) -> None:
         self.strength = strength
@@ -107,10 +110,16 @@ class ColorJitter(T.Augmentation):
     def get_transform(self, image: Pixels) -> T.Transform:
         brightness, contrast, saturation = np.exp(np.random.uniform(-1, 1, 3) * self.strength)
         mixing = brightness * contrast * (saturation * np.eye(3) + (1 - saturation) / 3)
+        image = rgb(image)
         has_data = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
         offset = brightness * (1 - contrast) * np.mean(cv2.mean(image, has_data)[:3])
         matrix = np.column_stack([mixing, np.full(3, offset)])
-        return T.ColorTransform(lambda pixels: cv2.copyTo(cv2.transform(pixels, matrix), has_data))
+
+        def jitter(pixels: Pixels) -> Any:
+            picture = cv2.copyTo(cv2.transform(rgb(pixels), matrix), has_data)
+            return picture if pixels.shape[2] == 3 else np.dstack([picture, pixels[..., 3:]])
+
+        return T.ColorTransform(jitter)
 
 
 def _draw_factor(low: float, high: float) -> float:

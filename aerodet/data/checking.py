@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -32,6 +32,7 @@ def check(
     *,
     kind: str = ORIENTED,
     options: LabelOptions | None = None,
+    bands: Sequence[int] = (),
     progress: Progress = quietly,
 ) -> Findings:
     """Check a path or a benchmark. An *error* is a problem that training would stop at.
@@ -54,7 +55,7 @@ def check(
             if name != "test" and not any(split.labels.values()):
                 report = problems.warning if name == "val" else problems.error
                 report(f"{sources[name].path}: the labels hold no objects.")
-            splits[name] = _readable(split, f"Checking {name}", progress)
+            splits[name] = _readable(split, bands, f"Checking {name}", progress)
         choose, tiling = tiling, tiling if isinstance(tiling, Tiling) else Tiling()
         if callable(choose):
             with problems.skippable():
@@ -72,17 +73,18 @@ def check(
     return Findings(splits, tiling, fullest, list(dict.fromkeys(found)))
 
 
-def _readable(split: Split, job: str, progress: Progress) -> Split:
-    """Report the images that cannot be opened or are cut short, and return the others."""
+def _readable(split: Split, bands: Sequence[int], job: str, progress: Progress) -> Split:
+    """Report the images that cannot be opened, lack a band or are cut short. Return the others."""
     images = []
     for done, image in enumerate(split.images, 1):
-        with problems.skippable(), Raster(image.path) as raster:
+        with problems.skippable(), Raster(image.path, bands) as raster:
             try:
                 raster.verify()
             except AerodetError:
                 raise AerodetError(
                     f"{image.path}: is cut short or damaged. Copy it again."
                 ) from None
+            raster.check_alpha()
             images.append(image)
         progress(job, done, len(split.images))
     return replace(split, images=images)

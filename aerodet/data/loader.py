@@ -19,6 +19,7 @@ from aerodet.data.tile_cache import TileCache
 from aerodet.data.workers import leave_interrupts_to_the_trainer, prepare_workers
 from aerodet.errors import AerodetError
 from aerodet.geometry.objects import Objects
+from aerodet.scenes.bands import channel_count
 from aerodet.scenes.scene import Scene
 from aerodet.scenes.tiles import check_tiling
 from aerodet.scenes.training_range import learn_value_range
@@ -63,7 +64,7 @@ def _cut(record: Record, objects: Objects, side: int, overlap: int, rule: str) -
 
 
 def training_range(cfg: CfgNode) -> tuple[float, ...]:
-    """Return one value range for the 16-bit and float rasters of DATASETS.TRAIN, if it has any."""
+    """Return the value ranges for the 16-bit and float rasters of DATASETS.TRAIN, if it has any."""
     images = (image for name in cfg.DATASETS.TRAIN for image in load_split(name).images)
     parts = ((image.path, image.objects.corners, image.area) for image in images)
     return tuple(learn_value_range(parts, tuple(cfg.INPUT.BANDS)) or ())
@@ -98,7 +99,7 @@ class _Samples(Dataset):
             if isinstance(mapper, TileMapper):
                 # A run on few tiles reads each of them many times, the empty ones too.
                 often = (tiles[n] for n in np.argsort(-chances) if chances[n] or cfg.INPUT.WARP)
-                mapper.cache = TileCache(often, mapper.scale)
+                mapper.cache = TileCache(often, mapper.scale, channel_count(cfg.INPUT.BANDS))
 
     def __getitem__(self, number: int) -> Record | AerodetError:
         epoch, place = divmod(number, len(self.tiles))

@@ -15,10 +15,10 @@ from aerodet.data.catalog import Record, to_instances
 from aerodet.data.cutting import RULES, Tile, keep_visible
 from aerodet.data.mosaic import mosaic
 from aerodet.data.tile_cache import TileCache
-from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import Floats, envelopes, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import visible_fractions
+from aerodet.scenes.bands import check_bands
 from aerodet.scenes.raster import Pixels
 from aerodet.scenes.scene import Scene
 
@@ -27,13 +27,12 @@ def raster_options(cfg: CfgNode) -> dict[str, Any]:
     """Return the arguments of `Raster` under which a model sees its images."""
     choice("INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB",))
     values = tuple(cfg.INPUT.VALUE_RANGE)
-    if values and (len(values) != 2 or values[0] >= values[1]):
-        raise AerodetError(f"INPUT.VALUE_RANGE must be two rising values, not {values}.")
+    check_bands(cfg.INPUT.BANDS, values)
     return {"bands": tuple(cfg.INPUT.BANDS), "value_range": values or None}
 
 
 def to_tensor(pixels: Pixels) -> torch.Tensor:
-    """Return (3, H, W) uint8 that is still channels-last in memory."""
+    """Return (channels, H, W) uint8 that is still channels-last in memory."""
     return torch.from_numpy(np.require(pixels, requirements=["C", "W"])).permute(2, 0, 1)
 
 

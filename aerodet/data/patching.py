@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+import rasterio
 from rasterio.errors import NotGeoreferencedWarning
 
 from aerodet.data.benchmarks import get_benchmark
@@ -25,7 +26,7 @@ from aerodet.formats.patches import MANIFEST, Patch, PatchSet, patch_name, write
 from aerodet.formats.records import LabelledImage, Split, collect_images
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import Raster
-from aerodet.scenes.tiles import check_tiling
+from aerodet.scenes.tiles import Window, check_tiling
 
 logger = logging.getLogger(__name__)
 
@@ -137,13 +138,28 @@ def _write(cuts: list[_Cut], folder: Path, bands: Sequence[int], labelled: bool)
     """Write patches of one scene and return their number."""
     with Raster(cuts[0].tile.file_name, bands) as raster:
         for name, size, _, tile in cuts:
-            window = tile.window
-            pixels = cv2.cvtColor(raster.read(window), cv2.COLOR_RGB2BGR)
-            margins = 0, size - window.height, 0, size - window.width
-            pixels = cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_CONSTANT, value=_PADDING_BGR)
-            path = folder / "images" / f"{name}.png"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(cv2.imencode(".png", pixels)[1].data)
+            stem = folder / "images" / name
+            stem.parent.mkdir(parents=True, exist_ok=True)
+            (_write_tiff if raster.channels > 3 else _write_png)(stem, raster, tile.window, size)
             if labelled:
                 dota.write_labels(folder / "labelTxt" / f"{name}.txt", tile.objects)
     return len(cuts)
+
+
+def _write_png(stem: Path, raster: Raster, window: Window, size: int) -> None:
+    pixels = cv2.cvtColor(raster.read(window), cv2.COLOR_RGB2BGR)
+    margins = 0, size - window.height, 0, size - window.width
+    pixels = cv2.copyMakeBorder(pixels, *margins, cv2.BORDER_CONSTANT, value=_PADDING_BGR)
+    Path(f"{stem}.png").write_bytes(cv2.imencode(".png", pixels)[1].data)
+
+
+def _write_tiff(stem: Path, raster: Raster, window: Window, size: int) -> None:
+    """Keep the values themselves, so that training can learn one range for all the scenes."""
+    kind, blank = (np.float32, np.nan) if raster.deep else (np.uint8, 0)
+    samples = [part.sample(size, window, whole=False) for part in raster.parts]
+    planes = np.full((len(raster.bands), size, size), blank, kind)
+    shown = np.dstack([np.where(valid[..., None], values, blank) for values, valid in samples])
+    planes[:, : window.height, : window.width] = shown.transpose(2, 0, 1)
+    options = {"photometric": "minisblack", "compress": "deflate", "dtype": kind}
+    with rasterio.open(f"{stem}.tif", "w", "GTiff", size, size, len(planes), **options) as file:
+        file.write(planes)

@@ -22,15 +22,15 @@ _MAX_BYTES, _SHARE_OF_FREE_SPACE = 50 << 30, 0.25
 class TileCache:
     """Keeps the first of `tiles` that fit, once read. The file has no name, so none is left."""
 
-    def __init__(self, tiles: Iterable[Tile], scale: float = 1) -> None:
-        self._shrink = 1 / scale
+    def __init__(self, tiles: Iterable[Tile], scale: float = 1, channels: int = 3) -> None:
+        self._shrink, self._channels = 1 / scale, channels
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         room = min(_MAX_BYTES, _SHARE_OF_FREE_SPACE * shutil.disk_usage(tempfile.gettempdir()).free)
         self._places: dict[tuple[str, Window], tuple[int, int]] = {}
         end, page = 0, mmap.ALLOCATIONGRANULARITY
         for number, (name, window, *_) in enumerate(tiles):
             height, width = window.shape(self._shrink)
-            start, end = end, end + -(-3 * width * height // page) * page
+            start, end = end, end + -(-channels * width * height // page) * page
             if end > room:
                 break
             self._places[name, window] = number, start
@@ -41,9 +41,9 @@ class TileCache:
             return read(tile)
         (number, start), (height, width) = place, tile.window.shape(self._shrink)
         if self._ready[number]:
-            size = 3 * height * width
+            size = self._channels * height * width
             kept = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_COPY, offset=start)
-            return np.frombuffer(kept, np.uint8).reshape(height, width, 3)
+            return np.frombuffer(kept, np.uint8).reshape(height, width, self._channels)
         pixels = read(tile)
         with suppress(OSError):  # on a full disk, the tile is read again next time
             self._ready[number] = os.pwrite(self._file.fileno(), pixels.data, start) == pixels.size

@@ -10,6 +10,8 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
+from aerodet.scenes.bands import channel_count
+
 logger = logging.getLogger(__name__)
 
 _SHARED_MEMORY = Path("/dev/shm")
@@ -32,7 +34,8 @@ def prepare_workers(cfg: CfgNode) -> int:
 
     on_this_machine = min(processes, torch.cuda.device_count() or processes)
     tiles = _BATCHES_PER_WORKER * cfg.SOLVER.IMS_PER_BATCH * on_this_machine / processes
-    each = tiles * 3 * (cfg.TILES.SIZE * max(cfg.INPUT.SCALE_RANGE, default=1)) ** 2
+    side = cfg.TILES.SIZE * max(cfg.INPUT.SCALE_RANGE, default=1)
+    each = tiles * channel_count(cfg.INPUT.BANDS) * side**2
     fitting = int(shutil.disk_usage(_SHARED_MEMORY).free / each)
     if fitting < wanted:
         logger.warning(

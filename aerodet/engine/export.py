@@ -75,6 +75,8 @@ def export_onnx(
         for n in range(TEST_IMAGES - 1)
     ]
     images = torch.stack([*scenes, torch.zeros(3, size, size)]).float().contiguous()
+    channels = len(model.pixel_mean)
+    images = images[:, torch.arange(channels) % 3]
     with torch.no_grad():
         network(images[:1])  # folds the norms, which must not happen within a trace
     if for_deepness:
@@ -83,9 +85,10 @@ def export_onnx(
     batches, names = [images], ["boxes", "scores"]
     # Swin's windows take other branches for other sizes, which a graph cannot follow.
     if any("Swin" in type(part).__name__ for part in model.modules()):
-        graph = _trace(network, (2, 3, size, size), {0: "batch"}, names)
+        graph = _trace(network, (2, channels, size, size), {0: "batch"}, names)
     else:
-        graph = _trace(network, (2, 3, 250, 310), {0: "batch", 2: "height", 3: "width"}, names)
+        free = {0: "batch", 2: "height", 3: "width"}
+        graph = _trace(network, (2, channels, 250, 310), free, names)
         batches = [images[2:], images[:2, :, : size * 5 // 8, : size - 7].contiguous()]
     stored = onnx_file.metadata(predictor.settings, predictor.classes)
     with writing(path, overwrite=overwrite) as partial:

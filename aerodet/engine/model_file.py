@@ -29,6 +29,7 @@ from aerodet.errors import AerodetError
 from aerodet.files import replacing
 from aerodet.modeling.layers import ClassLayer
 from aerodet.outputs import writing
+from aerodet.scenes.bands import channel_count
 
 FORMAT_VERSION = 1
 
@@ -144,6 +145,16 @@ def _ends_in_zeros(path: Path, share: float) -> bool:
         return not any(block.strip(b"\0") for block in iter(lambda: file.read(1 << 20), b""))
 
 
+def _fit_stem(weights: dict[str, Tensor], own: Mapping[str, Tensor], channels: int) -> None:
+    """For a model with more or fewer bands, add inputs with weights of 0, or drop the last."""
+    for name, value in own.items():
+        if value.ndim == 4 and name in weights and weights[name].shape[1:2] == (channels,):
+            weights[name] = nn.functional.pad(
+                weights[name], (0,) * 5 + (value.shape[1] - channels,)
+            )
+            return
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """The header of a model file. The tensors are read when they are asked for.
@@ -228,6 +239,7 @@ class ModelFile:
         for name in [n for n in own.keys() ^ weights.keys() if n.endswith(".num_batches_tracked")]:
             if weights.pop(name, None) is None:
                 weights[name] = own[name]
+        _fit_stem(weights, own, channel_count(self.config.get("INPUT.BANDS", ())))
         layers = [name for name, part in model.named_modules() if isinstance(part, ClassLayer)]
         if rows is not None and not self.classes:
             layers += [name for name, _ in model.named_modules() if name.endswith(_STOCK_LAYERS)]

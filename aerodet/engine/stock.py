@@ -1,16 +1,17 @@
 """Between aerodet's configs and stock Detectron2: its own models, its defaults and its loader."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from detectron2.config import CfgNode, get_cfg
 from detectron2.modeling import META_ARCH_REGISTRY
 
 from aerodet.config import add_aerodet_config, defaults, flatten, set_key
-from aerodet.config_values import locate
+from aerodet.config_values import choice, locate
 from aerodet.modeling.backbone import pixel_statistics
 from aerodet.registry import DETECTORS
+from aerodet.scenes.bands import EXTRA_MEAN, EXTRA_STD, channel_count
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,16 @@ def set_class_count(cfg: CfgNode, count: int) -> None:
     cfg.MODEL.NUM_CLASSES = cfg.MODEL.ROI_HEADS.NUM_CLASSES = cfg.MODEL.RETINANET.NUM_CLASSES = (
         count
     )
+
+
+def set_channel_count(cfg: CfgNode, bands: Sequence[int]) -> None:
+    """Detectron2's backbones take as many channels as MODEL.PIXEL_MEAN has values."""
+    count = channel_count(bands)
+    for key, extra in ("PIXEL_MEAN", EXTRA_MEAN), ("PIXEL_STD", EXTRA_STD):
+        cfg.MODEL[key] = [*cfg.MODEL[key], *[extra] * (count - 3)][:count]
+    if count > 3:
+        choice("With extra bands, INPUT.FORMAT", cfg.INPUT.FORMAT, ("RGB",))
+        cfg.MODEL.BACKBONE.FREEZE_AT = 0  # or the stem could not learn to use them
 
 
 def restore_stock_defaults(cfg: CfgNode, stored: Mapping[str, Any]) -> None:

@@ -34,7 +34,7 @@ def build_predictor(cfg: CfgNode, model: nn.Module, classes: Sequence[str]) -> P
 
 class TorchBackend(Backend):
     def __init__(self, cfg: CfgNode, model: nn.Module) -> None:
-        self.cfg, self.model = cfg, model
+        self.cfg, self.model, self.channels = cfg, model, len(cfg.MODEL.PIXEL_MEAN)
         self.on_cpu = cfg.MODEL.DEVICE == "cpu"
         self.path = Path(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
         self._gpu = None if self.on_cpu else torch.cuda.current_device()

@@ -87,6 +87,7 @@ class Trainer(TrainerBase):
         checkpoint = self._start()
         weights = checkpoint or (cfg.MODEL.WEIGHTS and ModelFile.open(Path(cfg.MODEL.WEIGHTS)))
         stock.restore_stock_defaults(cfg, weights.config if weights else {})
+        stock.set_channel_count(cfg, cfg.INPUT.BANDS)
         stock.choose_optimizer(cfg, checkpoint.config if checkpoint else {})
         stock.drop_other_detectors(cfg)
         self._check_config()

@@ -31,6 +31,8 @@ class Backend(Protocol):
     """
 
     on_cpu: bool = True
+    channels: int | None = None
+    """How many channels a tile must have, if that is fixed."""
     path: Path | None = None
     """The model's file, which no output may replace."""
 

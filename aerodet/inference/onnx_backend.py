@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from aerodet.errors import AerodetError
 from aerodet.inference.backend import Backend, RawDetections, file_state
 from aerodet.inference.settings import Settings
+from aerodet.scenes.bands import EXTRA_MEAN
 from aerodet.scenes.raster import Pixels
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -110,6 +111,7 @@ class OnnxBackend(Backend):
             )
         self.network, self.settings, self.path = network, settings, network.path
         self.class_count, self.on_cpu = class_count, network.provider == _CPU
+        self.channels = network.channels or 3
         self._state = file_state(network.path)
         # The predictor postprocesses one batch while this thread runs the next.
         self._runner = ThreadPoolExecutor(1)
@@ -144,9 +146,9 @@ class OnnxBackend(Backend):
 
     def _images(self, tiles: Sequence[Pixels], shape: tuple[int, int]) -> NDArray:
         count = self.network.batch or len(tiles)
-        images = np.empty((count, 3, *shape), self.network.number_type)
+        images = np.empty((count, tiles[0].shape[2], *shape), self.network.number_type)
         if count > len(tiles) or any(tile.shape[:2] != shape for tile in tiles):
-            images[:] = np.reshape(self.padding, (3, 1, 1))
+            images[:, :3], images[:, 3:] = np.reshape(self.padding, (3, 1, 1)), EXTRA_MEAN
         for image, tile in zip(images, tiles, strict=False):
             image[:, : tile.shape[0], : tile.shape[1]] = tile.transpose(2, 0, 1)
         if self.white != 255:

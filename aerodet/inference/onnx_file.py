@@ -1,10 +1,10 @@
 """The ONNX file that `aerodet export` writes, and opening any ONNX model.
 
-Input `images`: (batch, 3, height, width) float32 RGB from 0 to 255. Outputs `boxes` (batch, N, 5 or
-4) and `scores` (batch, N, K), for all N queries and K classes. The metadata has `classes`, a JSON
-list; `boxes`, their layout in words; and `aerodet`, a JSON object with `format_version`, `config`
-(the dotted keys of `Settings`) and `size` (the file's bytes before its checksum, as digits). Older
-files lack `aerodet`, and take square images of one size.
+Input `images`: (batch, channels, height, width) float32 from 0 to 255: RGB, then any extra bands.
+Outputs `boxes` (batch, N, 5 or 4) and `scores` (batch, N, K), for all N queries and K classes. The
+metadata has `classes`, a JSON list; `boxes`, their layout in words; and `aerodet`, a JSON object
+with `format_version`, `config` (the dotted keys of `Settings`) and `size` (the file's bytes before
+its checksum, as digits). Older files lack `aerodet`, and take square images of one size.
 """
 
 import json

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import PIL.Image
 
+from aerodet.conversion.label_output import LabelOutput
 from aerodet.errors import AerodetError
 from aerodet.formats import maps
 from aerodet.formats.detections import check_destination, is_map, write_detections
@@ -17,6 +18,7 @@ from aerodet.inference.settings import Settings
 from aerodet.outputs import AnyPath, check_output
 from aerodet.scenes.footprint import footprint
 from aerodet.scenes.raster import ArrayRaster, Raster, open_raster
+from aerodet.scenes.remote import is_url
 from aerodet.scenes.scene import Header
 
 _NOTEBOOK_SIDE = 1280
@@ -67,9 +69,16 @@ class Prediction(Objects):
             pixels = draw_panels(raster, panels, classes, scores=scores, max_side=max_side)
         return PIL.Image.fromarray(pixels)
 
-    def save(self, path: AnyPath, *, overwrite: bool = False) -> Path:
-        """Write any format that `aerodet predict` does, or a .png picture. Return the path."""
+    def save(self, path: AnyPath, *, to: str | None = None, overwrite: bool = False) -> Path:
+        """Write any format that `aerodet predict` does, or a .png picture. Return the path.
+
+        With `to`, a format of `convert`, write the image with these detections as its pre-labels.
+        """
         path = Path(path)
+        if to is not None:
+            options = self.origin.settings.raster_options
+            self._save_prelabels(LabelOutput(path, to, overwrite, True, options))
+            return path
         with self.origin.open() as raster:
             name, inputs = "image", []
             if isinstance(raster, Raster):
@@ -95,6 +104,20 @@ class Prediction(Objects):
             overwrite=overwrite,
         )
         return path
+
+    def _save_prelabels(self, output: LabelOutput) -> None:
+        origin = self.origin
+        source = origin.image.name if hasattr(origin.image, "closed") else origin.image
+        with origin.open() as raster:
+            if not (isinstance(raster, Raster) and (raster.files or is_url(source))):
+                raise AerodetError(
+                    "Pre-labels go with their image, and this one is only in memory. Save it, and "
+                    "predict on the file."
+                )
+            name, header = Path(raster.path).stem, Header.of(source, raster)
+            output.check([*raster.files], [name], origin.classes)
+        output.check_image(header)
+        output.write({"all": {name: (header, self)}}, origin.classes, not origin.settings.upright)
 
     def to_geodataframe(self) -> Any:
         """Return a GeoDataFrame in the raster's coordinate system, with the columns of a map."""

@@ -30,6 +30,7 @@ from aerodet.inference.subdivision import (
 from aerodet.inference.tta import start_augmented
 from aerodet.inference.views import AnyArea, Image, LoadedView, TileReader, View, pixel_area
 from aerodet.progress import Progress, quietly
+from aerodet.scenes.bands import check_channels
 from aerodet.scenes.merge import CREDIBLE, merge_tiles
 from aerodet.scenes.tiles import Window
 
@@ -69,6 +70,7 @@ class Predictor:
                 f"TEST.THRESHOLDS has {len(settings.thresholds)} values, but needs one for each of "
                 f"the model's {len(classes)} classes."
             )
+        check_channels(settings.bands, getattr(backend, "channels", None))
         self.backend, self.settings, self.classes = backend, settings, list(classes)
         self.reader = TileReader(settings, backend)
         self._names = np.array(self.classes, str)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from aerodet.config_values import choice, flatten, fraction, merge_overrides, positive
 from aerodet.errors import AerodetError
+from aerodet.scenes.bands import check_bands
 from aerodet.scenes.merge import STRATEGIES
 from aerodet.scenes.tiles import check_tiling
 
@@ -71,8 +72,7 @@ class Settings:
             positive("INPUT.RESOLUTION", resolution)
         for threshold in self.thresholds:
             fraction("Each of TEST.THRESHOLDS", threshold)
-        if (ends := self.value_range) and (len(ends) != 2 or ends[0] >= ends[1]):
-            raise AerodetError(f"INPUT.VALUE_RANGE must be two rising values, not {ends}.")
+        check_bands(self.bands, self.value_range)
         if (ends := self.count_error) and (len(ends) != 2 or ends[0] > ends[1]):
             raise AerodetError(f"TEST.COUNT_ERROR must be a low and a high value, not {ends}.")
 

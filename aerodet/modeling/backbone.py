@@ -107,6 +107,13 @@ def _freeze(net: Any, depth: int) -> None:
             child.requires_grad_(False)
 
 
+def _add_channels(net: nn.Module, count: int) -> None:
+    """Give the first convolution more inputs. Their weights are 0, so the output stays the same."""
+    stem = next(part for part in net.modules() if isinstance(part, nn.Conv2d))
+    stem.weight = nn.Parameter(nn.functional.pad(stem.weight.detach(), (0, 0, 0, 0, 0, count)))
+    stem.in_channels += count
+
+
 class TimmBackbone(Backbone):
     """Gives `res2` to `res5`, at strides 4 to 32.
 
@@ -128,6 +135,7 @@ class TimmBackbone(Backbone):
         freeze_at: int = 0,
         freeze_norms: bool = False,
         fold_norms: bool = False,
+        channels: int = 3,
     ) -> None:
         super().__init__()
         self.net: Any = _create(name, weights)
@@ -149,6 +157,8 @@ class TimmBackbone(Backbone):
         if self._folded:
             fold_frozen_norms(self.net)
         _freeze(self.net, freeze_at)
+        if channels > 3:
+            _add_channels(self.net, channels - 3)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -160,6 +170,7 @@ class TimmBackbone(Backbone):
             "freeze_at": cfg.MODEL.BACKBONE.FREEZE_AT,
             "freeze_norms": cfg.MODEL.TIMM.FREEZE_NORMS,
             "fold_norms": cfg.MODEL.FAST_PATH,
+            "channels": len(cfg.MODEL.PIXEL_MEAN),
         }
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:

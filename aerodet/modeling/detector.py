@@ -42,7 +42,7 @@ def padded(length: int) -> int:
 class QueryDetector(nn.Module):
     """Runs a subclass's `all_stages` and `losses`, which see only tensors, as a Detectron2 model.
 
-    Both get normalised `images` (B, 3, H, W), padded at the right and bottom, and each image's own
+    Both get normalised `images` (B, C, H, W), padded at the right and bottom, and each image's own
     `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's `box_type`.
 
     Args:
@@ -78,7 +78,7 @@ class QueryDetector(nn.Module):
         self._weights: list[Tensor] = []  # listing them for every batch would take a millisecond
         self._overflowed = False
         for name, values in ("pixel_mean", pixel_mean), ("pixel_std", pixel_std):
-            self.register_buffer(name, torch.tensor(values).view(3, 1, 1), persistent=False)
+            self.register_buffer(name, torch.tensor(values).view(-1, 1, 1), persistent=False)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -149,10 +149,10 @@ class QueryDetector(nn.Module):
         return [self._output(*parts) for parts in zip(batched_inputs, *best, strict=True)]
 
     def preprocess(self, images: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Normalise (3, H, W) RGB images on the device and pad them with the mean colour."""
+        """Normalise (C, H, W) images on the device and pad them with the mean colour."""
         sizes = torch.tensor([(image.shape[2], image.shape[1]) for image in images])
         width, height = map(padded, sizes.amax(0).tolist())
-        shape = len(images), 3, height, width
+        shape = len(images), len(self.pixel_mean), height, width
         batch = torch.empty(shape, device=self.device, memory_format=self.memory_format)
         for slot, image in zip(batch, images, strict=True):
             if image.shape != slot.shape:

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
@@ -28,6 +29,7 @@ from rasterio.io import DatasetReader
 
 from aerodet.errors import AerodetError
 from aerodet.scenes import remote
+from aerodet.scenes.bands import Ranges, band_groups, channel_count, check_bands, joined, listed
 from aerodet.scenes.georeference import Georeference, read_georeference
 from aerodet.scenes.strips import RowCache
 from aerodet.scenes.tiles import Window
@@ -40,7 +42,7 @@ Bounds = tuple[float, float, float, float]
 """A window whose edges may lie within pixels: x0, y0, x1, y1."""
 
 Pixels = NDArray[np.uint8]
-"""Rows x columns x (red, green, blue)."""
+"""Rows x columns x (red, green, blue, and any extra channels)."""
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".vrt")
 
@@ -75,6 +77,8 @@ _MAX_ROW_IN_MEMORY = 256 << 20
 _MAX_PROGRESSIVE_PIXELS = 10**9
 _LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 _SAMPLE_SIDE, _SAMPLED_RASTERS = 1024, 64
+# Where GDAL must not smooth, up to this many times the wanted side is read and then shrunk.
+_OVERSAMPLING = 4
 # Threads that change the warning filters at once would undo each other.
 _OPENING = threading.Lock()
 _DATE_TAGS = (
@@ -103,22 +107,24 @@ def sample_side(rasters: int) -> int:
 
 
 class Raster:
-    """An image, read window by window as upright 8-bit RGB. Use it in a `with` block.
+    """An image, read window by window as upright 8-bit pixels. Use it in a `with` block.
 
     Args:
         source: a file, an http(s) URL, or an open rasterio data set, which is left open.
-        bands: the one or three bands to show as red, green and blue, counted from 1.
-        value_range: the values of 16-bit or float data that become 0 and 255. It is guessed from
-            the scene if it is not given, or if it would leave the scene black or white. 8-bit data
-            stays as it is, unless the range is two whole numbers from 0 to 255.
+        bands: the bands to read, counted from 1. `aerodet.scenes.bands` says what each becomes.
+        value_range: the values of 16-bit or float data that become 0 and 255, for all bands or for
+            each. It is guessed from the scene if it is not given, or if it would leave the scene
+            black or white. 8-bit data stays as it is, unless the range is two whole numbers from 0
+            to 255.
     """
 
     def __init__(
         self,
         source: Any,
         bands: Sequence[int] = (),
-        value_range: ValueRange | None = None,
+        value_range: Ranges | None = None,
     ) -> None:
+        check_bands(bands, value_range or ())
         self._borrowed = isinstance(source, DatasetReaderBase)
         self._url = str(source) if remote.is_url(source) else ""
         self.path: Path | str
@@ -145,12 +151,20 @@ class Raster:
             orientation, (False, False, False)
         )
         self.height, self.width = self._file.shape[:: -1 if self._transposed else 1]
-        self._bands = self._choose_bands(list(bands))
-        self._given_range = value_range
+        self.bands = self._all_bands = self._choose_bands(list(bands))
+        self.channels = channel_count(self.bands)
+        self._given_range: Any = value_range and tuple(value_range)
         self._rows: RowCache | None = None
         self._has_been_read = False
         self.sharing = 1
         """How many rasters are read in turn. They share GDAL's cache."""
+        self._parts: list[Raster] = []
+        groups = band_groups([self._file.dtypes[n - 1] for n in self.bands], self._given_range)
+        if len(groups) > 1:
+            self._parts = [self._part(*group) for group in groups]
+        else:
+            self._given_range = groups[0][1]
+        self._alpha_is_data = self.channels > 3 and bool({*self._alpha_bands()} & {*self.bands})
 
     def __enter__(self) -> Self:
         return self
@@ -206,18 +220,31 @@ class Raster:
         return self._borrowed or self._in_strips
 
     @property
+    def parts(self) -> list["Raster"]:
+        """A raster on the same open file for each group of bands that share a value range."""
+        return self._parts or [self]
+
+    @property
+    def unused_bands(self) -> list[int]:
+        """The bands that are neither read nor tagged as alpha."""
+        return sorted({*self._file.indexes} - {*self.bands, *self._alpha_bands()})
+
+    @property
     def deep(self) -> bool:
-        """Whether the values have more than 8 bits, and so need a value range."""
-        return self._file.dtypes[self._bands[0] - 1] != "uint8" and not self._paletted
+        """Whether any values have more than 8 bits, and so need a value range."""
+        if self._parts:
+            return any(part.deep for part in self._parts)
+        return self._file.dtypes[self.bands[0] - 1] != "uint8" and not self._paletted
+
+    @property
+    def value_range(self) -> Ranges | None:
+        """The values that `read` turns into 0 and 255; None if it leaves them as they are."""
+        return joined([(len(p.bands), r) for p, r in zip(self.parts, self._ranges, strict=True)])
 
     @cached_property
-    def value_range(self) -> ValueRange | None:
-        """The values that `read` turns into 0 and 255; None if it leaves them as they are."""
-        given = self._given_range
-        if not self.deep:
-            return given if given and is_for_bytes(given) else None
-        if self._borrowed:
-            return self._choose_range()
+    def _ranges(self) -> list[ValueRange | None]:
+        if self._borrowed or not self.deep:
+            return self._choose_ranges()
         if self._url:
             source, version = self._url, str(self.version)
         else:
@@ -225,7 +252,7 @@ class Raster:
                 str(Path(self.path).resolve()),
                 str(Path(self.path).stat().st_mtime_ns),
             )
-        return _remembered_range(source, tuple(self._bands), given and (*given,), version)
+        return _remembered_ranges(source, tuple(self.bands), self._given_range, version)
 
     def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
         """Return a window, by default the whole image, `shrink` times smaller.
@@ -241,22 +268,54 @@ class Raster:
         window = Window(math.floor(x0), math.floor(y0), math.ceil(x1), math.ceil(y1))
         # A single window is cheaper without a cache, and that is all that training reads at once.
         repeated, self._has_been_read = self._has_been_read, True
+        inner = x0 - window.x0, y0 - window.y0, x1 - window.x0, y1 - window.y0
         if not (repeated and self._wants_row_cache(window)):
-            return self._decode(bounds, shape)
+            if not self._alpha_is_data:
+                return self._decode(bounds, shape)
+            # GDAL's smoothing would weigh the other bands by that one.
+            height, width = np.minimum(window.shape(1), np.multiply(shape, _OVERSAMPLING)).tolist()
+            zoom = np.tile([width / window.width, height / window.height], 2)
+            edges = np.minimum(zoom * inner, [width, height] * 2)
+            return _resized(self._decode(window, (height, width)), shape, (*edges.tolist(),))
         if self._rows is None or self._rows.rows < window.height:
             if self._rows:
                 self._rows.close()
             rows = window.height + 2  # windows with fractional edges differ in height
-            self._rows = RowCache(self.width, rows, lambda part: self._decode(part, part.shape(1)))
-        inner = x0 - window.x0, y0 - window.y0, x1 - window.x0, y1 - window.y0
+            size = rows, self.width, self.channels
+            self._rows = RowCache(size, lambda part: self._decode(part, part.shape(1)))
         return _resized(self._rows.read(window), shape, inner)
 
-    def sample(self, side: int = _SAMPLE_SIDE, window: Window | None = None) -> Sample:
-        """Return the raw values of a window, by default the whole image, at most `side` a side."""
+    def sample(
+        self, side: int = _SAMPLE_SIDE, window: Window | None = None, *, whole: bool = True
+    ) -> Sample:
+        """Return the raw values of a window, by default the whole image, at most `side` a side.
+
+        They are those of the first of `parts`. A valid pixel has data in all of its bands or,
+        without `whole`, in any.
+        """
         window = window or Window(0, 0, self.width, self.height)
         size = min(window.height, side), min(window.width, side)
-        values, valid = self._read_values(window, size)
-        return Sample(values, np.ones(size, bool) if valid is None else valid.all(2))
+        values, valid = self.parts[0]._read_values(window, size)
+        if valid is None:
+            return Sample(values, np.ones(size, bool))
+        return Sample(values, valid.all(2) if whole else valid.any(2))
+
+    def check_alpha(self) -> None:
+        """Refuse a transparency mask in place of a band.
+
+        The tag does not tell: GDAL gives it to the fourth of any four 8-bit bands.
+        """
+        tagged = [part for part in self._parts[1:] if part.bands[0] in self._alpha_bands()]
+        for part in tagged if self._alpha_is_data else []:
+            picture, alpha = (own.sample(_SAMPLE_SIDE // 4).values for own in (self, part))
+            top = np.iinfo(alpha.dtype).max if alpha.dtype.kind == "u" else 255
+            shown = alpha[picture.any(2) & (picture != top).any(2)]
+            if shown.size and (shown == top).mean() > 0.99:
+                raise AerodetError(
+                    f"{self.path}: its band {part.bands[0]} is transparency (alpha), but the bands "
+                    f"{listed(self.bands)} are needed as data. If it does hold data, remove the "
+                    f"tag: gdal_edit -colorinterp_{part.bands[0]} undefined FILE."
+                )
 
     def verify(self) -> None:
         """Raise an AerodetError if the file is cut short. An intact file is hardly read."""
@@ -282,8 +341,23 @@ class Raster:
             file.seek(-len(ending), 2)
             return file.read() == ending
 
+    def _part(self, bands: slice, value_range: ValueRange | None) -> "Raster":
+        part = copy(self)
+        part.bands, part._given_range, part._paletted = self.bands[bands], value_range, False
+        return part
+
     def _decode(self, bounds: Bounds, shape: tuple[int, int]) -> Pixels:
-        values, valid = self._read_values(bounds, shape, smooth=not self._paletted)
+        planes, smooth = [], not (self._paletted or self._alpha_is_data)
+        for part, value_range in zip(self.parts, self._ranges, strict=True):
+            part.sharing = self.sharing
+            planes += list(part._as_bytes(bounds, shape, value_range, smooth).transpose(2, 0, 1))
+        # OpenCV interleaves the bands several times as fast as NumPy does.
+        return np.asarray(cv2.merge(planes[:1] * (self.channels - len(planes)) + planes), np.uint8)
+
+    def _as_bytes(
+        self, bounds: Bounds, shape: tuple[int, int], value_range: ValueRange | None, smooth: bool
+    ) -> NDArray[np.uint8]:
+        values, valid = self._read_values(bounds, shape, smooth)
         resized = shape != (bounds[3] - bounds[1], bounds[2] - bounds[0])
         if resized and values.dtype.kind == "f" and not np.isfinite(values).all():
             # Smoothing spreads each NaN over all the pixels that it is averaged into.
@@ -291,16 +365,13 @@ class Raster:
             values = np.where(np.isfinite(values), values, nearest)
         if self._paletted:
             values = self._palette[values[..., 0]]
-        elif self.value_range:
-            low, high = self.value_range
+        elif value_range:
+            low, high = value_range
             scaled = (values.astype(np.float32).clip(low, high) - low) * (255 / (high - low))
-            if (fill := bright_fill(values, self.value_range)) is not None:
+            if (fill := bright_fill(values, value_range)) is not None:
                 scaled[fill] = 0
             values = np.nan_to_num(scaled).round().astype(np.uint8)
-        if valid is not None:
-            values = values * valid.any(2, keepdims=True)
-        # OpenCV interleaves the bands several times as fast as NumPy does.
-        return np.asarray(cv2.merge([values[..., n % values.shape[2]] for n in range(3)]), np.uint8)
+        return values if valid is None else values * valid.any(2, keepdims=True)
 
     @contextmanager
     def _reading(self, **settings: int) -> Iterator[None]:
@@ -355,10 +426,12 @@ class Raster:
             if all(colour in file.colorinterp for colour in _RGB):
                 return [file.colorinterp.index(colour) + 1 for colour in _RGB]
             shown = [n for n in file.indexes if n not in self._alpha_bands()] or [1]
-            return shown[:3] if len(shown) >= 3 else shown[:1]
-        if len(bands) not in (1, 3) or not all(1 <= band <= file.count for band in bands):
+            alike = len({file.dtypes[n - 1] for n in shown[:3]}) == 1
+            return shown[:3] if len(shown) >= 3 and alike else shown[:1]
+        if missing := [band for band in bands if not 1 <= band <= file.count]:
             raise AerodetError(
-                f"{self.path}: give one or three of its bands 1 to {file.count}, not {bands}."
+                f"{self.path}: has no band {missing[0]}, only bands 1 to {file.count}. The bands "
+                f"{listed(bands)} are needed. If it has them in other places, give --bands."
             )
         return bands
 
@@ -370,7 +443,7 @@ class Raster:
         columns = (self.width - x1, self.width - x0) if self._mirror_x else (x0, x1)
         rows = (self.height - y1, self.height - y0) if self._mirror_y else (y0, y1)
         stored = (columns, rows) if self._transposed else (rows, columns)
-        shape = (len(self._bands), *size[:: -1 if self._transposed else 1])
+        shape = (len(self.bands), *size[:: -1 if self._transposed else 1])
 
         def upright(planes: NDArray) -> NDArray:
             image = planes.transpose((2, 1, 0) if self._transposed else (1, 2, 0))
@@ -380,16 +453,16 @@ class Raster:
         rows_needed = math.ceil(stored[0][1] - stored[0][0]) if smooth else shape[1]
         settings = _NO_OVERVIEWS if self._file.driver == "JPEG" else {}
         with self._reading(GDAL_CACHEMAX=self._cache_size(rows_needed), **settings):
-            planes = self._file.read(self._bands, window=stored, out_shape=shape, resampling=method)
+            planes = self._file.read(self.bands, window=stored, out_shape=shape, resampling=method)
             values = upright(planes)
-            flags = self._file.mask_flag_enums[self._bands[0] - 1]
+            flags = self._file.mask_flag_enums[self.bands[0] - 1]
             if MaskFlags.nodata in flags and self._alpha_bands():  # rasterio would warn
                 valid = values != self._file.nodata
             elif not {MaskFlags.all_valid, MaskFlags.alpha} & set(flags):
-                masks = self._file.read_masks(self._bands, window=stored, out_shape=shape)
+                masks = self._file.read_masks(self.bands, window=stored, out_shape=shape)
                 valid = upright(masks) > 0
             # GDAL's masks follow alpha only in 2 or 4 bands of 8 or 16 bits, and without nodata.
-            for band in set(self._alpha_bands()) - set(self._bands):
+            for band in set(self._alpha_bands()) - set(self._all_bands):
                 alpha = self._file.read([band], window=stored, out_shape=(1, *shape[1:]))
                 valid = (upright(alpha) > 0) & (True if valid is None else valid)
         if values.dtype.kind == "f":
@@ -404,7 +477,9 @@ class Raster:
         needed = self._row_bytes(rows)
         if needed > _MAX_ROW_IN_MEMORY and not self._transposed:
             return _MIN_CACHE  # `RowCache` keeps it
-        return max(_MIN_CACHE, min(self.sharing * needed, _MAX_CACHE))
+        # The parts are read in turn, and each block should be decoded for only the first.
+        least = min(_MIN_CACHE * (channel_count(self._all_bands) - 2), _MAX_ROW_IN_MEMORY)
+        return max(least, min(self.sharing * needed, _MAX_CACHE))
 
     def _row_bytes(self, rows: int) -> int:
         """Return the bytes that are decoded for a row of windows; 0 for a tiled file."""
@@ -431,17 +506,26 @@ class Raster:
 
     @cached_property
     def _paletted(self) -> bool:
-        return bool(self._file.colorinterp[self._bands[0] - 1] == ColorInterp.palette)
+        return bool(self._file.colorinterp[self.bands[0] - 1] == ColorInterp.palette)
 
     @cached_property
     def _palette(self) -> Pixels:
-        colours = self._file.colormap(self._bands[0])
+        colours = self._file.colormap(self.bands[0])
         table = np.zeros((np.iinfo(self._file.dtypes[0]).max + 1, 3), np.uint8)
         table[list(colours)] = [colour[:3] for colour in colours.values()]
         return table
 
-    def _choose_range(self) -> ValueRange:
+    def _choose_ranges(self) -> list[ValueRange | None]:
+        """Flat ground leaves a height band black, so only the first part shows smaller units."""
+        first, *others = self.parts
+        chosen = first._choose_range(may_be_black=False)
+        same_units = chosen == first._given_range
+        return [chosen, *(part._choose_range(same_units) for part in others)]
+
+    def _choose_range(self, may_be_black: bool) -> ValueRange | None:
         given = self._given_range
+        if not self.deep:
+            return given if given and is_for_bytes(given) else None
         if given:
             # The first rows nearly always settle it, which saves a pass over the whole file.
             values, valid = self.sample(64, Window(0, 0, self.width, min(self.height, 8)))
@@ -449,7 +533,7 @@ class Raster:
             if valid.any() and low + (high - low) / 32 < np.median(values[valid]) < high:
                 return given
         levels = measure_levels(sample := self.sample())
-        if given and (levels.fit(given) or not sample.valid.any()):
+        if given and (levels.fit(given, may_be_black) or not sample.valid.any()):
             return given
         if given:
             logger.info(
@@ -461,31 +545,45 @@ class Raster:
 
 
 @lru_cache(maxsize=4096)
-def _remembered_range(
-    source: str, bands: tuple[int, ...], given: ValueRange | None, _version: str
-) -> ValueRange:
+def _remembered_ranges(
+    source: str, bands: tuple[int, ...], given: Ranges | None, _version: str
+) -> list[ValueRange | None]:
     """Training opens a scene once per tile, and prediction once per thread."""
     with Raster(source, bands, given) as raster:
-        return raster._choose_range()
+        return raster._choose_ranges()
 
 
 def _resized(pixels: Pixels, shape: tuple[int, int], bounds: Bounds | None = None) -> Pixels:
     """Pillow's bilinear filter is GDAL's, so pixels from memory look as those from a file."""
     if pixels.shape[:2] == shape and bounds in (None, (0, 0, *shape[::-1])):
         return pixels
+    if pixels.shape[2:] > (3,):  # Pillow would take a fourth channel for alpha
+        return np.dstack([_resized(plane, shape, bounds) for plane in pixels.transpose(2, 0, 1)])
     return np.array(Image.fromarray(pixels).resize(shape[::-1], Image.Resampling.BILINEAR, bounds))
 
 
 class ArrayRaster:
-    """An image in memory, with the interface of `Raster`."""
+    """An image in memory, with the interface of `Raster`.
+
+    It holds what the model is to see: a picture or, for extra channels, each of `bands` in turn.
+    """
 
     striped = deep = False
     path, georeference, resolution = "The array", None, None
 
-    def __init__(self, pixels: NDArray) -> None:
+    def __init__(self, pixels: NDArray, bands: Sequence[int] = ()) -> None:
         if pixels.ndim == 2:
             pixels = pixels[..., None]
-        if (
+        channels = channel_count(bands)
+        if channels > 3:
+            if pixels.dtype != np.uint8 or pixels.shape[2:] != (len(bands),) or not pixels.size:
+                raise AerodetError(
+                    f"For the bands {listed(bands)}, an image array must be uint8, rows x columns "
+                    f"x {len(bands)}. Got {pixels.dtype} {pixels.shape}. Give values of other "
+                    "types as a file or an open rasterio data set."
+                )
+            pixels = pixels[..., [0, 0, 0, 1]] if len(bands) == 2 else pixels
+        elif (
             pixels.dtype != np.uint8
             or pixels.shape[2:] not in ((1,), (3,), (4,))
             or not pixels.size
@@ -495,8 +593,8 @@ class ArrayRaster:
                 f"or rows x columns x 4 (RGBA). Got {pixels.dtype} {pixels.shape}."
             )
         self.height, self.width = pixels.shape[:2]
-        self._pixels = np.broadcast_to(pixels[..., :3], (self.height, self.width, 3))
-        self._alpha = pixels[..., 3:]
+        self._pixels = np.broadcast_to(pixels[..., :channels], (self.height, self.width, channels))
+        self._alpha = pixels[..., channels:]
 
     def __enter__(self) -> Self:
         return self
@@ -517,9 +615,9 @@ class ArrayRaster:
 
 
 def open_raster(
-    source: Any, bands: Sequence[int] = (), value_range: ValueRange | None = None
+    source: Any, bands: Sequence[int] = (), value_range: Ranges | None = None
 ) -> Raster | ArrayRaster:
     """Open a file, a URL, an open rasterio data set or an array of pixels."""
     if isinstance(source, str | PathLike | DatasetReaderBase):
         return Raster(source, bands, value_range)
-    return ArrayRaster(np.asarray(source))
+    return ArrayRaster(np.asarray(source), bands)

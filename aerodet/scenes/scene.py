@@ -22,10 +22,11 @@ from aerodet.errors import AerodetError
 from aerodet.geometry.boxes import Floats, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import touching_pairs
+from aerodet.scenes.bands import Ranges, channel_count, joined, rgb
 from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.raster import ArrayRaster, Pixels, Raster, open_raster, sample_side, spread
 from aerodet.scenes.tiles import Window, check_tile_count, tile_grid, tile_origins
-from aerodet.scenes.value_range import ValueRange, measure_levels, pool
+from aerodet.scenes.value_range import Sample, measure_levels, pool
 
 # How many of a scene's rasters one reader keeps open.
 _OPEN_RASTERS = 12
@@ -55,6 +56,8 @@ class Header:
 
     @classmethod
     def of(cls, source: Any, raster: Raster | ArrayRaster) -> Self:
+        if isinstance(raster, Raster):
+            raster.check_alpha()
         facts = raster.georeference, raster.resolution, raster.striped, raster.deep
         return cls(source, raster.path, raster.width, raster.height, *facts)
 
@@ -97,14 +100,14 @@ class Scene:
         self._bounds = (np.hstack([starts, ends]) - np.tile(self._origin, 2)).astype(int)
         self.width, self.height = np.maximum(1, self._bounds[:, 2:].max(0)).tolist()
         self._names = list(members)
-        self._guesses: dict[tuple[int, ...], ValueRange | None] = {}
+        self._guesses: dict[tuple[int, ...], Ranges | None] = {}
 
     @classmethod
     def of(cls, source: Any, name: Any = None, bands: Sequence[int] = ()) -> Self:
         """Return the scene of one file, URL, open data set or array."""
         return cls({name: Header.read(source, bands)})
 
-    def open(self, bands: Sequence[int] = (), value_range: ValueRange | None = None) -> "Reader":
+    def open(self, bands: Sequence[int] = (), value_range: Ranges | None = None) -> "Reader":
         return Reader(self, bands, value_range or self._guess_range(tuple(bands)))
 
     def from_raster(self, pixels: Floats, name: Any = None) -> Floats:
@@ -177,22 +180,28 @@ class Scene:
     def _member(self, name: Any) -> Header:
         return next(iter(self.members.values())) if name is None else self.members[name]
 
-    def _guess_range(self, bands: tuple[int, ...]) -> ValueRange | None:
+    def _guess_range(self, bands: tuple[int, ...]) -> Ranges | None:
         """Return one range for all the rasters, so that no step in brightness runs between them."""
         if len(self.members) == 1:
             return None
         with _GUESSING:
             if bands not in self._guesses:
-                deep, samples = spread([n for n, m in self.members.items() if m.deep]), []
-                for name in deep:
-                    source = self.members[name].source
-                    # `read` reports a raster that is damaged.
-                    with suppress(AerodetError), Raster(source, bands) as raster:
-                        samples.append(raster.sample(sample_side(len(deep))))
-                self._guesses[bands] = (
-                    measure_levels(pool(samples)).value_range if samples else None
-                )
+                sources = spread([m.source for m in self.members.values() if m.deep])
+                self._guesses[bands] = _shared_range(sources, bands)
             return self._guesses[bands]
+
+
+def _shared_range(sources: Sequence[Any], bands: Sequence[int]) -> Ranges | None:
+    sizes, samples, side = list[int](), dict[int, list[Sample]](), sample_side(len(sources) or 1)
+    for source in sources:
+        # `read` reports a raster that is damaged.
+        with suppress(AerodetError), Raster(source, bands) as raster:
+            sizes = [len(part.bands) for part in raster.parts]
+            for number, part in enumerate(raster.parts):
+                if part.deep:
+                    samples.setdefault(number, []).append(part.sample(side))
+    ranges = {n: measure_levels(pool(own, n > 0)).value_range for n, own in samples.items()}
+    return joined([(size, ranges.get(n)) for n, size in enumerate(sizes)]) if ranges else None
 
 
 def _by_number(rows: Any, numbers: Any, count: int) -> list[Any]:
@@ -204,7 +213,7 @@ def _by_number(rows: Any, numbers: Any, count: int) -> list[Any]:
 class Reader:
     """Reads windows of a scene as `Raster` reads a file's. Use it in a `with` block."""
 
-    def __init__(self, scene: Scene, bands: Sequence[int], value_range: ValueRange | None) -> None:
+    def __init__(self, scene: Scene, bands: Sequence[int], value_range: Ranges | None) -> None:
         self.scene, self.striped = scene, scene.striped
         self.width, self.height = scene.width, scene.height
         self._options = bands, value_range
@@ -227,7 +236,7 @@ class Reader:
         scene, window = self.scene, window or Window(0, 0, self.width, self.height)
         if scene.as_stored:
             return self._raster(next(iter(scene.members))).read(window, shrink)
-        pixels = np.zeros((*window.shape(shrink), 3), np.uint8)
+        pixels = np.zeros((*window.shape(shrink), channel_count(self._options[0])), np.uint8)
         for name in scene.members_in(window):
             try:
                 if name not in self.failures:
@@ -276,10 +285,13 @@ def paint(
 
 def is_blank(pixels: Pixels) -> Any:
     """Return a mask that is 255 on pure black and pure white, the colours of untagged collars."""
-    return _is_grey_level(pixels, 0) | _is_grey_level(pixels, 255)
+    picture = pixels if pixels.shape[2] == 3 else rgb(pixels)
+    return _is_grey_level(picture, 0) | _is_grey_level(picture, 255)
 
 
 def _is_grey_level(pixels: Pixels, level: int) -> Any:
+    if pixels.shape[2] > 3:  # OpenCV compares four channels at most
+        return (pixels == level).all(2) * np.uint8(255)
     return cv2.inRange(pixels, np.full(3, level), np.full(3, level))
 
 

@@ -1,5 +1,6 @@
-"""Learning one value range from a training set, for the model to keep."""
+"""Learning the bands' value ranges from a training set, for the model to keep."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -7,36 +8,64 @@ import numpy as np
 import shapely
 
 from aerodet.geometry.boxes import Floats, envelopes
+from aerodet.scenes.bands import Ranges, joined
 from aerodet.scenes.raster import Raster, sample_side, spread
 from aerodet.scenes.tiles import Window
 from aerodet.scenes.value_range import Sample, ValueRange, measure_levels, pool
 
 # How many labels' pixels are read, over all rasters.
 _LABELS = 256
+# Three bands share a range only if each spans this share of it.
+_LEAST_SPAN = 1 / 4
+
+Image = tuple[Path | str, Floats, shapely.Geometry | None]
 
 
-def learn_value_range(
-    images: Iterable[tuple[Path | str, Floats, shapely.Geometry | None]], bands: Sequence[int] = ()
-) -> ValueRange | None:
-    """Return the range for a set's 16-bit and float rasters, or None if it has none.
+def learn_value_range(images: Iterable[Image], bands: Sequence[int] = ()) -> Ranges | None:
+    """Return the ranges for a set's 16-bit and float rasters, or None if it has none.
 
     Each image is a file, its labels' (N, 4, 2) corners and its labelled area (None for all of it),
-    both in the file's pixels. The range spans the labelled ground and the labelled objects.
+    both in the file's pixels. A range spans the labelled ground and the labelled objects.
     """
     deep = []
-    for image in spread(list(images), 1024):
+    for number, image in enumerate(spread(list(images), 1024)):
         with Raster(image[0], bands) as raster:
             deep += [image] * raster.deep
+            if not number:
+                raster.check_alpha()
     if not (deep := spread(deep)):
         return None
-    ground, objects = [], []
+    # By each group's first place in `bands`, and its size.
+    ground, objects = defaultdict(list), defaultdict(list)
     for path, corners, area in deep:
         with Raster(path, bands) as raster:
             bounds = None if area is None or area.is_empty else _window(area.bounds, raster)
-            ground.append(raster.sample(sample_side(len(deep)), bounds))
-            for box in spread(list(envelopes(corners)), _LABELS // len(deep)):
-                objects.append(raster.sample(16, _window(box, raster)))
-    return _widened(measure_levels(pool(ground)).value_range, objects)
+            boxes, place = spread(list(envelopes(corners)), _LABELS // len(deep)), 0
+            for part in raster.parts:
+                group = place, len(part.bands) if bands else 1
+                place += len(part.bands)
+                if part.deep:
+                    ground[group].append(part.sample(sample_side(len(deep)), bounds))
+                    objects[group] += [part.sample(16, _window(box, raster)) for box in boxes]
+    ranges: list[ValueRange | None] = [None] * max(1, len(bands))
+    for group in ground:
+        place, size = group
+        ranges[place : place + size] = _ranges(ground[group], objects[group], size, place > 0)
+    return ranges[0] if len(set(ranges)) == 1 else joined([(1, pair) for pair in ranges])
+
+
+def _ranges(
+    ground: Sequence[Sample], objects: Sequence[Sample], size: int, may_be_black: bool
+) -> list[ValueRange]:
+    """Return a range for each band of a group: the same for colours, its own for other units."""
+
+    def learnt(bands: slice) -> ValueRange:
+        flat, shown = ([Sample(v[..., bands], m) for v, m in own] for own in (ground, objects))
+        return _widened(measure_levels(pool(flat, may_be_black)).value_range, shown)
+
+    shared = learnt(slice(None))
+    own = [learnt(slice(n, n + 1)) for n in range(size)] if size > 1 else [shared]
+    return [shared] * size if np.diff(own).min() >= _LEAST_SPAN * np.ptp(shared) else own
 
 
 def _window(bounds: Sequence[float], raster: Raster) -> Window:

@@ -5,6 +5,7 @@ fill and cloud are left out, and open water is not stretched until its noise loo
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import cv2
@@ -42,10 +43,10 @@ class Levels(NamedTuple):
     median: float
     peak: float
 
-    def fit(self, value_range: ValueRange) -> bool:
+    def fit(self, value_range: ValueRange, may_be_black: bool = False) -> bool:
         """Whether a range shows the scene. One meant for other units leaves it black or white."""
         low, high = value_range
-        black = self.peak < min(low + (high - low) / 32, high / 6)
+        black = not may_be_black and self.peak < min(low + (high - low) / 32, high / 6)
         white = self.dark > high and self.median > high + 3 * (high - low)
         return not (black or white)
 
@@ -82,14 +83,14 @@ def ground_only(sample: Sample) -> Sample:
     return Sample(values, _without_cloud(values, valid) if valid.any() else valid)
 
 
-def pool(samples: Sequence[Sample]) -> Sample:
+def pool(samples: Sequence[Sample], may_be_black: bool = False) -> Sample:
     """Join the ground of several rasters, less any whose units differ from those of most."""
     parts = [part for part in map(ground_only, samples) if part.valid.any()]
     if not parts:
         return samples[0]
     levels = [_levels(part.values[part.valid]) for part in parts]
     usual = sorted(level.value_range[::-1] for level in levels)[len(levels) // 2][::-1]
-    parts = [part for part, level in zip(parts, levels, strict=True) if level.fit(usual)] or parts
+    parts = list(compress(parts, (level.fit(usual, may_be_black) for level in levels))) or parts
     width, bands = np.max([part.values.shape[1:] for part in parts], 0)
     values, valid = [], []
     for part in parts:

@@ -13,6 +13,7 @@ from aerodet.evaluation.diagnosis import Diagnosis, Mistake
 from aerodet.formats.patches import Patch
 from aerodet.geometry.boxes import Floats, upright_corners
 from aerodet.geometry.objects import Objects
+from aerodet.scenes.bands import rgb
 from aerodet.scenes.raster import Pixels, Raster
 from aerodet.scenes.tiles import Window
 from aerodet.visualization.drawing import WHITE, Colour, draw_objects
@@ -75,4 +76,4 @@ def _read_square(
     # OpenCV maps pixel centres; our coordinates are at pixel corners.
     shift = (low - start) * SIDE / side + (scale - 1) / 2
     warp = np.column_stack([np.diag(scale), shift])
-    return np.asarray(cv2.warpAffine(pixels, warp, (SIDE, SIDE)), np.uint8)
+    return np.asarray(cv2.warpAffine(rgb(pixels), warp, (SIDE, SIDE)), np.uint8)

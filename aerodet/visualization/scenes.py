@@ -12,6 +12,7 @@ from aerodet.evaluation.matching import Matcher
 from aerodet.evaluation.protocols import PROTOCOLS, Protocol
 from aerodet.geometry.boxes import upright_corners
 from aerodet.geometry.objects import Objects
+from aerodet.scenes.bands import rgb
 from aerodet.scenes.raster import ArrayRaster, Pixels, Raster
 from aerodet.scenes.tiles import Window
 from aerodet.visualization.drawing import (
@@ -70,7 +71,7 @@ def draw_panels(
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = -(-len(panels) // columns)
     shrink = max(1, max(columns * raster.width, rows * raster.height) / max_side)
-    plain, pictures = raster.read(Window(0, 0, raster.width, raster.height), shrink), []
+    plain, pictures = rgb(raster.read(Window(0, 0, raster.width, raster.height), shrink)), []
     for panel in panels:
         picture = plain
         legend: dict[str, Colour] = {}

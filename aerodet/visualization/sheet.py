@@ -83,7 +83,7 @@ class Sheet:
         size = np.array(self.sample.pixels.shape[1::-1])
         x0, y0 = low = np.floor(origin).clip(0, size - 1).astype(int)
         x1, y1 = np.ceil(origin + side).clip(low + 1, size).astype(int)
-        part = self.sample.pixels[y0:y1, x0:x1]
+        part = self.sample.pixels[y0:y1, x0:x1, :3]
         axes.add_artist(Rectangle((0, 0), 1, 1, fc="0.15", transform=axes.transAxes, zorder=-1))
         axes.imshow(part, extent=(x0, x1, y1, y0), interpolation="bilinear")
         axes.set(xlim=(origin[0], origin[0] + side), ylim=(origin[1] + side, origin[1]))

@@ -5,12 +5,15 @@ import csv
 import numpy as np
 import pyogrio.raw
 import pytest
+import rasterio
 import shapely
 
 from aerodet import api
 from aerodet.conversion.label_next import Candidate, candidates, shortlist, uncertainty
 from aerodet.data.layouts import training_splits
+from aerodet.errors import AerodetError
 from aerodet.formats.areas import Area
+from aerodet.formats.map_reading import read_objects
 from aerodet.geometry.objects import Objects
 from aerodet.inference import Predictor, Settings
 from aerodet.scenes.raster import Raster
@@ -65,5 +68,18 @@ def test_the_layer_serves_as_an_area_and_is_never_taken_for_objects(model, tmp_p
     with Raster(image) as raster:
         assert Area(out).on(raster).area == pytest.approx(raster.width * raster.height)
     assert len(training_splits(tmp_path)[0].labels["a"]) == 1
-    api.count(out, out=tmp_path / "counts.csv")
-    assert "object" not in (tmp_path / "counts.csv").read_text()
+    assert len(read_objects(out)[0]) == 1
+
+
+def test_a_prediction_saves_what_the_command_writes(model, tmp_path):
+    image = write_geotiff(tmp_path / "new/a.tif")
+    for to, name in ("cvat", "annotations.xml"), ("coco", "annotations/instances_default.json"):
+        whole = api.predict(model, image, tmp_path / f"all_{to}", to=to).path
+        with rasterio.open(image) as file:
+            one = model.predict(file).save(tmp_path / to, to=to)
+        assert (one / name).read_text() == (whole / name).read_text()
+    with pytest.raises(AerodetError, match="only in memory"):
+        model.predict(np.full((99, 99), 9, np.uint8)).save(tmp_path / "array", to="dota")
+    (tmp_path / "cvat/annotations.xml").write_text("corrected")
+    with pytest.raises(AerodetError, match="--overwrite"):
+        model.predict(image).save(tmp_path / "cvat", to="cvat")
