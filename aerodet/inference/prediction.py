@@ -114,6 +114,7 @@ class Prediction(Objects):
                     "Pre-labels go with their image, and this one is only in memory. Save it, and "
                     "predict on the file."
                 )
+            source = source if is_url(source) else Path(source)
             name, header = Path(raster.path).stem, Header.of(source, raster)
             output.check([*raster.files], [name], origin.classes)
         output.check_image(header)
