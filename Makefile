@@ -5,13 +5,16 @@ RUN := PATH="$(PREFIX)/bin:$$PATH"
 # In the default mode, a script beside a clone named aerodet/ would import that folder as the package.
 INSTALL := pip install -q --config-settings editable_mode=compat -e
 
-.PHONY: demo test lint wheel env
+.PHONY: demo gpu-check test lint wheel env
 
 demo: env
 	$(RUN) aerodet demo --out output/demo --overwrite
 
 test: .conda/.dev
 	$(RUN) pytest
+
+gpu-check: .conda/.dev
+	$(RUN) python tools/gpu_check.py
 
 lint: .conda/.dev
 	$(RUN) ruff check .

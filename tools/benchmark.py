@@ -6,7 +6,7 @@ python tools/benchmark.py igoformer --size 512 --infer 1 --train --only fast
 
 Each row runs in a process of its own, one after the other. Its rate is from the median step, and
 its warm-up is what the first steps took beyond that. YOLO26x-obb has rows if `ultralytics` is
-installed, and Deformable DETR if `transformers` is.
+installed, and Deformable DETR if `transformers` is. The exit status is 1 if a row fails.
 """
 
 import argparse
@@ -34,6 +34,7 @@ from aerodet.files import write_text
 from aerodet.modeling.precision import number_type
 
 _TITLES = "", "Images/s", "× plain", "Peak GiB", "Warm-up, s", "Parameters, M", "GMACs"
+_FAILED = "(failed)"
 _FORMATS = "", ".2f", ".2f", ".1f", ".1f", ".1f", ".0f"
 
 
@@ -76,13 +77,13 @@ def measure(job: Job, name: str, steps: int | None) -> Measures:
     return Measures(job.batch / usual, memory, warm_up, parameters, gmacs)
 
 
-def rows_to_time(jobs: list[Job], only: str) -> dict[Job, list[str]]:
-    """Return the jobs that have a row with `only` in its name, and those rows."""
+def rows_to_time(jobs: list[Job], only: list[str]) -> dict[Job, list[str]]:
+    """Return the jobs that have a row with any of `only` in its name, and those rows."""
     names = {job: list(contenders(job)) for job in jobs}
-    chosen = {job: [n for n in names[job] if only in n] for job in jobs}
+    chosen = {job: [n for n in names[job] if any(part in n for part in only)] for job in jobs}
     if jobs and not any(chosen.values()):
         known = "; ".join(dict.fromkeys(chain(*names.values())))
-        raise AerodetError(f"No row has '{only}' in its name. The rows here are: {known}.")
+        raise AerodetError(f"No row has '{only[0]}' in its name. The rows here are: {known}.")
     return {job: rows for job, rows in chosen.items() if rows}
 
 
@@ -95,7 +96,7 @@ def table(job: Job, names: list[str], steps: int | None) -> str:
                 rate, *others = process.submit(measure, job, name, steps).result()
             except Exception as error:  # a peer's fault must not cost the other rows
                 print(f"{name} failed: {error!r}", file=sys.stderr)
-                rows.append([f"{name} (failed)", *[None] * 6])
+                rows.append([f"{name} {_FAILED}", *[None] * 6])
                 continue
         plain = rate if name == PLAIN else plain
         rows.append([name, rate, plain and rate / plain, *others])
@@ -119,7 +120,9 @@ def main() -> None:
     batches: dict[str, Any] = {"type": count, "nargs": "*", "default": [1, 8], "metavar": "BATCH"}
     parser.add_argument("--infer", help="the batches for inference  [default: 1 8]", **batches)
     parser.add_argument("--train", help="the batches for training  [default: 1 8]", **batches)
-    parser.add_argument("--only", default="", help="time only the rows with this in their name")
+    parser.add_argument(
+        "--only", default=[""], nargs="+", help="time only rows with these in the name"
+    )
     parser.add_argument("--steps", type=count, help="timed steps  [default: 20; 3 on a CPU]")
     parser.add_argument("--out", type=Path, help="also write the tables to this Markdown file")
     args = parser.parse_args()
@@ -150,6 +153,8 @@ def main() -> None:
         print(parts[-1], end="\n\n", flush=True)
         if args.out:
             write_text(args.out, "\n\n".join(parts) + "\n")
+    if failed := sum(part.count(_FAILED) for part in parts):
+        raise AerodetError(f"{failed} of the rows failed.")
 
 
 if __name__ == "__main__":
