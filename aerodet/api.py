@@ -119,6 +119,7 @@ def evaluate(
     point_size: float | None = None,
     layer: str | None = None,
     class_field: str | None = None,
+    heading: bool = False,
     names: str | None = None,
     scene_labels: AnyPath | None = None,
     area: AnyArea | None = None,
@@ -127,7 +128,8 @@ def evaluate(
     """Score a model on a folder or a registered data set, under its TEST.PROTOCOL.
 
     `names` declares the images as patches cut by `devkit` or `mmrotate` from the scenes that
-    `scene_labels` describes. With `area`, only that part of the imagery is read and scored.
+    `scene_labels` describes. With `area`, only that part of the imagery is read and scored. A
+    model that has learnt headings is scored on them; `heading` refuses any other.
     """
     from aerodet.data.layouts import scoring_split
     from aerodet.data.provenance import unseen_part
@@ -135,11 +137,13 @@ def evaluate(
     from aerodet.inference.validation import predict_split
 
     settings, metadata = predictor.settings, dict[str, Any]()
+    if heading and not settings.heading:
+        raise AerodetError("This model has not learnt headings. Train it with --heading.")
     if registered := _registered_split(data):
         split, metadata = registered
     else:
         area_file = Path(area) if isinstance(area, str | PathLike) else None
-        options = LabelOptions(format, point_size, layer, class_field, area_file)
+        options = LabelOptions(format, point_size, layer, class_field, area_file, settings.heading)
         kind = HORIZONTAL if settings.upright else ORIENTED
         split = scoring_split(Path(data), predictor.classes, kind=kind, options=options)
     split = unseen_part(_within(split, area), settings.provenance, settings.held_out_from)

@@ -67,6 +67,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.MODEL.COMPILE = "auto"
     # Whether the model takes and gives rotated boxes, or upright ones.
     cfg.MODEL.ORIENTED = True
+    # IGOFormer learns which side is an object's front, from the labels' first sides.
+    cfg.MODEL.HEADING = False
     # Training sets this from the data set.
     cfg.MODEL.NUM_CLASSES = 15
     # The most objects that one pass over a tile can find.

@@ -15,6 +15,7 @@ from aerodet.engine.datasets import use_data
 from aerodet.engine.model_file import ModelFile
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.sizing import sized
+from aerodet.engine.stock import check_heading
 from aerodet.engine.survey import Survey
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
@@ -52,6 +53,7 @@ def train(
     point_size: float | None = None,
     layer: str | None = None,
     class_field: str | None = None,
+    heading: bool = False,
     progress: Progress = quietly,
 ) -> Report | None:
     """Train on a folder or a registered data set, and leave `out/model.safetensors`.
@@ -63,11 +65,13 @@ def train(
         minutes: size the run to take about this long on this machine.
         bands: the rasters' bands to learn from, counted from 1; by default red, green and blue.
         area: a file of polygons within which the labels are complete.
+        heading: learn each object's front, which is its label's first side.
     """
     deadline = None if minutes is None else time.monotonic() + 60 * positive("minutes", minutes)
     folder = RunFolder(Path(out))
     checkpoint = folder.starting_point(resume=resume, overwrite=overwrite)
     overrides = [*(["INPUT.BANDS", tuple(bands)] if bands else []), *overrides]
+    overrides = ["MODEL.HEADING", True, *overrides] if heading else overrides
     settings = _settings(out, epochs, weights, overrides)
     asked = _asked_config(model, weights, out if resume else None, overrides)
     cfg = asked or default_config()
@@ -87,7 +91,10 @@ def train(
     else:
         named = model is None or (isinstance(model, str) and model in plan.MODELS)
         cfg.PLAN &= named and (asked is None or cfg.RECIPE in plan.MODELS)
-    options = LabelOptions(format, point_size, layer, class_field, Path(area) if area else None)
+    if asked is not None:
+        check_heading(cfg)
+    area_file = Path(area) if area else None
+    options = LabelOptions(format, point_size, layer, class_field, area_file, cfg.MODEL.HEADING)
     splits = use_data(cfg, str(data), options, checkpoint, "DATASETS.TEST" in given)
     if asked is None:
         cfg = _default_model(cfg, splits, settings)

@@ -43,3 +43,5 @@ def add_igoformer_config(cfg: CfgNode) -> None:
     model.RELATIVE_BOX_LOSS = False
     # Extra queries per image, in training only, that learn to repair jittered labels.
     model.NOISY_QUERIES = 0
+    # The weight of the loss on fronts, under MODEL.HEADING.
+    model.HEADING_WEIGHT = 2.0

@@ -18,6 +18,7 @@ from aerodet.ops.pyramid import Layout, Pyramid
 from igoformer.boxes import jitter
 from igoformer.criterion import Criterion
 from igoformer.decoder import Decoder
+from igoformer.heading import LABELS_PER_IMAGE, HeadingHead, as_if_detected
 from igoformer.proposals import ProposalNetwork, Proposals
 
 
@@ -26,9 +27,11 @@ class IGOFormer(QueryDetector):
     """Backbone, proposal network and decoder. It needs no NMS.
 
     `dense_proposals` and `noisy_queries` are our training options; see `igoformer.config`.
+    With a `heading_head`, the top side of each label and of each final box is the object's front.
     """
 
     box_type = RotatedBoxes
+    learns_heading = True
 
     @configurable
     def __init__(
@@ -40,16 +43,19 @@ class IGOFormer(QueryDetector):
         criterion: Criterion,
         dense_proposals: int = 0,
         noisy_queries: int = 0,
+        heading_head: HeadingHead | None = None,
+        heading_weight: float = 1,
         **shared: Any,
     ) -> None:
         super().__init__(**shared)
         self.backbone = backbone.to(memory_format=self.memory_format)
         self.proposal_network, self.decoder, self.criterion = proposal_network, decoder, criterion
         self.dense_proposals, self.noisy_queries = dense_proposals, noisy_queries
+        self.heading_head, self.heading_weight = heading_head, heading_weight
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        return super().from_config(cfg) | {
+        parts = super().from_config(cfg) | {
             "backbone": build_backbone(cfg),
             "proposal_network": ProposalNetwork(cfg),
             "decoder": Decoder(cfg),
@@ -57,11 +63,19 @@ class IGOFormer(QueryDetector):
             "dense_proposals": cfg.MODEL.IGOFORMER.DENSE_PROPOSALS,
             "noisy_queries": cfg.MODEL.IGOFORMER.NOISY_QUERIES,
         }
+        if cfg.MODEL.HEADING:
+            parts["heading_head"] = HeadingHead(cfg.MODEL.FPN.OUT_CHANNELS, cfg.MODEL.FAST_PATH)
+            parts["heading_weight"] = cfg.MODEL.IGOFORMER.HEADING_WEIGHT
+        return parts
 
     def all_stages(self, images: Tensor, sizes: Tensor) -> Predictions:
         with self.autocast():
             pyramid, proposals = self._propose(images, sizes)
-            return self.decoder(pyramid, proposals.queries, proposals.predictions.boxes)
+            stages = self.decoder(pyramid, proposals.queries, proposals.predictions.boxes)
+            if self.heading_head is None:
+                return stages
+            last = self.heading_head.facing_front(pyramid, stages.boxes[-1])
+        return stages._replace(boxes=torch.cat([stages.boxes[:-1], last[None]]))
 
     def losses(self, images: Tensor, sizes: Tensor, targets: Targets) -> dict[str, Tensor]:
         inputs, terms, losses = [images, sizes], self.criterion.terms, dict[str, Tensor]()
@@ -69,12 +83,19 @@ class IGOFormer(QueryDetector):
             noise = Noise(targets)
             copies = copy_objects(targets, count, noise, repeat=True)
             inputs.append(jitter(copies.boxes, noise.uniform(count, 5)))
+        if self.heading_head is not None:
+            noise = Noise(targets)
+            labels = copy_objects(targets, LABELS_PER_IMAGE, noise, repeat=True)
+            inputs.append(as_if_detected(labels.boxes, noise.uniform(LABELS_PER_IMAGE, 5)))
         logits, boxes, *proposals = self.replayed(self._training_outputs, targets, *inputs)
         stages = Predictions(logits, boxes)
         if count:
             repaired = stages.queries(slice(-count, None)).boxes
             losses, _ = terms.box_losses(repaired, copies.boxes, copies.weights, "loss_noisy")
             stages = stages.queries(slice(-count))
+        if self.heading_head is not None:
+            entropy = -proposals.pop().log_softmax(-1)[..., 0]
+            losses["loss_heading"] = self.heading_weight * (labels.weights * entropy).sum()
         if self.dense_proposals <= 0:
             first = Predictions.stack([Predictions(*proposals)])
             return losses | self.criterion.matched_losses(stages, first, targets)
@@ -87,25 +108,26 @@ class IGOFormer(QueryDetector):
         losses |= dense_losses(terms, logits, boxes, positions, distances, targets)
         return losses | self.criterion.matched_losses(stages, None, targets)
 
-    def _training_outputs(
-        self, images: Tensor, sizes: Tensor, noisy: Tensor | None = None
-    ) -> list[Tensor]:
-        """Return the stages' predictions, and then what the proposals' losses need.
+    def _training_outputs(self, images: Tensor, sizes: Tensor, *jittered: Tensor) -> list[Tensor]:
+        """Return the stages' predictions, what the proposals' losses need, and any front logits.
 
-        The `noisy` boxes are jittered labels. They are decoded after the proposals, unseen by them.
+        `jittered` has the labels for the noisy queries and then those for the heading head, as far
+        as the model has these. Noisy queries are decoded after the proposals, unseen by them.
         """
         with self.autocast():
             pyramid, proposals = self._propose(images, sizes)
             queries, boxes, allowed = proposals.queries, proposals.predictions.boxes, None
-            if noisy is not None:
+            if self.noisy_queries > 0:
+                noisy = jittered[0]
                 nearest = nearest_positions(pyramid.layout, noisy, 1)[0][..., 0]
                 queries = torch.cat([queries, pick(pyramid.table, nearest)], 1)
                 is_noisy = torch.arange(queries.shape[1], device=self.device) >= boxes.shape[1]
                 boxes, allowed = torch.cat([boxes, noisy], 1), is_noisy[:, None] == is_noisy
             stages = self.decoder(pyramid, queries, boxes, allowed)
+            fronts = [self.heading_head(pyramid, jittered[-1])] if self.heading_head else []
         if self.dense_proposals <= 0:
-            return [*stages, *proposals.predictions]
-        return [*stages, proposals.logits, pyramid.table, *pyramid.layout]
+            return [*stages, *proposals.predictions, *fronts]
+        return [*stages, proposals.logits, pyramid.table, *pyramid.layout, *fronts]
 
     def _propose(self, images: Tensor, sizes: Tensor) -> tuple[Pyramid, Proposals]:
         maps, shapes = self.backbone(images), self.backbone.output_shape()

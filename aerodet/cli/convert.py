@@ -42,6 +42,7 @@ def convert(data: Path, to: str, out: Path, label_options: LabelOptions, overwri
             point_size=label_options.point_size,
             layer=label_options.layer,
             class_field=label_options.class_field,
+            heading=label_options.heading,
             overwrite=overwrite,
             progress=show,
         )

@@ -31,9 +31,14 @@ def with_label_options(command: Callable[..., None]) -> Callable[..., None]:
         metavar="NAME",
         help="The GIS attribute that holds the class.  [default: class, label or the like]",
     )
+    @click.option(
+        "--heading",
+        is_flag=True,
+        help="The first side of each box, from corner 1 to corner 2, is its object's front.",
+    )
     @wraps(command)
     def run(**arguments: Any) -> None:
-        names = "format", "point_size", "layer", "class_field"
+        names = "format", "point_size", "layer", "class_field", "heading"
         options = LabelOptions(**{name: arguments.pop(name) for name in names})
         command(label_options=options, **arguments)
 

@@ -95,6 +95,7 @@ def visualize(
             protocol=protocol,
             iou=iou,
             scores=scores,
+            heading=label_options.heading,
             overwrite=overwrite,
         )
     if not written:

@@ -9,6 +9,7 @@ from aerodet.data.benchmarks import get_benchmark
 from aerodet.data.layouts import find_splits, share_classes, without_leak
 from aerodet.errors import AerodetError
 from aerodet.formats.choices import LabelOptions
+from aerodet.formats.headings import check_fronts
 from aerodet.formats.outlines import are_upright
 from aerodet.formats.records import Split
 from aerodet.formats.sources import ORIENTED, without_unlabelled
@@ -37,6 +38,7 @@ def convert(
     point_size: float | None = None,
     layer: str | None = None,
     class_field: str | None = None,
+    heading: bool = False,
     overwrite: bool = False,
     progress: Progress = quietly,
 ) -> Converted:
@@ -47,8 +49,11 @@ def convert(
     """
     output, data = LabelOutput(Path(out), to, overwrite), Path(data)
     output.check([data])
-    splits, oriented = _read(data, LabelOptions(format, point_size, layer, class_field))
-    classes = next(iter(splits.values())).classes
+    options = LabelOptions(format, point_size, layer, class_field, heading=heading)
+    splits, oriented = _read(data, options)
+    classes = (first := next(iter(splits.values()))).classes
+    if heading:
+        check_fronts(first, data)
     images = [image for split in splits.values() for image in split.images]
     output.check({file for i in images for file in (i.path, i.origin)}, classes=classes)
     # A folder that was not given, such as that of one raster, may hold anything else.

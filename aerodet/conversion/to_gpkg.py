@@ -15,7 +15,7 @@ from aerodet.conversion.dataset import Dataset, Item
 from aerodet.errors import AerodetError
 from aerodet.formats.features import Shapes, projected
 from aerodet.formats.layers import LABEL_NEXT
-from aerodet.formats.maps import write_layer
+from aerodet.formats.maps import front_headings, write_layer
 from aerodet.formats.vector import BACKGROUND
 from aerodet.geometry.boxes import Floats, envelopes_to_corners
 from aerodet.geometry.objects import Objects
@@ -45,6 +45,9 @@ def write_file(path: Path, items: Sequence[Item], predicted: bool) -> None:
         "difficult": objects.difficult.astype(np.int32),
         "image": np.array([item.name for item in items], object).repeat(list(map(len, parts))),
     } | ({"score": objects.scores.round(6)} if predicted else {})
+    if objects.has_front.any():
+        placed = ((item.objects, item.header.georeference) for item in items)
+        columns["heading"] = np.concatenate([front_headings(o, at) for o, at in placed if at])
     write_layer(path, "labels", np.concatenate(parts), crs, columns)
     if len(background):
         write_layer(path, BACKGROUND, None, None, {"image": background})

@@ -16,6 +16,7 @@ from aerodet.formats import dota
 from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.records import LabelledImage, Split, checked
 from aerodet.geometry.boxes import boxes_to_corners, envelopes, envelopes_to_corners
+from aerodet.geometry.fronts import front_boxes
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.raster import Raster
 
@@ -135,11 +136,19 @@ def _annotation_corners(annotation: Record) -> Any:
 
 
 def to_instances(
-    objects: Objects, classes: Sequence[str], size: tuple[int, int], oriented: bool = True
+    objects: Objects,
+    classes: Sequence[str],
+    size: tuple[int, int],
+    oriented: bool = True,
+    heading: bool = False,
 ) -> Instances:
-    """Return labels as rotated or as enclosing upright boxes. `size` is (height, width)."""
+    """Return labels as rotated or as enclosing upright boxes. `size` is (height, width).
+
+    With `heading`, a box's angle runs over the full circle, and its top side is the first side.
+    """
     if oriented:
-        boxes = RotatedBoxes(torch.from_numpy(objects.boxes))
+        values = front_boxes(objects.corners) if heading else objects.boxes
+        boxes = RotatedBoxes(torch.from_numpy(values))
     else:
         boxes = Boxes(torch.from_numpy(envelopes(objects.corners)))
         boxes.clip(size)
@@ -151,14 +160,16 @@ def to_instances(
     )
 
 
-def predicted_objects(instances: Instances, classes: Sequence[str]) -> Objects:
+def predicted_objects(
+    instances: Instances, classes: Sequence[str], heading: bool = False
+) -> Objects:
     """Return a model's rotated or upright detections, less any that are not finite."""
     instances = instances.to("cpu")
     boxes, scores = instances.pred_boxes.tensor.numpy(), instances.scores.float().numpy()
     kept = np.isfinite(boxes).all(1) & np.isfinite(scores)
     to_corners = boxes_to_corners if boxes.shape[1] == 5 else envelopes_to_corners
     names = np.array(classes, str)[instances.pred_classes.numpy()[kept]]
-    return Objects.from_corners(to_corners(boxes[kept]), names, scores[kept])
+    return Objects.from_corners(to_corners(boxes[kept]), names, scores[kept], has_front=heading)
 
 
 for _benchmark in BENCHMARKS.values():

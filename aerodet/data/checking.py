@@ -15,6 +15,7 @@ from aerodet.data.holdout import scene_of
 from aerodet.errors import AerodetError
 from aerodet.formats import problems
 from aerodet.formats.choices import LabelOptions
+from aerodet.formats.headings import check_fronts
 from aerodet.formats.records import LabelledImage, Split
 from aerodet.formats.sources import ORIENTED
 from aerodet.geometry.boxes import envelopes_to_corners
@@ -55,6 +56,9 @@ def check(
             if name != "test" and not any(split.labels.values()):
                 report = problems.warning if name == "val" else problems.error
                 report(f"{sources[name].path}: the labels hold no objects.")
+            elif options and options.heading and name != "test" and not benchmark:
+                with problems.skippable():
+                    check_fronts(split, sources[name].path)
             splits[name] = _readable(split, bands, f"Checking {name}", progress)
         choose, tiling = tiling, tiling if isinstance(tiling, Tiling) else Tiling()
         if callable(choose):

@@ -54,7 +54,9 @@ def generate_scene(
             names.append(name)
             _paint(image, box, parts, rng.uniform(150, 250) * rng.uniform(0.7, 1, 3))
     noisy = cv2.GaussianBlur(image, (3, 3), 0.5) + rng.normal(0, 4, image.shape)
-    return noisy.clip(0, 255).astype(np.uint8), Objects.from_boxes(boxes, names)
+    # A boat's bow and a truck's cab lie at the second side. A wagon's two ends are alike.
+    front_first = np.roll(boxes_to_corners(boxes), -1, 1)
+    return noisy.clip(0, 255).astype(np.uint8), Objects.from_corners(front_first, names)
 
 
 def write_scenes(folder: Path, scenes: int, seed: int, size: int = 352, count: int = 24) -> None:

@@ -18,6 +18,7 @@ from aerodet.data.mosaic import MAX_PIECES, partner_chances
 from aerodet.data.tile_cache import TileCache
 from aerodet.data.workers import leave_interrupts_to_the_trainer, prepare_workers
 from aerodet.errors import AerodetError
+from aerodet.formats.headings import refuse_upright
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.bands import channel_count
 from aerodet.scenes.scene import Scene
@@ -50,6 +51,8 @@ def training_tiles(cfg: CfgNode) -> tuple[list[Tile], list[str]]:
         tiles = [tile for tile in tiles if len(tile.objects)]
     if not tiles or not classes:
         raise AerodetError(f"{', '.join(cfg.DATASETS.TRAIN)}: there is nothing to train on.")
+    if cfg.MODEL.HEADING:
+        refuse_upright([tile.objects.corners for tile in tiles], ", ".join(cfg.DATASETS.TRAIN))
     return tiles, classes
 
 

@@ -50,9 +50,11 @@ class TileMapper:
         reading: dict[str, Any] | None = None,
         scale: float = 1,
         round_objects: bool = False,
+        heading: bool = False,
     ) -> None:
         self.classes, self.cut_objects, self.reading = classes, cut_objects, reading or {}
         self.oriented, self.scale, self.round_objects = oriented, scale, round_objects
+        self.heading = heading
         self._scenes: dict[str, Scene] = {}
         self.cache: TileCache | None = None
         self.augmentations = [T.AugmentationList([step]) for step in augmentations]
@@ -62,6 +64,7 @@ class TileMapper:
         return {
             "augmentations": build_augmentations(cfg),
             "oriented": cfg.MODEL.ORIENTED,
+            "heading": cfg.MODEL.HEADING,
             "cut_objects": choice("TILES.CUT_OBJECTS", cfg.TILES.CUT_OBJECTS, RULES),
             "reading": raster_options(cfg),
             "round_objects": cfg.INPUT.TURNS == "round",
@@ -73,7 +76,7 @@ class TileMapper:
         samples = (self.augment(*self._sample(part), focus=number > 0) for number, part in parts)
         pixels, objects = mosaic(samples, self.cut_objects) if tile.partners else next(samples)
         instances = to_instances(
-            objects, self.classes, (pixels.shape[0], pixels.shape[1]), self.oriented
+            objects, self.classes, (pixels.shape[0], pixels.shape[1]), self.oriented, self.heading
         )
         return {"file_name": tile.file_name, "image": to_tensor(pixels), "instances": instances}
 

@@ -12,6 +12,8 @@ from aerodet.engine.model_file import ModelFile
 from aerodet.engine.stock import set_box_type
 from aerodet.errors import AerodetError
 from aerodet.formats.choices import LabelOptions
+from aerodet.formats.headings import check_fronts
+from aerodet.formats.records import Split
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, without_unlabelled
 from aerodet.planning.training_data import TrainingData, as_whole_scenes, prepare
 
@@ -24,7 +26,8 @@ def label_kind(cfg: CfgNode) -> str:
 
 def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
     """Make a folder's images, whole, the config's DATASETS.TRAIN and TEST."""
-    splits = layouts.training_splits(folder, kind=label_kind(cfg), options=LabelOptions(format))
+    options = LabelOptions(format, heading=cfg.MODEL.HEADING)
+    splits = _read_splits(cfg, folder, options)
     register_splits(cfg, folder.resolve().name, as_whole_scenes(*splits))
 
 
@@ -46,7 +49,7 @@ def use_data(
         splits = TrainingData(load_split(data), next(map(load_split, cfg.DATASETS.TEST), None))
         cfg.TEST.HELD_OUT_FROM, cfg.TEST.PROVENANCE = "", splits.provenance
         return splits
-    train, val = layouts.training_splits(Path(data), kind=label_kind(cfg), options=options)
+    train, val = _read_splits(cfg, Path(data), options)
     state = checkpoint.state if checkpoint else {}
     if checkpoint:
         earlier = state.get("earlier", "")
@@ -68,6 +71,13 @@ def use_data(
             )
     register_splits(cfg, Path(data).resolve().name, splits)
     return splits
+
+
+def _read_splits(cfg: CfgNode, folder: Path, options: LabelOptions) -> tuple[Split, Split | None]:
+    train, val = layouts.training_splits(folder, kind=label_kind(cfg), options=options)
+    if options.heading:
+        check_fronts(Split([*train.images, *(val.images if val else [])]), folder)
+    return train, val
 
 
 def register_splits(cfg: CfgNode, name: str, splits: TrainingData) -> None:

@@ -73,7 +73,7 @@ def model_from_file(
     model = build(cfg)
     known = {name_key(name): row for row, name in enumerate(file.classes)}
     rows = {row: known[key] for row, key in enumerate(map(name_key, classes)) if key in known}
-    reset = file.load_into(model, None if file.classes == list(classes) else rows)
+    reset = file.load_into(model, None if file.classes == list(classes) else rows, fine_tuning=True)
     if reset and (new := [name for row, name in enumerate(classes) if row not in rows]):
         logger.info("For %s, these layers start afresh: %s.", ", ".join(new), ", ".join(reset))
     return model

@@ -56,6 +56,7 @@ _LOCAL_KEYS = (
 )
 # The layers of Detectron2's own detectors whose size depends on the number of classes.
 _STOCK_LAYERS = ".cls_score", "box_predictor.bbox_pred"
+_HEADING_HEAD = "heading_head."
 
 
 def stored_config(cfg: CfgNode) -> dict[str, Any]:
@@ -227,12 +228,15 @@ class ModelFile:
             )
         return tensors
 
-    def load_into(self, model: nn.Module, rows: Mapping[int, int] | None = None) -> list[str]:
+    def load_into(
+        self, model: nn.Module, rows: Mapping[int, int] | None = None, fine_tuning: bool = False
+    ) -> list[str]:
         """Load the weights, all of which must fit, and return the class layers that were remade.
 
         For a model of other classes, `rows` maps its numbers of the classes that this file knows
         to the file's. The other classes keep their fresh values. If the file names no classes,
         `rows` is empty: a class layer is then kept whole if it fits, and otherwise starts afresh.
+        With `fine_tuning`, the file or the model may lack the other's heading head.
         """
         weights, own = self.tensors("model"), model.state_dict()
         # A frozen norm counts no batches, and either kind of norm can take the other's weights.
@@ -240,6 +244,10 @@ class ModelFile:
             if weights.pop(name, None) is None:
                 weights[name] = own[name]
         _fit_stem(weights, own, channel_count(self.config.get("INPUT.BANDS", ())))
+        if fine_tuning:
+            weights = {n: v for n, v in own.items() if n.startswith(_HEADING_HEAD)} | {
+                n: v for n, v in weights.items() if n in own or not n.startswith(_HEADING_HEAD)
+            }
         layers = [name for name, part in model.named_modules() if isinstance(part, ClassLayer)]
         if rows is not None and not self.classes:
             layers += [name for name, _ in model.named_modules() if name.endswith(_STOCK_LAYERS)]

@@ -9,6 +9,7 @@ from detectron2.modeling import META_ARCH_REGISTRY
 
 from aerodet.config import add_aerodet_config, defaults, flatten, set_key
 from aerodet.config_values import choice, locate
+from aerodet.errors import AerodetError
 from aerodet.modeling.backbone import pixel_statistics
 from aerodet.registry import DETECTORS
 from aerodet.scenes.bands import EXTRA_MEAN, EXTRA_STD, channel_count
@@ -42,6 +43,17 @@ def set_box_type(cfg: CfgNode) -> None:
     """A stock model's boxes are of the same type as its anchors."""
     if is_stock(cfg):
         cfg.MODEL.ORIENTED = "Rotated" in cfg.MODEL.ANCHOR_GENERATOR.NAME
+
+
+def check_heading(cfg: CfgNode) -> None:
+    """Refuse MODEL.HEADING for a model whose class does not state `learns_heading`."""
+    if cfg.MODEL.HEADING and not getattr(_model_class(cfg), "learns_heading", False):
+        raise AerodetError(
+            f"{cfg.MODEL.META_ARCHITECTURE} cannot learn headings. Choose an igoformer model, or "
+            "train without --heading and MODEL.HEADING."
+        )
+    if cfg.MODEL.HEADING and cfg.INPUT.TURNS == "round":
+        raise AerodetError("INPUT.TURNS round makes boxes upright, so it loses their headings.")
 
 
 def set_class_count(cfg: CfgNode, count: int) -> None:

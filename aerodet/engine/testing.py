@@ -44,6 +44,7 @@ def build_evaluator(
         nms_iou=settings.nms_iou,
         output_dir=output_dir,
         upright=settings.upright,
+        heading=settings.heading,
         thresholds=dict(
             zip(classes, settings.thresholds or repeat(DEFAULT_THRESHOLD), strict=False)
         ),
@@ -76,7 +77,8 @@ def run_any_evaluator(
         predictions = predictor.predict_many([r["file_name"] for r in share], 0, progress)
         for record, objects in zip(share, predictions, strict=True):
             size = record["height"], record["width"]
-            as_labels = to_instances(objects, predictor.classes, size, predictor.settings.oriented)
+            kind = predictor.settings.oriented, predictor.settings.heading
+            as_labels = to_instances(objects, predictor.classes, size, *kind)
             instances = Instances(
                 size,
                 pred_boxes=as_labels.gt_boxes,

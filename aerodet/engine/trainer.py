@@ -309,6 +309,7 @@ class Trainer(TrainerBase):
     def _check_config(self) -> None:
         fraction("INPUT.MOSAIC", self.cfg.INPUT.MOSAIC)
         check_distances(self.cfg)
+        stock.check_heading(self.cfg)
         warn_of_unused_keys(self.cfg, self._overrides)
         for key in "MASK_ON", "KEYPOINT_ON", "LOAD_PROPOSALS":
             if self.cfg.MODEL[key] and not self._overrides("build_train_loader"):

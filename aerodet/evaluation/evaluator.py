@@ -31,6 +31,7 @@ class SceneEvaluator(DatasetEvaluator):
         classes: the model's classes in its own order; by default the data set's.
         protocol: by default the one in the data set's metadata, or else `default`.
         iou, upright: as for `score`. Say `upright` for a detector that gives `Boxes`.
+        heading: the top side of the boxes that `process` gets is their front.
         merge, nms_iou: how to merge tiles, unless the protocol prescribes it.
         thresholds: each class's minimum confidence, at which the report also gives a count.
         output_dir: gets the merged detections as DOTA's Task files and the score as `score.json`;
@@ -49,13 +50,14 @@ class SceneEvaluator(DatasetEvaluator):
         nms_iou: float = 0.1,
         output_dir: Path | None = None,
         upright: bool = False,
+        heading: bool = False,
         thresholds: Mapping[str, float] | None = None,
     ) -> None:
         split, metadata = load_split(dataset_name), MetadataCatalog.get(dataset_name)
         self.classes = list(split.classes if classes is None else classes)
         patches = metadata.get("patch_names"), metadata.get("scene_labels")
         self.truth = GroundTruth(split, self.classes, dataset_name, *patches)
-        self.thresholds = thresholds
+        self.thresholds, self.heading = thresholds, heading
         self.protocol = get_protocol(protocol or metadata.get("protocol", "default"))
         self.iou, self.output_dir, self.upright = iou, output_dir, upright
         self.merge, self.nms_iou = self.protocol.merge or merge, nms_iou
@@ -71,7 +73,8 @@ class SceneEvaluator(DatasetEvaluator):
         for item, output in zip(inputs, outputs, strict=True):
             height, width = output["instances"].image_size
             window = Window(*item.get("window", (0, 0, width, height)))
-            self.add(item["image_id"], window, predicted_objects(output["instances"], self.classes))
+            detections = predicted_objects(output["instances"], self.classes, self.heading)
+            self.add(item["image_id"], window, detections)
 
     def add(self, image_id: Any, window: Window, found: Objects) -> None:
         """Take the detections in a window of an image, in the window's own pixels."""

@@ -35,7 +35,7 @@ class LabelFiles:
     """
 
     def __init__(self, path: Path, options: LabelOptions | None = None) -> None:
-        self.path, self.options = path, options
+        self.path, self.options = path, options or LabelOptions()
         self._splits: dict[bool, Split] = {}
 
     def split(self, upright: bool) -> Split:
@@ -49,7 +49,7 @@ class LabelFiles:
     def read_detections(self, path: Path) -> Detections:
         """Read detections, with each image under the id that the labels give it."""
         rasters = _paths(self.split(False)) if is_map(path) else None
-        found = read_detections(path, self.ids, rasters)
+        found = read_detections(path, self.ids, rasters, heading=self.options.heading)
         split = self.split(found.upright)
         if rasters and found.classes and not found.images:
             raise AerodetError(f"{path}: none of its boxes lies on the rasters of {self.path}.")
@@ -62,7 +62,7 @@ class LabelFiles:
 
     def _read(self, kind: str) -> Split:
         if benchmark := get_benchmark(self.path):
-            return benchmark.source().read_labels(benchmark.classes)
+            return self.options.apply(lambda: benchmark.source().read_labels(benchmark.classes))
         return scoring_source(self.path, kind=kind, options=self.options).read_labels()
 
 

@@ -14,6 +14,9 @@ from aerodet.evaluation.protocols import Protocol
 from aerodet.formats.patches import Patch
 from aerodet.outputs import write_output
 
+HEADING_TOLERANCE = 30
+"""A heading within this many degrees of its label's counts as right."""
+
 
 @dataclass(frozen=True)
 class ClassScore:
@@ -21,6 +24,8 @@ class ClassScore:
 
     `ap` is at the report's IoU. `angle_error` is the median over the hits at IoU 0.5, in degrees.
     `more` has the fractions that only some protocols give, such as `AP_small`, `AR100` and `oLRP`.
+    For detections with a front, `heading_error` is the same median over the full circle, and
+    `heading_accuracy` is the share of those hits within `HEADING_TOLERANCE`.
     """
 
     objects: int
@@ -31,6 +36,8 @@ class ClassScore:
     ap50_95: float | None
     angle_error: float | None
     more: dict[str, float | None]
+    heading_error: float | None = None
+    heading_accuracy: float | None = None
 
     def figure(self, name: str) -> float | None:
         """Return a field, or an entry of `more`."""
@@ -92,6 +99,8 @@ class Report:
             "per_class_AP50:95": self._column("ap50_95"),
             **{f"per_class_{figure}": self._column(figure) for figure in self._more},
             **({} if self.upright else {"per_class_angle_error": self._column("angle_error")}),
+            **{figure: self.mean(figure) for figure in self._heading_figures},
+            **{f"per_class_{figure}": self._column(figure) for figure in self._heading_figures},
             "per_class_objects": self._column("objects"),
             **({"count": self.count._asdict()} if self.count else {}),
         }
@@ -155,6 +164,11 @@ class Report:
     def _more(self) -> list[str]:
         return next((list(row.more) for row in self.classes.values()), [])
 
+    @property
+    def _heading_figures(self) -> dict[str, tuple[str, int]]:
+        scales = {"heading_error": 1, "heading_accuracy": 100}
+        return {f: (f, scale) for f, scale in scales.items() if self.mean(f) is not None}
+
     def heading(self) -> str:
         rules = self.protocol
         cap = f"at most {rules.cap} detections per image and class" if rules.cap else ""
@@ -176,6 +190,11 @@ class Report:
             figures = [figure for figure in self._more if figure.startswith(prefix)]
             cells = [f"{f.split('_', 1)[-1]} {cell(self.mean(f))}" for f in figures]
             lines += [f"{title}: {', '.join(cells)}"] if cells else []
+        if self._heading_figures:
+            lines.append(
+                "Of the hits, heading_error is the median in degrees, and heading_accuracy the "
+                f"percentage within {HEADING_TOLERANCE} degrees."
+            )
         return [*lines, str(self.count)] if self.count else lines
 
     def _column(self, figure: str) -> dict[str, Any]:
@@ -188,7 +207,9 @@ class Report:
             shown = {"ap": (f"AP{100 * self.iou:g}", 100)} | shown
         if self.protocol.olrp:
             shown["oLRP"] = ("oLRP", 100)
-        return shown if self.upright else shown | {"angle_error": ("angle_error", 1)}
+        if not self.upright:
+            shown["angle_error"] = ("angle_error", 1)
+        return shown | self._heading_figures
 
 
 def cell(value: float | None, scale: int = 100) -> str:

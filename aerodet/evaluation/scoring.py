@@ -10,8 +10,10 @@ from aerodet.errors import AerodetError
 from aerodet.evaluation.matching import Matcher, Outcome
 from aerodet.evaluation.measures import OLRP_FIGURES, average_precision, optimal_lrp
 from aerodet.evaluation.protocols import Protocol, SizeBand
-from aerodet.evaluation.report import ClassScore, Report
+from aerodet.evaluation.report import HEADING_TOLERANCE, ClassScore, Report
+from aerodet.formats.outlines import are_upright
 from aerodet.geometry.boxes import angle_error
+from aerodet.geometry.fronts import angle_between, front_angles
 from aerodet.geometry.objects import Objects
 
 # COCO's ninth threshold is a hair under 0.9. With a strict rule that would let 0.9 itself pass.
@@ -32,6 +34,8 @@ def score(
     upright: bool = False,
 ) -> Report:
     """Score whole images, given by id. Equal scores rank in the order of `labels`.
+
+    If the detections have fronts, they are compared with the first sides of oriented labels.
 
     Args:
         iou: the threshold of mAP. By default 0.5, or under COCO's rules the mean over 0.50 to 0.95.
@@ -59,6 +63,7 @@ def score(
         more |= {f"AR_{b.name}": mean(f"AR{protocol.cap}", chosen, b) for b in protocol.sizes}
 
     at_half, objects, scores = matcher.match(0.5), object_counts(matcher), {}
+    heading = matcher.found.has_front.any() and not are_upright(matcher.truth.corners).all()
     for n, (name, rows) in enumerate(zip(classes, matcher.rows, strict=True)):
         extra = {figure: column[n] for figure, column in more.items()}
         if protocol.olrp:
@@ -69,7 +74,8 @@ def score(
         ap, ap50, ap75, ap50_95 = (column[n] for column in aps)
         angle = None if upright else _median_angle_error(matcher, at_half, rows)
         found = rows.stop - rows.start
-        scores[name] = ClassScore(objects[n], found, ap, ap50, ap75, ap50_95, angle, extra)
+        fronts = _heading_scores(matcher, at_half, rows) if heading else (None, None)
+        scores[name] = ClassScore(objects[n], found, ap, ap50, ap75, ap50_95, angle, extra, *fronts)
     return Report(
         protocol, iou, len(labels), scores, upright, matcher, {image: [] for image in labels}
     )
@@ -98,6 +104,18 @@ def figures_at(matcher: Matcher, threshold: float, band: SizeBand | None) -> dic
 
     recalls = {f"AR{cap}": column(partial(recall, cap)) for cap in protocol.caps}
     return {"AP": column(precision), **recalls}
+
+
+def _heading_scores(
+    matcher: Matcher, outcome: Outcome, rows: slice
+) -> tuple[float, float] | tuple[None, None]:
+    """Return the hits' median heading error, and the share of them within the tolerance."""
+    hits = rows.start + np.flatnonzero(outcome.hit[rows])
+    if not len(hits):
+        return None, None
+    pairs = matcher.found.corners[hits], matcher.truth.corners[outcome.target[hits]]
+    errors = angle_between(*map(front_angles, pairs))
+    return float(np.median(errors)), float(np.mean(errors <= HEADING_TOLERANCE))
 
 
 def _median_angle_error(matcher: Matcher, outcome: Outcome, rows: slice) -> float | None:

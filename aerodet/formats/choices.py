@@ -24,6 +24,7 @@ class LabelOptions:
         class_field: the attribute that holds the class.
         area: the file that marks where the labels are complete. It is not taken for labels, and
             a raster that it covers is kept even if no label lies on it.
+        heading: the first side of a label of four corners is its object's front.
     """
 
     format: str | None = None
@@ -31,6 +32,7 @@ class LabelOptions:
     layer: str | None = None
     class_field: str | None = None
     area: Path | None = None
+    heading: bool = False
 
     def __post_init__(self) -> None:
         if self.point_size is not None and not 0 < self.point_size < math.inf:

@@ -1,10 +1,12 @@
 """Detection files of any format, told apart by their suffix."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 from aerodet.errors import AerodetError
 from aerodet.formats import coco_results, features, map_reading, maps, submission, task1
+from aerodet.formats.choices import LabelOptions
 from aerodet.formats.coco_results import CocoIds, ReadIds
 from aerodet.formats.detection_set import Detections
 from aerodet.geometry.objects import Objects
@@ -108,12 +110,28 @@ def read_detections(
     images: Mapping[str, Path] | None = None,
     *,
     ids_as_names: bool = False,
+    heading: bool = False,
 ) -> Detections:
     """Read a folder of Task files or one of them, a zip of them, COCO results or a map.
 
     A map is read into the pixels of `images`, given by id. `ids_as_names` lets the numbers in
-    COCO results stand for classes.
+    COCO results stand for classes. With `heading`, each box's first side is its front, unless a
+    map's attribute names another.
     """
+    read = partial(_read, path, read_ids, images, ids_as_names)
+    found = LabelOptions(heading=heading).apply(read)
+    if not heading:
+        return found
+    if found.upright and found.images:
+        raise AerodetError(
+            f"{path}: holds upright boxes, which have no front. Leave out --heading."
+        )
+    return found._replace(images={n: part.with_fronts() for n, part in found.images.items()})
+
+
+def _read(
+    path: Path, read_ids: ReadIds | None, images: Mapping[str, Path] | None, ids_as_names: bool
+) -> Detections:
     if not path.exists():
         raise AerodetError(f"{path}: no such file or folder.")
     if path.is_file() and path.suffix.lower() == ".txt":

@@ -40,13 +40,15 @@ _MOST_PIECES, _PIECE_GAP = 3, 0.25
 class Labels(NamedTuple):
     """One point or outline for each row. The rows have no corners yet.
 
-    `images` has the id of the raster that `predict` found each object in, or "".
+    `images` has the id of the raster that `predict` found each object in, or "". `headings` has,
+    by a row's place, the attribute `heading`, if that was asked for and is filled in.
     """
 
     shapes: Shapes
     rows: list[Row]
     images: list[str]
     crs: CRS
+    headings: dict[str, float]
 
 
 def label_files(files: Sequence[Path], rasters: Collection[str]) -> list[Path]:
@@ -80,16 +82,19 @@ def read_labels(file: Path) -> Labels:
     field = (chosen().class_field or "").lower()
     # A Shapefile cuts its attributes' names to ten characters.
     field = field[:10] if file.suffix.lower() == ".shp" else field
-    wanted = (field, *_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES, "difficult", "image")
+    wanted = (field, *_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES, "difficult", "image", "heading")
     layers = _label_layers(file, read_layers(file, wanted, points=True, empty=True))
     shapes, rows, images, crs = [], [], [], next(iter(layers.values())).crs
+    headings: dict[str, float] = {}
     for name, layer in layers.items():
         source = f"{file}, layer {name}" if len(layers) > 1 else str(file)
-        own_shapes, own_rows, own_images = _objects(layer, _classes(layer, source, field), source)
+        classes = _classes(layer, source, field)
+        own_shapes, own_rows, own_images, own_headings = _objects(layer, classes, source)
         shapes.append(projected(own_shapes, layer.crs, crs))
         rows += own_rows
         images += own_images
-    return Labels(np.concatenate(shapes), rows, images, crs)
+        headings |= own_headings
+    return Labels(np.concatenate(shapes), rows, images, crs, headings)
 
 
 def _label_layers(file: Path, layers: dict[str, Features]) -> dict[str, Features]:
@@ -141,8 +146,8 @@ def _classes(layer: Features, source: str, field: str) -> list[str]:
 
 def _objects(
     layer: Features, classes: list[str], source: str
-) -> tuple[Shapes, list[Row], list[str]]:
-    shapes, rows, images = [], [], []
+) -> tuple[Shapes, list[Row], list[str], dict[str, float]]:
+    shapes, rows, images, headings = [], [], [], {}
     empty, counts = shapely.is_empty(layer.shapes), shapely.get_num_geometries(layer.shapes)
     if empty.any():
         problems.warning(
@@ -151,6 +156,7 @@ def _objects(
         )
     flags = layer.attributes.get("difficult", [0] * len(classes))
     found_in = layer.attributes.get("image", [""] * len(classes))
+    written = layer.attributes.get("heading") if chosen().heading else None
     for index in np.flatnonzero(~empty).tolist():
         place, shape = f"{source}, feature {index + 1}", layer.shapes[index]
         with problems.skippable(place):
@@ -159,6 +165,7 @@ def _objects(
             if not classes[index]:
                 raise AerodetError("its class is empty, and the others have several. Fill it in.")
             row = Row(place, (), classes[index], values.difficulty(flags[index]))
+            heading = written and values.optional_number(written[index])
             parts = _separate(shape) if counts[index] > 1 else [shape]
             shapes += parts
             images += [values.text(found_in[index])] * len(parts)
@@ -167,7 +174,9 @@ def _objects(
                 if len(parts) == 1
                 else [row._replace(place=f"{place}, part {n + 1}") for n in range(len(parts))]
             )
-    return np.array(shapes, object), rows, images
+            if heading is not None:
+                headings |= {part.place: heading for part in rows[-len(parts) :]}
+    return np.array(shapes, object), rows, images, headings
 
 
 def _separate(shape: shapely.Geometry) -> list[shapely.Geometry]:

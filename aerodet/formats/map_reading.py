@@ -14,9 +14,11 @@ from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, maps, problems, spreadsheets, values
+from aerodet.formats.choices import chosen
 from aerodet.formats.class_names import checked_name, distinct_names, name_key
 from aerodet.formats.detection_set import Detections
 from aerodet.formats.features import Features, Shapes, projected, read_layers
+from aerodet.formats.headings import HeadingAttribute
 from aerodet.formats.layers import LABEL_NEXT
 from aerodet.formats.outlines import rectangles
 from aerodet.geometry.boxes import Floats
@@ -40,6 +42,7 @@ class MapLayer(NamedTuple):
         scores: 1 for an object that someone added without a score.
         images: the id of the raster that it was found in, or "".
         mosaics: the mosaic that its raster was predicted in, or "".
+        headings: the attribute, if the option `heading` asks for it, or else NaN.
     """
 
     shapes: Shapes
@@ -49,6 +52,7 @@ class MapLayer(NamedTuple):
     images: NDArray[np.object_]
     mosaics: NDArray[np.object_]
     upright: bool
+    headings: Floats
 
 
 def read_objects(path: Path) -> tuple[list[MapLayer], shapely.Geometry | None]:
@@ -103,9 +107,9 @@ def _layer(path: Path, features: Features, place: Callable[[int], str]) -> MapLa
     classes, images, mosaics = (_texts(attributes.get(name, empty))[rows] for name in _TEXTS)
     scores = _numbers(attributes.get("score", empty), place)[rows]
     upright = all(value in (None, "") or value != value for value in attributes.get("heading", [0]))
-    return MapLayer(
-        shapes, features.crs, classes, np.nan_to_num(scores, nan=1), images, mosaics, upright
-    )
+    headings = _numbers(attributes.get("heading", empty) if chosen().heading else empty, place)
+    scores = np.nan_to_num(scores, nan=1)
+    return MapLayer(shapes, features.crs, classes, scores, images, mosaics, upright, headings[rows])
 
 
 def _parts(shapes: Shapes) -> tuple[Shapes, NDArray[np.intp]]:
@@ -122,15 +126,14 @@ def _texts(column: Sequence[Any]) -> NDArray[np.object_]:
 
 
 def _numbers(column: Sequence[Any], place: Callable[[int], str]) -> Floats:
-    """Return NaN where a value is missing. Text may have a decimal comma."""
+    """Return NaN where a value is missing."""
     numbers = np.full(len(column), np.nan)
     for row, value in enumerate(column):
-        if value not in (None, "") and value == value:
-            try:
-                text = value.replace(",", ".") if isinstance(value, str) else value
-                numbers[row] = values.number(text, limits.DETECTED_COORDINATE)
-            except AerodetError as error:
-                raise AerodetError(f"{place(row)}: {error}") from None
+        try:
+            if (number := values.optional_number(value)) is not None:
+                numbers[row] = number
+        except AerodetError as error:
+            raise AerodetError(f"{place(row)}: {error}") from None
     return numbers
 
 
@@ -176,7 +179,8 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
     mosaics = {n: m for layer in layers for n, m in zip(layer.images, layer.mosaics, strict=True)}
     names = _names_in_map(path, mosaics.keys() - {""}, images)
     all_mosaics = set(mosaics.values()) - {""}
-    indexes, found = [_Index(layer) for layer in layers], {}
+    attribute = HeadingAttribute(path)
+    indexes, found = [_Index(layer, attribute) for layer in layers], {}
     for image, file in images.items():
         # An image that no box names may still be the empty edge of a mosaic.
         shared = {mosaics[name] for name in names[image]} - {""} if names[image] else all_mosaics
@@ -194,6 +198,7 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
         with problems.at(path):
             if objects := Objects.concatenate(parts):
                 found[image] = objects
+    attribute.check()
     classes = tuple(dict.fromkeys(name for layer in layers for name in layer.classes))
     upright = any(layer.upright and len(layer.shapes) > 0 for layer in layers)
     return Detections(found, classes, upright)
@@ -219,8 +224,8 @@ def _names_in_map(path: Path, names: set[str], images: Iterable[str]) -> dict[st
 class _Index:
     """Finds a layer's boxes by their image and by their location."""
 
-    def __init__(self, layer: MapLayer) -> None:
-        self.layer, self._named = layer, defaultdict(list)
+    def __init__(self, layer: MapLayer, attribute: HeadingAttribute) -> None:
+        self.layer, self._attribute, self._named = layer, attribute, defaultdict(list)
         self._boxes = np.where(
             shapely.get_dimensions(layer.shapes) == 2, layer.shapes, np.array(None)
         )
@@ -248,7 +253,10 @@ class _Index:
         if shapely.is_missing(shapes).any():
             raise AerodetError(f"a box has no place in the coordinate system of '{image}'.")
         corners = _corners(shapes, place)
-        return Objects.from_corners(corners, layer.classes[order], layer.scores[order])
+        objects = Objects.from_corners(corners, layer.classes[order], layer.scores[order])
+        if np.isfinite(headings := layer.headings[order]).any():
+            return self._attribute.apply(objects, headings, place)
+        return objects
 
     def _near(self, place: Georeference, size: tuple[int, int]) -> list[int]:
         if place.wkt not in self._trees:

@@ -1,7 +1,7 @@
 """Writing detections as a map.
 
 A GeoPackage or Shapefile is in the rasters' own coordinates. GeoJSON (by RFC 7946) and CSV are in
-longitude and latitude.
+longitude and latitude. If the detections have fronts, each polygon's first side is the front.
 """
 
 import json
@@ -49,6 +49,8 @@ _Images = Iterable[tuple[str, Floats, Columns]]
 
 _LAYER = "detections"
 _ATTRIBUTES = ("class", "score", "length_m", "width_m", "heading", "image")
+# Travels with the attributes as far as the writers, which take it out.
+_FRONT = "has_front"
 _DBF_BYTES = 254
 _HEADER = '{"type": "FeatureCollection", "features": ['
 # Opening a GeoPackage takes as long as writing a thousand rows, so small images wait for others.
@@ -167,6 +169,23 @@ def write_layer(
         raise AerodetError(f"{path.name}: could not be written: {error}") from None
 
 
+def front_headings(objects: Objects, place: Georeference) -> Floats:
+    """Return the attribute `heading` of objects that have a front, and NaN for any others."""
+    headings = place.side_headings(objects.corners)[:, 0].round(2) % 360
+    return np.where(objects.has_front, headings, np.nan)
+
+
+def _polygons(points: Floats, fronts: NDArray[np.bool_], clockwise: bool = False) -> Shapes:
+    """Return (N, 4, 2) map points as rings of one winding. Those with a front still start there."""
+    shapes = shapely.orient_polygons(shapely.polygons(points))
+    if fronts.any():
+        own = points[fronts]
+        wrong = shapely.is_ccw(shapely.linearrings(own)) == clockwise
+        own[wrong] = own[wrong][:, [1, 0, 3, 2]]
+        shapes[fronts] = shapely.polygons(own)
+    return shapes
+
+
 def _attributes(
     image: str,
     found: Objects,
@@ -174,15 +193,19 @@ def _attributes(
     upright: bool,
     mosaics: Mapping[str, str] | None,
 ) -> Columns:
-    length, width, heading = place.measure(found.corners)
+    length, width, axis = place.measure(found.corners)
+    # An upright box says nothing about where its object points.
+    heading = np.full(len(found), np.nan) if upright else axis.round(2) % 180
+    if found.has_front.any():
+        heading = np.where(found.has_front, front_headings(found, place), heading)
     return {
         "class": found.classes.astype(object),
         "score": found.scores.round(6),
         "length_m": length.round(3),
         "width_m": width.round(3),
-        # An upright box says nothing about where its object points.
-        "heading": np.full(len(found), np.nan) if upright else heading.round(2) % 180,
+        "heading": heading,
         "image": np.full(len(found), image, object),
+        _FRONT: found.has_front,
     } | ({"mosaic": np.full(len(found), mosaics.get(image), object)} if mosaics else {})
 
 
@@ -220,7 +243,9 @@ def _write_layers(path: Path, images: _Images, places: Places, footprints: Footp
         if count - written >= _ROWS_PER_WRITE:
             flush()
             written = count
-        waiting[crs].append({"shape": shapely.orient_polygons(shapely.polygons(points))} | columns)
+        # GDAL would reverse a Shapefile's rings, unless they are clockwise already.
+        shapes = _polygons(points, columns.pop(_FRONT), clockwise=is_shapefile)
+        waiting[crs].append({"shape": shapes} | columns)
         count += len(points)
     flush(None if is_shapefile else _metadata(footprints))
     if not begun:
@@ -254,7 +279,7 @@ def _write_csv(
             columns |= {
                 "longitude": ((longitude + 180) % 360 - 180).round(9),
                 "latitude": latitude.round(9),
-                "WKT": shapely.to_wkt(shapely.orient_polygons(shapely.polygons(points)), 11),
+                "WKT": shapely.to_wkt(_polygons(points, columns.pop(_FRONT)), 11),
             }
             write(zip(*(columns[name].tolist() for name in header), strict=True))
             count += len(points)
@@ -268,7 +293,7 @@ def _write_geojson(
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.write(_HEADER)
         for points, columns in parts:
-            shapes = shapely.to_geojson(_on_the_globe(points))
+            shapes = shapely.to_geojson(_on_the_globe(points, columns.pop(_FRONT)))
             lists = (column.tolist() for column in columns.values())
             for shape, *row in zip(shapes, *lists, strict=True):
                 known = {name: v if v == v else None for name, v in zip(columns, row, strict=True)}
@@ -282,14 +307,14 @@ def _write_geojson(
     return count
 
 
-def _on_the_globe(points: Floats) -> NDArray[np.object_]:
+def _on_the_globe(points: Floats, fronts: NDArray[np.bool_]) -> NDArray[np.object_]:
     """Return counter-clockwise polygons within ±180°, cut in two where they cross that meridian."""
-    shapes = shapely.polygons(points)
+    shapes = _polygons(points, fronts)
     for row in np.flatnonzero(np.abs(points[..., 0]).max(1, initial=0) > 180):
         turns = (
             shapely.transform(shapes[row], lambda p, x=x: p + x)
             for x in ([0, 0], [360, 0], [-360, 0])
         )
         parts = (shapely.clip_by_rect(shape, -180, -90, 180, 90) for shape in turns)
-        shapes[row] = shapely.multipolygons([part for part in parts if part.area])
-    return shapely.orient_polygons(shapes)
+        shapes[row] = shapely.orient_polygons(shapely.multipolygons([p for p in parts if p.area]))
+    return shapes

@@ -34,6 +34,11 @@ class Outlines(NamedTuple):
         return Outlines(*(column[rows] for column in self))
 
 
+def is_quadrilateral(shape: Sequence[float]) -> bool:
+    """Whether x1 y1 x2 y2 ... are four corners, with or without the first again at the end."""
+    return len(shape) == 8 or (len(shape) == 10 and list(shape[:2]) == list(shape[8:]))
+
+
 def fit(
     shapes: Sequence[Sequence[float]], squaring: Floats | None = None
 ) -> tuple[Floats, Outlines | None]:
@@ -42,7 +47,7 @@ def fit(
     Four corners stay as they are. Any other shape gets its minimum-area rectangle, on the ground if
     `squaring` gives the matrix that makes the pixels square there.
     """
-    shapes = [s[:8] if len(s) == 10 and list(s[:2]) == list(s[8:]) else s for s in shapes]
+    shapes = [s[:8] if len(s) == 10 and is_quadrilateral(s) else s for s in shapes]
     other = np.array([len(shape) != 8 for shape in shapes], bool)
     corners = np.array([s if len(s) == 8 else [0] * 8 for s in shapes], float).reshape(-1, 4, 2)
     if not other.any():

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -12,11 +13,14 @@ from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
 from aerodet.formats import outlines, problems
+from aerodet.formats.choices import chosen
 from aerodet.formats.features import Shapes, projected
+from aerodet.formats.headings import HeadingAttribute
 from aerodet.formats.layers import Labels, read_labels
 from aerodet.formats.points import boxes_around, point_size
 from aerodet.formats.records import LabelledImage, labelled
 from aerodet.geometry.boxes import Floats, Indices
+from aerodet.geometry.fronts import facing, front_angles
 from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.neighbours import group_scenes
 from aerodet.scenes.raster import Raster
@@ -43,7 +47,7 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
             point_size()
     images, seen = [], np.zeros(len(labels.rows), bool)
     trees: dict[CRS, shapely.STRtree] = {}
-    grids = _grids(rasters, labels, file)
+    grids, attribute = _grids(rasters, labels, file), HeadingAttribute(file)
     scene_of = _scenes({name: rasters[name] for name in grids}, labels)
     for name, grid in grids.items():
         crs = grid.georeference.crs
@@ -63,8 +67,14 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
             continue
         rows = [labels.rows[n]._replace(corners=s) for n, s in zip(near, shapes, strict=True)]
         squaring = grid.georeference.squaring(grid.width, grid.height)
-        images.append(labelled(name, rasters[name], file, rows, squaring=squaring))
+        image = labelled(name, rasters[name], file, rows, squaring=squaring)
+        if labels.headings:
+            headings = np.array([labels.headings.get(place, np.nan) for place in image.places])
+            objects = attribute.apply(image.objects, headings, grid.georeference)
+            image = replace(image, objects=objects)
+        images.append(image)
         seen[near] = True
+    attribute.check()
     if labels.rows and not seen.any():
         question = (
             f"Are its coordinates really in {labels.crs.to_string():.200}?"
@@ -187,4 +197,7 @@ def _unturned(corners: Floats, drawn: Floats, place: Georeference) -> Floats:
             upright |= outlines.are_upright(points)
     # A box that is upright already keeps the order of its corners.
     turned = upright & slanted & (upright.mean() >= _NEARLY_ALL)
-    return np.where(turned[:, None, None], outlines.straightened(corners), corners)
+    straight = outlines.straightened(corners)
+    if chosen().heading:
+        straight = facing(straight, front_angles(corners))
+    return np.where(turned[:, None, None], straight, corners)

@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, problems
+from aerodet.formats.choices import chosen
 from aerodet.formats.class_names import KnownClasses, tidy
 from aerodet.formats.mosaics import repeated_images
-from aerodet.formats.outlines import Outlines, fit
+from aerodet.formats.outlines import Outlines, fit, is_quadrilateral
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, untangle
@@ -101,7 +102,8 @@ def labelled(
     )
     classes = [names[name] for name in written]
     corners, outlines = fit(shapes, squaring)
-    objects = Objects.from_corners(corners, classes, difficult=difficult, stated_areas=stated_areas)
+    fronts = chosen().heading and list(map(is_quadrilateral, shapes))
+    objects = Objects.from_corners(corners, classes, 1, difficult, stated_areas, fronts)
     objects, kept = _with_area(objects, places)
     places, outlines = tuple(compress(places, kept)), outlines and outlines.take(kept)
     return LabelledImage(name, path, objects, origin, places, stated_size, outlines=outlines)
@@ -223,4 +225,4 @@ def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, NDArra
             if flat[row]
             else f"{places[row]}: the sides cross, so the corners were put in order."
         )
-    return objects.with_corners(corners)[~flat], ~flat
+    return replace(objects, corners=corners, has_front=objects.has_front & ~crossed)[~flat], ~flat

@@ -82,7 +82,7 @@ def _upright_where_round(images: list[LabelledImage]) -> list[LabelledImage]:
     ends = np.cumsum([len(image.objects) for image in images])
     flags, result = np.split(outlines.are_round(shapes, np.array(names, str)), ends[:-1]), []
     for image, part, upright in zip(images, parts, flags, strict=True):
-        corners = image.objects.corners.copy()
+        corners, upright = image.objects.corners.copy(), upright & ~image.objects.has_front
         corners[upright] = envelopes_to_corners(part.bounds[upright])
         result.append(replace(image, objects=image.objects.with_corners(corners), outlines=None))
     return result

@@ -108,6 +108,14 @@ def stated_size(width: Any, height: Any) -> tuple[float, float] | None:
     return size if min(size) > 0 else None
 
 
+def optional_number(value: Any) -> float | None:
+    """Return a GIS attribute's number, or None if it is empty. Text may have a decimal comma."""
+    if value in (None, "") or value != value:
+        return None
+    written = value.replace(",", ".") if isinstance(value, str) else value
+    return number(written, limits.DETECTED_COORDINATE)
+
+
 def are_fractions(line: Sequence[str | float]) -> bool:
     """Whether a line is a class number followed by fractions of the image's sides, as in YOLO."""
     try:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from aerodet.geometry.boxes import Floats, boxes_to_corners, corners_to_boxes
+from aerodet.geometry.fronts import front_angles
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class Objects:
         scores: (N,) confidences; 1 for labels.
         difficult: (N,) DOTA's flag: 0 ordinary, 1 difficult, 2 cut by a patch.
         stated_areas: (N,) the area that a COCO file gives, often a mask's; NaN if there is none.
+        has_front: (N,) whether the first side, from corner 1 to corner 2, is known to be the front.
     """
 
     corners: Floats
@@ -28,6 +30,7 @@ class Objects:
     scores: Floats
     difficult: NDArray[np.uint8]
     stated_areas: Floats
+    has_front: NDArray[np.bool_]
 
     @classmethod
     def from_corners(
@@ -37,6 +40,7 @@ class Objects:
         scores: ArrayLike = 1.0,
         difficult: ArrayLike = 0,
         stated_areas: ArrayLike = np.nan,
+        has_front: ArrayLike = False,
     ) -> "Objects":
         """Build from (N, 4, 2) or (N, 8) corners. The other values are given once or per row."""
         points = np.asarray(corners, np.float64).reshape(-1, 4, 2)
@@ -45,7 +49,8 @@ class Objects:
             return np.broadcast_to(np.asarray(values, dtype), len(points)).copy()
 
         names, flags = column(classes, str), column(difficult, np.uint8)
-        return cls(points, names, column(scores, float), flags, column(stated_areas, float))
+        sizes, fronts = column(stated_areas, float), column(has_front, bool)
+        return cls(points, names, column(scores, float), flags, sizes, fronts)
 
     @classmethod
     def from_boxes(
@@ -71,6 +76,15 @@ class Objects:
     def boxes(self) -> Floats:
         """The (N, 5) minimum-area rectangles, with w >= h and an angle in [-90, 90)."""
         return corners_to_boxes(self.corners)
+
+    @property
+    def headings(self) -> Floats:
+        """Where each faces, in degrees clockwise from the image's top; NaN without a front."""
+        return np.where(self.has_front, -front_angles(self.corners).round(9) % 360, np.nan)
+
+    def with_fronts(self) -> "Objects":
+        """Declare every first side to be a front."""
+        return replace(self, has_front=np.ones(len(self), bool))
 
     def with_corners(self, corners: Floats) -> "Objects":
         return replace(self, corners=corners)

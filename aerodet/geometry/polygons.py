@@ -8,10 +8,10 @@ from aerodet.geometry.boxes import (
     Floats,
     Indices,
     box_axes,
-    corners_to_boxes,
     envelopes,
     envelopes_to_corners,
 )
+from aerodet.geometry.fronts import front_boxes
 
 _NEXT = [1, 2, 3, 0]
 # Pairs per pass: few enough that the temporary arrays stay in the cache.
@@ -147,7 +147,7 @@ def clip(corners: Floats, bounds: ArrayLike) -> tuple[Floats, Floats]:
     """Cut polygons to `bounds` and fit a rectangle, at the polygon's own angle, to what is left.
 
     Return the new corners and the visible fractions. A polygon that lies wholly inside or wholly
-    outside keeps its corners.
+    outside keeps its corners. The first side of a piece faces as that of its polygon does.
     """
     fractions = visible_fractions(corners, bounds)
     cut = np.flatnonzero((fractions > 0) & (fractions < 1))
@@ -155,7 +155,7 @@ def clip(corners: Floats, bounds: ArrayLike) -> tuple[Floats, Floats]:
     if len(cut):
         limits = np.broadcast_to(np.asarray(bounds, np.float64), (len(corners), 4))[cut]
         points, shown = _vertices_within(corners[cut], limits)
-        axes = box_axes(corners_to_boxes(corners[cut])[:, 4])
+        axes = box_axes(front_boxes(corners[cut])[:, 4])
         along = axes @ points.swapaxes(1, 2)
         low = along.min(2, where=shown[:, None], initial=np.inf)
         high = along.max(2, where=shown[:, None], initial=-np.inf)

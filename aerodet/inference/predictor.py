@@ -173,6 +173,8 @@ class Predictor:
     ) -> Objects:
         """Join one scene's results, in its pixels. Keep the confident ones centred in `area`."""
         parts, settings = (part for result in results for part in result.parts), self.settings
+        if settings.heading:  # a resumed job's progress file holds only the corners
+            parts = ((window, detections.with_fronts()) for window, detections in parts)
         merged = merge_tiles(parts, settings.merge, settings.nms_iou, upright=settings.upright)
         merged = merged.confident(thresholds)
         return merged[centred_in(merged.corners, area)]
@@ -286,7 +288,8 @@ class Predictor:
         if self.settings.upright_boxes:
             boxes[:, 4:] = (boxes[:, 4:] / 90).round() * 90
         corners = to_corners(boxes) / tile.zoom
-        return Objects.from_corners(corners, self._names[raw.classes[rows]], raw.scores[rows])
+        names, scores = self._names[raw.classes[rows]], raw.scores[rows]
+        return Objects.from_corners(corners, names, scores, has_front=self.settings.heading)
 
     def _warn_full(self, tile: LoadedView) -> None:
         if tile.image_id not in self._warned:

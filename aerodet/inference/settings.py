@@ -44,6 +44,7 @@ class Settings:
     nms_iou: float = _key("TILES.NMS_IOU", 0.1)
 
     oriented: bool = _key("MODEL.ORIENTED", True)
+    heading: bool = _key("MODEL.HEADING", False)
     upright_boxes: bool = _key("TEST.UPRIGHT_BOXES", False)
     queries: int = _key("MODEL.NUM_QUERIES", 500)
     max_detections: int = _key("TEST.DETECTIONS_PER_IMAGE", 500)

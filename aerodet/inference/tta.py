@@ -11,6 +11,7 @@ from aerodet.geometry.boxes import (
     envelopes,
     envelopes_to_corners,
 )
+from aerodet.geometry.fronts import quarter_turns, with_quarter_turns
 from aerodet.geometry.polygons import polygon_iou, touching_pairs
 from aerodet.inference.backend import Backend, RawDetections
 from aerodet.inference.settings import Settings
@@ -35,17 +36,21 @@ def start_augmented(
                 _restored(_usable(raw, settings.min_score), *view, *tile.shape[:2])
                 for raw, view in zip(outputs, views, strict=True)
             ]
-            fused.append(fuse(restored, settings.max_detections, settings.best_class_only))
+            limit, one_class = settings.max_detections, settings.best_class_only
+            fused.append(fuse(restored, limit, one_class, settings.heading))
         return fused
 
     return finish
 
 
-def fuse(views: Sequence[RawDetections], limit: int, one_class: bool) -> RawDetections:
+def fuse(
+    views: Sequence[RawDetections], limit: int, one_class: bool, heading: bool = False
+) -> RawDetections:
     """Weighted box fusion: average the boxes that the views give one object, by confidence.
 
     The fused confidence is the mean over all views, so a view that misses the object counts as 0.
     With `one_class`, views that disagree on an object's class vote, instead of giving a box each.
+    With `heading`, they vote on its front too.
     """
     boxes, scores, classes = (np.concatenate(column) for column in zip(*views, strict=True))
     source = np.repeat(np.arange(len(views)), [len(view.scores) for view in views])
@@ -60,7 +65,14 @@ def fuse(views: Sequence[RawDetections], limit: int, one_class: bool) -> RawDete
     np.add.at(votes, (cluster, classes), scores)
     weights = scores / votes.sum(1)[cluster]
     means = np.zeros((len(votes), boxes.shape[1]))
-    np.add.at(means, cluster, weights[:, None] * _aligned(boxes, boxes[leaders]))
+    if boxes.shape[1] == 5:  # to be averaged, angles must lie within 45° of their leader's
+        turns = quarter_turns(boxes[:, 4], boxes[leaders, 4])
+        boxes = with_quarter_turns(boxes, turns)
+    np.add.at(means, cluster, weights[:, None] * boxes)
+    if heading:
+        fronts = np.zeros((len(votes), 4))
+        np.add.at(fronts, (cluster, -turns % 4), scores)
+        means = with_quarter_turns(means, fronts.argmax(1))
     confidence = votes.max(1) / len(views)
     best = np.argsort(-confidence, kind="stable")[:limit]
     return RawDetections(means[best], confidence[best], votes.argmax(1)[best])
@@ -79,15 +91,6 @@ def _leaders(boxes: Floats, source: Indices, groups: Indices) -> Indices:
             leaders[b] = a
             filled.add((a, view_of[b]))
     return np.array(leaders)
-
-
-def _aligned(boxes: Floats, leaders: Floats) -> Floats:
-    """Normalise angles to within 45° of the leaders', so that the boxes can be averaged."""
-    if boxes.shape[1] == 4:
-        return boxes
-    quarters = np.round((boxes[:, 4:] - leaders[:, 4:]) / 90)
-    sides = np.where(quarters % 2, boxes[:, [3, 2]], boxes[:, 2:4])
-    return np.hstack([boxes[:, :2], sides, boxes[:, 4:] - 90 * quarters])
 
 
 def _view(tile: Pixels, flip: bool, turns: int) -> Pixels:

@@ -124,6 +124,13 @@ class Georeference:
         heading = np.where(sides[:, 0] >= sides[:, 1], headings[:, 0], headings[:, 1])
         return sides.max(1), sides.min(1), heading.round(6) % 180
 
+    def side_headings(self, corners: Floats) -> Floats:
+        """Return (N, 4): where each side faces, in degrees clockwise from true north."""
+        midpoints = self.to_lonlat((corners + np.roll(corners, -1, 1)) / 2)
+        opposite = np.roll(midpoints, 2, 1)
+        headings, _, _ = _EARTH.inv(*opposite.reshape(-1, 2).T, *midpoints.reshape(-1, 2).T)
+        return headings.reshape(-1, 4).round(6) % 360
+
     def resolution(self, width: int, height: int) -> float | None:
         """Return the side, in metres, of the square pixels in which a model sees the raster."""
         if (sides := self._pixel_sides(width, height)) is None:

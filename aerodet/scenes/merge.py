@@ -18,6 +18,7 @@ from aerodet.geometry.boxes import (
     envelopes_to_corners,
     upright_corners,
 )
+from aerodet.geometry.fronts import facing, front_angles, quarter_turns
 from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import (
@@ -147,6 +148,8 @@ def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: boo
         keeper = choices[scores[choices].argmax()]
         if not len(whole):
             corners[keeper] = _enclose(corners[credible], upright)
+            if found.has_front[keeper]:
+                corners[keeper] = _facing_as(corners[keeper], found[credible])
         kept[members] = (members == keeper) & kept[credible].any()
         scores[keeper] = best
     # Some tiles may see two objects where at least twice as many see one. The second box goes.
@@ -239,6 +242,14 @@ def _gather(pairs: Indices, tile_of: Indices, cut: NDArray[np.bool_]) -> list[In
             group_of.update(dict.fromkeys(joined.values(), joined))
     groups = {id(group): group for group in group_of.values()}
     return [np.array(list(group.values())) for group in groups.values()]
+
+
+def _facing_as(corners: Floats, pieces: Objects) -> Floats:
+    """Start (4, 2) corners at the side that their pieces vote for, by area and confidence."""
+    own = front_angles(corners[None])
+    turns = quarter_turns(own, front_angles(pieces.corners)) % 4
+    votes = np.bincount(turns, areas(pieces.corners) * pieces.scores)
+    return facing(corners[None], own + 90 * votes.argmax())[0]
 
 
 def _enclose(pieces: Floats, upright: bool) -> Floats:

@@ -8,8 +8,10 @@ from pathlib import Path
 import cv2
 import matplotlib
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
+from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas
 from aerodet.outputs import writing
@@ -21,7 +23,7 @@ WHITE: Colour = (255, 255, 255)
 STRIP: Colour = (24, 24, 24)
 
 _SUBPIXEL_BITS = 4
-_TEXT_SIZE = 12
+_TEXT_SIZE, _MAX_ARROWHEAD = 12, 14
 # Text beside smaller or more numerous objects would hide them; the legend names their colours.
 _CAPTION_MIN_AREA, _MAX_CAPTIONS = 32**2, 40
 
@@ -51,17 +53,18 @@ def draw_objects(
     captions: bool = False,
     scores: bool = False,
 ) -> Pixels:
-    """Return a copy of `image` with outlines.
+    """Return a copy of `image` with outlines, and an arrowhead in each box that has a front.
 
     `captions` adds the larger objects' class and score. `scores` adds every object's score instead.
     """
     canvas = np.array(image, order="C")
     thickness = thickness or 1 + (max(image.shape[:2]) > 1500)
-    # OpenCV puts whole coordinates at pixel centres; ours are at pixel corners.
-    points = ((objects.corners - 0.5).clip(-1e6, 1e6) * 2**_SUBPIXEL_BITS).round().astype(np.int32)
     for name in np.unique(objects.classes):
-        outlines = list(points[objects.classes == name])
-        cv2.polylines(canvas, outlines, True, colours[name], thickness, cv2.LINE_AA, _SUBPIXEL_BITS)
+        own, ink = objects[objects.classes == name], colours[name]
+        outlines = _fixed_point(own.corners)
+        cv2.polylines(canvas, outlines, True, ink, thickness, cv2.LINE_AA, _SUBPIXEL_BITS)
+        for arrowhead in _fixed_point(_arrowheads(own.corners[own.has_front])):
+            cv2.fillConvexPoly(canvas, arrowhead, ink, cv2.LINE_AA, _SUBPIXEL_BITS)
     large = objects if scores else objects[areas(objects.corners) >= _CAPTION_MIN_AREA]
     if not (scores or (captions and 0 < len(large) <= _MAX_CAPTIONS)):
         return canvas
@@ -73,6 +76,21 @@ def draw_objects(
         place = x, max(y - 1, _TEXT_SIZE)
         pen.text(place, text, colours[name], _font(), "md", stroke_width=1, stroke_fill="black")
     return np.array(picture)
+
+
+def _fixed_point(points: Floats) -> list[NDArray[np.int32]]:
+    """OpenCV puts whole coordinates at pixel centres; ours are at pixel corners."""
+    return list(((points - 0.5).clip(-1e6, 1e6) * 2**_SUBPIXEL_BITS).round().astype(np.int32))
+
+
+def _arrowheads(corners: Floats) -> Floats:
+    """Return (N, 3, 2) triangles inside boxes, with their tips at the middle of the first side."""
+    tips, across = corners[:, :2].mean(1), corners[:, 1] - corners[:, 0]
+    back = corners[:, 2:].mean(1) - tips
+    width, length = (np.linalg.norm(v, axis=1, keepdims=True).clip(1e-9) for v in (across, back))
+    size = np.minimum(0.6 * np.minimum(width, length), _MAX_ARROWHEAD)
+    bases, half = tips + size * back / length, size * across / width / 2
+    return np.stack([tips, bases - half, bases + half], 1)
 
 
 def add_legend(image: Pixels, entries: dict[str, Colour]) -> Pixels:

@@ -32,11 +32,13 @@ def draw_files(
     protocol: str = "default",
     iou: float = 0.5,
     scores: bool = False,
+    heading: bool = False,
     overwrite: bool = False,
 ) -> tuple[list[Path], list[str]]:
     """Write `out/<id>.png` and the model's `out/<id>.<figure>.png`.
 
-    Return those paths, and the ids of any images among several that could not be drawn.
+    Return those paths, and the ids of any images among several that could not be drawn. With
+    `heading`, the first sides of `detections` are marked as fronts.
     """
     _check_folder(images, out)
     inputs = [*images.values(), *detections, *(source.path for source in (labels, model) if source)]
@@ -44,7 +46,8 @@ def draw_files(
     pictures = [out / f"{name}.{ending}" for name in images for ending in endings]
     check_outputs(pictures, inputs, overwrite=overwrite)
     rules = get_protocol(protocol)
-    found = [read_detections(path, labels.ids if labels else None, images) for path in detections]
+    ids = labels.ids if labels else None
+    found = [read_detections(path, ids, images, heading=heading) for path in detections]
     kinds = [source.upright for source in found] + ([model.upright] if model else [])
     splits = {upright: labels.split(upright) for upright in set(kinds or [False]) if labels}
     truth = {upright: _own(split.labels, images) for upright, split in splits.items()}
