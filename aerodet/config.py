@@ -136,7 +136,7 @@ def add_aerodet_config(cfg: CfgNode) -> None:
 
     cfg.SOLVER.IMS_PER_BATCH = 8
     # A process takes its share of the batch in passes of this many tiles, to save memory; the
-    # gradient is the same. 0 takes it in one.
+    # gradient is the same. 0 takes as many as fit.
     cfg.SOLVER.IMS_PER_PASS = 0
     # "adamw"; "muon": Muon for the hidden matrices, and AdamW for the rest; "sgd": Detectron2's
     # optimiser; or "auto": "sgd" for Detectron2's own models, and otherwise "adamw".

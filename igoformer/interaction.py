@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from aerodet.config import choice
 from aerodet.errors import AerodetError
@@ -81,6 +82,8 @@ class CrossAttention(nn.Module):
 
     Args:
         fuse: on a GPU in bf16, run MDI and IGA as one kernel, if their sizes fit its registers.
+            Otherwise a GPU computes them again in the backward pass, as that kernel does: their
+            intermediate values would take more memory than all the rest of the model's.
     """
 
     def __init__(
@@ -95,6 +98,7 @@ class CrossAttention(nn.Module):
         if not kinds:
             raise AerodetError("MODEL.IGOFORMER.INTERACTIONS must name at least one.")
         self.groups, width = groups, channels // groups
+        self.recompute = fuse
         self.fuse = fuse and tuple(kinds) == ("MDI", "IGA") and width in (16, 32) and roi_size <= 8
         builders = {
             "MDI": lambda: MultiGroupInteraction(groups, width),
@@ -117,7 +121,14 @@ class CrossAttention(nn.Module):
         fused = (
             self.fuse and rois.dtype == filters.dtype == torch.bfloat16 and runs_triton(rois.device)
         )
-        groups = self.interact_fused(rois, filters) if fused else self.interact(rois, filters)
+        if fused:
+            groups = self.interact_fused(rois, filters)
+        elif self.recompute and rois.is_cuda and torch.is_grad_enabled():
+            groups = checkpoint(
+                self.interact, rois, filters, use_reentrant=False, preserve_rng_state=False
+            )
+        else:
+            groups = self.interact(rois, filters)
         joined = self.join_norm(self.join(groups.flatten(1))).relu_()
         return self.norm(queries + joined.view(queries.shape))
 

@@ -16,7 +16,7 @@ from aerodet.data.cutting import RULES, Tile, cut_scene
 from aerodet.data.mapper import TileMapper
 from aerodet.data.mosaic import MAX_PIECES, partner_chances
 from aerodet.data.tile_cache import TileCache
-from aerodet.data.workers import leave_interrupts_to_the_trainer, prepare_workers
+from aerodet.data.workers import prepare_workers, start_worker
 from aerodet.errors import AerodetError
 from aerodet.formats.headings import refuse_upright
 from aerodet.geometry.objects import Objects
@@ -136,7 +136,7 @@ def training_batches(
         num_workers=workers,
         multiprocessing_context="fork" if workers else None,
         collate_fn=list,
-        worker_init_fn=leave_interrupts_to_the_trainer,
+        worker_init_fn=start_worker,
         pin_memory=cfg.MODEL.DEVICE.startswith("cuda"),
     )
     for batch in loader:

@@ -1,5 +1,6 @@
 """The processes that load training batches, and what they need of the system."""
 
+import gc
 import logging
 import resource
 import shutil
@@ -46,7 +47,9 @@ def prepare_workers(cfg: CfgNode) -> int:
     return min(wanted, fitting)
 
 
-def leave_interrupts_to_the_trainer(_: int) -> None:
-    """Signals reach the workers too, but the step that is under way still needs its batch."""
+def start_worker(_: int) -> None:
+    """Prepare a forked process to load batches."""
+    gc.freeze()  # freeing the trainer's garbage could call CUDA, which aborts a forked process
+    # Signals reach the workers too, but the step that is under way still needs its batch.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_GRACE_SECONDS))

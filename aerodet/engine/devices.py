@@ -13,6 +13,7 @@ from torch import nn
 import aerodet.modeling.rotated_rcnn  # noqa: F401  (registers the baseline)
 from aerodet.allocator import reuse_freed_memory
 from aerodet.config import choice, defaults
+from aerodet.engine.memory import enough_memory
 from aerodet.engine.model_file import ModelFile
 from aerodet.errors import AerodetError
 from aerodet.formats.class_names import name_key
@@ -60,7 +61,8 @@ def build_model(cfg: CfgNode) -> nn.Module:
         is_set = stock[f"MODEL.{name}.NUM_CLASSES"] != cfg.MODEL[name].NUM_CLASSES
         if not is_set or ours["MODEL.NUM_CLASSES"] != cfg.MODEL.NUM_CLASSES:
             cfg.MODEL[name].NUM_CLASSES = cfg.MODEL.NUM_CLASSES
-    return modeling.build_model(cfg)
+    with enough_memory("The model's weights do not fit. Is another program using the device?"):
+        return modeling.build_model(cfg)
 
 
 def model_from_file(

@@ -1,4 +1,4 @@
-"""Putting a process in its group."""
+"""Several processes as one job: joining them, and what they exchange."""
 
 import gc
 import os
@@ -10,6 +10,9 @@ import torch
 import torch.distributed as dist
 from detectron2.engine.launch import DEFAULT_TIMEOUT
 from detectron2.utils import comm
+from torch import nn
+
+from aerodet.errors import AerodetError
 
 
 @contextmanager
@@ -41,4 +44,39 @@ def leave_group() -> None:
     if dist.is_initialized():
         comm._get_global_gloo_group.cache_clear()
         dist.destroy_process_group()
-        gc.collect()  # a finished trainer's `DistributedDataParallel` is in a cycle
+        gc.collect()  # a model under `DistributedDataParallel` may be in a cycle
+
+
+@contextmanager
+def together() -> Iterator[None]:
+    """End a block in all processes at once. A user's error in any of them is raised in all."""
+    try:
+        yield
+    except (AerodetError, OSError) as error:
+        comm.all_gather(error)
+        raise
+    for other in filter(None, comm.all_gather(None)):
+        raise other
+
+
+def copy_main_weights(model: nn.Module) -> None:
+    """Give every process's model the weights of the main one's."""
+    if comm.get_world_size() > 1:
+        for value in model.state_dict().values():
+            dist.broadcast(shared := value.contiguous(), 0)
+            value.copy_(shared)
+
+
+def average_gradients(model: nn.Module) -> None:
+    """Replace each gradient by its mean over the processes, in one exchange."""
+    if (processes := comm.get_world_size()) == 1:
+        return
+    gradients = []
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            gradients.append(weight.grad)
+    dist.all_reduce(flat := torch.cat([part.flatten() for part in gradients]).div_(processes))
+    means = flat.split([part.numel() for part in gradients])
+    for part, mean in zip(gradients, means, strict=True):
+        part.copy_(mean.view(part.shape))

@@ -1,8 +1,7 @@
 """One step of the optimiser, and the record of its losses."""
 
 import logging
-from contextlib import nullcontext
-from typing import Any
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,10 +10,11 @@ from detectron2.config import CfgNode
 from detectron2.utils import comm
 from detectron2.utils.events import get_event_storage
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
+from aerodet.compiling import compiled
 from aerodet.data.catalog import Record
-from aerodet.engine.memory import enough_memory
+from aerodet.engine.memory import Passes, enough_memory
+from aerodet.engine.processes import average_gradients, copy_main_weights, together
 from aerodet.errors import AerodetError
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.precision import number_type, read_precision
@@ -26,13 +26,16 @@ _MAX_BAD_STEPS = 10
 
 
 class Stepper:
-    """Updates a model from batches. A step whose loss or gradient is not finite changes nothing."""
+    """Updates a model from batches. A step whose loss or gradient is not finite changes nothing.
+
+    Processes exchange nothing during the passes, as they would under `DistributedDataParallel`. So
+    one that runs out of memory can repeat its own share in smaller passes.
+    """
 
     def __init__(self, cfg: CfgNode, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.solver, self.optimizer = cfg.SOLVER, optimizer
-        self.model: Any = model
-        if comm.get_world_size() > 1:
-            self.model = DistributedDataParallel(model, broadcast_buffers=False)
+        self.solver, self.model, self.optimizer = cfg.SOLVER, model, optimizer
+        self.passes, self._fitted = Passes(model, cfg.SOLVER.IMS_PER_PASS), False
+        copy_main_weights(model)
         device = torch.device(cfg.MODEL.DEVICE)
         # Small gradients would vanish in fp16. A low first scale wastes no steps on overflows.
         narrow = number_type(device, read_precision(cfg)) == torch.float16
@@ -44,11 +47,18 @@ class Stepper:
 
     def step(self, batch: list[Record]) -> None:
         """Call `torch.manual_seed` before each step: the denoising queries start from that seed."""
-        self.optimizer.zero_grad()
-        size = min(self.solver.IMS_PER_PASS or len(batch), len(batch))
-        advice = f"Set SOLVER.IMS_PER_PASS below {size}, which leaves the gradient as it is."
-        with enough_memory(advice if size > 1 else "Lower TILES.SIZE, or take a smaller model."):
-            losses = self._accumulate(batch, size)
+        counts = [len(item["instances"].gt_classes) for item in batch]
+        normaliser = max(1, sum(comm.all_gather(sum(counts)))) / comm.get_world_size()
+        # With the whole step's normaliser and noise, the passes add up to one large batch.
+        step = Step(counts, 0, torch.initial_seed(), normaliser)
+        with together():
+            if not self._fitted:
+                with compiled(None):  # a trial's shapes are not worth compiling for
+                    self.passes.fit_training(partial(self._trial, batch, step), len(batch))
+                self._fitted = True
+            losses = self.passes.run(partial(self._accumulate, batch, step), len(batch))
+        with enough_memory("The optimiser's state does not fit: take a smaller model."):
+            average_gradients(self.model)
             self.scaler.unscale_(self.optimizer)
             limit = self.solver.CLIP_NORM or torch.inf
             norm = nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
@@ -85,24 +95,29 @@ class Stepper:
             f"({self.solver.BASE_LR}){narrow}."
         )
 
-    def _accumulate(self, batch: list[Record], size: int) -> Tensor:
+    def _accumulate(self, batch: list[Record], step: Step, size: int) -> Tensor:
         """Add up the batch's gradient in passes of `size` tiles, and return its losses."""
-        # With the whole step's normaliser and noise, the passes add up to one large batch.
-        counts = [len(item["instances"].gt_classes) for item in batch]
+        self.optimizer.zero_grad()
         passes = []
         for start in range(0, len(batch), size):
             part = batch[start : start + size]
-            step = {"step": Step(counts, start, torch.initial_seed())}
             share = 1 if self._sums_up else len(part) / len(batch)
-            hold = start + size < len(batch) and comm.get_world_size() > 1
-            with self.model.no_sync() if hold else nullcontext():
-                try:
-                    losses = self.model([item | step for item in part])
-                except FloatingPointError as error:  # how Detectron2's own models say so
-                    raise self.diverged(str(error).partition(".")[0]) from None
-                passes.append(share * torch.stack(list(losses.values())))
-                total = self.scaler.scale(passes[-1].sum())
-                # Propagate NaN from a loss that is not finite, so that every rank skips the step.
-                total.backward(1 + 0 * total.detach())
-            self._loss_names = list(losses)
-        return torch.stack(passes).detach().sum(0)
+            losses = share * self._losses(part, step._replace(first=start))
+            total = self.scaler.scale(losses.sum())
+            # Propagate NaN from a loss that is not finite, so that every rank skips the step.
+            total.backward(1 + 0 * total.detach())
+            passes.append(losses.detach())
+        return torch.stack(passes).sum(0)
+
+    def _trial(self, batch: list[Record], step: Step, tiles: int) -> Tensor:
+        largest = sorted(batch, key=lambda item: item["image"].numel())[-tiles:]
+        counts = [len(item["instances"].gt_classes) for item in largest]
+        return self._losses(largest, step._replace(counts=counts))
+
+    def _losses(self, part: list[Record], step: Step) -> Tensor:
+        try:
+            losses = self.model([item | {"step": step} for item in part])
+        except FloatingPointError as error:  # how Detectron2's own models say so
+            raise self.diverged(str(error).partition(".")[0]) from None
+        self._loss_names = list(losses)
+        return torch.stack(list(losses.values()))

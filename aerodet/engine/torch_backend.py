@@ -1,7 +1,7 @@
 """The PyTorch back end: any Detectron2 model, on a CPU or a GPU."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from aerodet.compiling import compiled
 from aerodet.config import choice
 from aerodet.data.mapper import to_tensor
 from aerodet.engine.devices import compiler_for
-from aerodet.engine.memory import enough_memory
+from aerodet.engine.memory import Passes
 from aerodet.engine.model_file import stored_config, with_defaults
 from aerodet.errors import AerodetError
 from aerodet.inference.backend import Backend, RawDetections, file_state
@@ -38,7 +38,7 @@ class TorchBackend(Backend):
         self.on_cpu = cfg.MODEL.DEVICE == "cpu"
         self.path = Path(cfg.MODEL.WEIGHTS) if cfg.MODEL.WEIGHTS else None
         self._gpu = None if self.on_cpu else torch.cuda.current_device()
-        self._tiles_expected = 0
+        self._tiles_expected, self._passes = 0, Passes(model)
 
     @staticmethod
     def of(predictor: Predictor) -> "TorchBackend":
@@ -53,12 +53,16 @@ class TorchBackend(Backend):
         inputs = [
             {"image": t, "height": t.shape[1], "width": t.shape[2], "scaled": True} for t in tiles
         ]
-        advice = f"Lower --batch or TEST.BATCH (now {len(tiles)}), or the tile size."
+
+        def run(size: int) -> list[Instances]:
+            parts = (inputs[first : first + size] for first in range(0, len(inputs), size))
+            return [output["instances"] for part in parts for output in self.model(part)]
+
         compiler = compiler_for(self.cfg, self._tiles_expected)
         mode = inference_context(self.model) if self.model.training else nullcontext()
-        with mode, torch.no_grad(), compiled(compiler), enough_memory(advice):
-            outputs = [output["instances"] for output in self.model(inputs)]
-        done = None if self.on_cpu else torch.cuda.current_stream(self._gpu).record_event()
+        with self._on_own_gpu(), mode, torch.no_grad(), compiled(compiler):
+            outputs = self._passes.run(run, len(inputs))
+            done = None if self.on_cpu else torch.cuda.current_stream(self._gpu).record_event()
         return partial(self._fetch, outputs, done)
 
     def identity(self) -> dict[str, Any]:
@@ -73,7 +77,7 @@ class TorchBackend(Backend):
         pixels = pixels[..., ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
         if self.on_cpu:
             return to_tensor(pixels)
-        with torch.cuda.device(self._gpu):
+        with self._on_own_gpu():
             return to_tensor(pixels).pin_memory()
 
     def input_shape(self, height: int, width: int) -> tuple[int, int]:
@@ -82,12 +86,17 @@ class TorchBackend(Backend):
     def expect(self, tiles: int) -> None:
         self._tiles_expected += tiles  # many short jobs repay compiling as one long job does
 
+    def _on_own_gpu(self) -> AbstractContextManager[Any]:
+        """Each thread starts on card 0, where even pinning memory would claim hundreds of MB."""
+        return nullcontext() if self.on_cpu else torch.cuda.device(self._gpu)
+
     def _fetch(self, outputs: list[Instances], done: Any) -> list[RawDetections]:
         """Wait for one batch, but not for those behind it."""
-        aside = None
-        if done is not None:
-            (aside := torch.cuda.Stream(self._gpu)).wait_event(done)
-        with torch.cuda.stream(aside) if aside else nullcontext():
+        with ExitStack() as stack:
+            if done is not None:
+                stack.enter_context(self._on_own_gpu())
+                (aside := torch.cuda.Stream(self._gpu)).wait_event(done)
+                stack.enter_context(torch.cuda.stream(aside))
             on_host = [instances.to("cpu") for instances in outputs]
         return [
             RawDetections(

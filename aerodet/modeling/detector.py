@@ -23,6 +23,7 @@ from aerodet.modeling.precision import autocast, number_type, read_precision
 from aerodet.modeling.replay import Function, Replay
 from aerodet.modeling.structures import Predictions, Targets
 from aerodet.modeling.training_replay import TrainingReplay
+from aerodet.ops.accelerator import runs_triton
 
 logger = logging.getLogger(__name__)
 
@@ -115,8 +116,11 @@ class QueryDetector(nn.Module):
         return super().train(mode)
 
     def replays(self, targets: Targets) -> bool:
-        """Whether training may use CUDA graphs. A `Step` promises one backward pass per call."""
-        return bool(self.training_replay and targets.step) and self.device.type == "cuda"
+        """Whether training may use CUDA graphs. A `Step` promises one backward pass per call.
+
+        Without Triton, the gather's backward pass waits for the device, which a graph cannot.
+        """
+        return bool(self.training_replay and targets.step) and runs_triton(self.device)
 
     def replayed(self, method: Function, targets: Targets, *inputs: Tensor) -> Sequence[Tensor]:
         """Run the part of `losses` whose shapes do not depend on the number of objects."""
@@ -230,11 +234,14 @@ class QueryDetector(nn.Module):
             torch.arange(len(labels)).repeat_interleave(torch.tensor(counts)),
         )
         boxes, classes, images = (c.to(self.device, non_blocking=True) for c in columns)
-        step, processes = batch[0].get("step"), comm.get_world_size()
-        total = torch.full((), float(sum(step.counts if step else counts)), device=self.device)
-        if processes > 1:
-            dist.all_reduce(total)
-        return Targets(boxes, classes, images, counts, total.clamp(min=1) / processes, step)
+        if step := batch[0].get("step"):
+            normaliser = torch.full((), step.normaliser, device=self.device)
+        else:
+            total = torch.full((), float(sum(counts)), device=self.device)
+            if (processes := comm.get_world_size()) > 1:
+                dist.all_reduce(total)
+            normaliser = total.clamp(min=1) / processes
+        return Targets(boxes, classes, images, counts, normaliser, step)
 
     def _output(
         self, item: dict[str, Any], boxes: Tensor, scores: Tensor, classes: Tensor

@@ -1,11 +1,15 @@
 """Which numbers a network computes in."""
 
+import re
+
 import torch
 from detectron2.config import CfgNode
 
 from aerodet.config import choice
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# The GTX 16 series and the cards with its chips, whose convolutions give NaN in fp16.
+_WITHOUT_TENSOR_CORES = re.compile(r"GTX 16|MX[45]50|\bT(4|5|6|10|12|20)[05]0\b")
 
 
 def read_precision(cfg: CfgNode) -> str:
@@ -20,7 +24,9 @@ def number_type(device: torch.device, precision: str = "auto") -> torch.dtype:
         return _TYPES[precision]
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
-        return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
+        if major == 7 and not _WITHOUT_TENSOR_CORES.search(torch.cuda.get_device_name(device)):
+            return torch.float16
+        return torch.bfloat16 if major >= 8 else torch.float32
     native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if native else torch.float32
 

@@ -35,11 +35,13 @@ class Step(NamedTuple):
         counts: the number of objects in each of the step's images, in this process.
         first: the place of the pass's first image among those.
         seed: of the denoising queries' noise.
+        normaliser: that of `Targets`.
     """
 
     counts: list[int]
     first: int
     seed: int
+    normaliser: float
 
 
 @dataclass(frozen=True)

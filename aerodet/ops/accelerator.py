@@ -1,6 +1,7 @@
 """What a device can run beyond PyTorch's own operators."""
 
 import logging
+import os
 from functools import cache
 
 import torch
@@ -16,7 +17,9 @@ def runs_triton(device: torch.device) -> bool:
 
 @cache
 def _runs_triton(device: torch.device) -> bool:
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (7, 0):
+    if device.type != "cuda" or os.environ.get("AERODET_TRITON") == "0":
+        return False
+    if torch.cuda.get_device_capability(device) < (8, 0):  # the oldest that Triton supports
         return False
     try:
         from aerodet.ops import gather_triton

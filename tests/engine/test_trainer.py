@@ -235,9 +235,9 @@ def test_the_model_file_holds_nothing_of_this_machine(config, tmp_path):
 def test_running_out_of_memory_says_what_to_change(config):
     trainer = Trainer(config())
     trainer.model.register_forward_hook(lambda *_: torch.empty(1 << 50))
-    with pytest.raises(AerodetError, match=r"Out of memory. Set SOLVER\.IMS_PER_PASS below 2"):
+    with pytest.raises(AerodetError, match=r"Out of memory. Even one tile"):
         trainer.train()
-    with pytest.raises(AerodetError, match=r"Out of memory. Lower --batch"):
+    with pytest.raises(AerodetError, match=r"Out of memory. Even one tile"):
         trainer.model.eval()
         Trainer.test(trainer.cfg, trainer.model)
 

@@ -94,8 +94,20 @@ def test_only_long_jobs_compile(monkeypatch, settings, tiles, triton, compiles):
     assert bool(devices.compiler_for(tiny_config("igoformer", **settings), tiles)) == compiles
 
 
-@pytest.mark.parametrize(("major", "dtype"), [(6, "float32"), (7, "float16"), (9, "bfloat16")])
-def test_each_card_gets_its_fastest_type(monkeypatch, major, dtype):
+@pytest.mark.parametrize(
+    ("name", "major", "dtype"),
+    [
+        ("Tesla P100-PCIE-16GB", 6, "float32"),
+        ("Tesla T4", 7, "float16"),
+        ("NVIDIA GeForce RTX 2060", 7, "float16"),
+        ("NVIDIA GeForce GTX 1660 SUPER", 7, "float32"),
+        ("Quadro T1000", 7, "float32"),
+        ("NVIDIA T550 Laptop GPU", 7, "float32"),
+        ("NVIDIA H100 80GB HBM3", 9, "bfloat16"),
+    ],
+)
+def test_each_card_gets_its_fastest_sound_type(monkeypatch, name, major, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
     assert number_type(torch.device("cuda")) == getattr(torch, dtype)
 

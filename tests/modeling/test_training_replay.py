@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from aerodet.modeling import training_replay
 from aerodet.modeling.structures import Step
 from aerodet.ops import gather_torch
+from aerodet.ops.accelerator import runs_triton
 from tests.models import sample, tiny_model
 
 MODELS = "igoformer", "igoformer-small", "qodetr", "qodetr-small"
@@ -46,7 +47,8 @@ def check_accumulated_gradients(model, plain):
         for own in model, plain:
             own.zero_grad()
             for first in 0, 2:
-                part = [item | {"step": Step(counts, first, seed)} for item in batch[first:][:2]]
+                step = Step(counts, first, seed, sum(counts))
+                part = [item | {"step": step} for item in batch[first:][:2]]
                 with EventStorage(1):
                     sum(own(part).values()).backward()
         for found, expected in zip(model.parameters(), plain.parameters(), strict=True):
@@ -82,6 +84,8 @@ def test_replayed_passes_add_up_to_the_plain_gradient(name, monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", MODELS)
 def test_on_a_gpu(name):
+    if not runs_triton(torch.device("cuda")):
+        pytest.skip("needs Triton")
     model = tiny_model(name, shaken=True, MODEL__DEVICE="cuda", MODEL__PRECISION="fp32")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         check_accumulated_gradients(model, copy.deepcopy(model))
