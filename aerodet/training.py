@@ -113,6 +113,8 @@ def train(
     if not checkpoint:
         period = cfg.TEST.EVAL_PERIOD  # no model file keeps this key
         trainer.state |= {"given": list(given), "earlier": splits.earlier, "eval_period": period}
+        start = ModelFile.open(Path(cfg.MODEL.WEIGHTS)).config if cfg.MODEL.WEIGHTS else {}
+        trainer.state["earlier_error"] = start.get("TEST.COUNT_ERROR", ())
     trainer.register_hooks([Survey(splits)] if splits.presumed else [])
     report = next(iter(trainer.train().values()), None)
     if not (report and isinstance(trainer, CalibratingTrainer) and trainer.calibration):

@@ -104,6 +104,8 @@ def _to_record(image: LabelledImage, numbers: dict[str, int]) -> Record:
     ]
     for row in np.flatnonzero(np.isfinite(objects.stated_areas)):
         annotations[row]["area"] = float(objects.stated_areas[row])
+    for row in np.flatnonzero(objects.scores < 1):
+        annotations[row]["score"] = float(objects.scores[row])
     return {"file_name": str(image.path), "image_id": image.id, **size, "annotations": annotations}
 
 
@@ -120,6 +122,7 @@ def record_objects(record: Record, classes: Sequence[str]) -> Objects:
     objects = Objects.from_corners(
         [_annotation_corners(annotation) for annotation in annotations],
         [classes[annotation["category_id"]] for annotation in annotations],
+        scores=[annotation.get("score", 1) for annotation in annotations],
         difficult=[a.get("difficult", 0) or a.get("iscrowd", 0) for a in annotations],
         stated_areas=[annotation.get("area", np.nan) for annotation in annotations],
     )

@@ -2,18 +2,24 @@
 
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
+from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
+from aerodet.checksums import is_unchanged
 from aerodet.config import merge_overrides
 from aerodet.engine.model_file import ModelFile, save_model
+from aerodet.engine.stock import portable_config
 from aerodet.engine.testing import run_evaluator
 from aerodet.engine.trainer import Trainer
 from aerodet.evaluation.report import Report
 from aerodet.inference.predictor import without_duplicates
 from aerodet.inference.validation import SplitPredictions, predict_split
+from aerodet.outputs import write_output
+from aerodet.planning.model_made import chained_error, rests_on_model
 from aerodet.planning.thresholds import Calibration, calibrate, duplicate_ious
 from aerodet.visualization.learning_curve import save_learning_curve
 
@@ -32,6 +38,19 @@ class CalibratingTrainer(Trainer):
 
     calibration: Calibration | None = None
 
+    def train(self) -> dict[str, Report]:
+        reports = super().train()
+        # Only now, since a stopped run resumes under the config that it began with.
+        if self.calibration and is_unchanged(self.folder.config):
+            write_output(self.folder.config, portable_config(self._with(self.calibration)).dump())
+        return reports
+
+    def _with(self, fitted: Calibration) -> CfgNode:
+        cfg = self.cfg.clone()
+        cfg.defrost()
+        merge_overrides(cfg, fitted.settings())
+        return cfg
+
     def _score(self) -> dict[str, Any]:
         evaluator = next(iter(self.evaluators.values()), None)
         if not (evaluator and evaluator.truth.has_objects) or comm.get_world_size() > 1:
@@ -47,7 +66,7 @@ class CalibratingTrainer(Trainer):
                 file.load_into(self.result)
                 logger.info("Keeping the model of step %d.", (file.training or {})["steps"])
                 predictions = self._predict()
-            return self._finish(predictions)
+            return self._finish(predictions, rests_on_model(report))
 
     def _save(self) -> None:
         super()._save()
@@ -66,28 +85,33 @@ class CalibratingTrainer(Trainer):
     def _record(self, report: Report, save: bool) -> bool:
         """Add to the curve, and say whether this is the best model. Near ties go to the later."""
         ap50, ap = report.mean("ap50") or 0, report.mean("ap50_95") or 0
+        model_made = rests_on_model(report)
+        what = "agreement with the model-made labels:" if model_made else "held-out"
         logger.info(
-            "Step %d: held-out AP50 %.1f, AP50:95 %.1f.", self._steps_done, 100 * ap50, 100 * ap
+            "Step %d: %s AP50 %.1f, AP50:95 %.1f.", self._steps_done, what, 100 * ap50, 100 * ap
         )
         curve = self.state.setdefault("curve", [])
         curve.append([self._steps_done, ap50, ap])
         save_learning_curve(self.folder.curve, curve)
         score, before = (ap50 + ap) / 2, self.folder.best_score()
         noise = _NOISE / math.sqrt(max(1, sum(row.objects for row in report.classes.values())))
-        if (best := score >= before - noise) and save:
+        # Model-made labels would favour the model that has changed least.
+        if (best := model_made or score >= before - noise) and save:
             training = {"steps": self._steps_done, "score": max(score, before)}
             save_model(self.folder.best, self.result, self.cfg, self.classes, training)
         return best
 
-    def _finish(self, predictions: SplitPredictions) -> dict[str, Any]:
+    def _finish(self, predictions: SplitPredictions, model_made: bool) -> dict[str, Any]:
         """Fit and store the thresholds, and score the model as it is saved."""
         ious = duplicate_ious([tile.objects for tile in self.tiles])
         if "TEST.DUPLICATE_IOU" in self.state.get("given", ()):  # the user has set it
             ious = [self.cfg.TEST.DUPLICATE_IOU]
-        self.calibration = fitted = calibrate(predictions.score, ious, self.cfg.TEST.THRESHOLDS)
-        cfg = self.cfg.clone()
-        cfg.defrost()
-        merge_overrides(cfg, fitted.settings())
+        fitted = calibrate(predictions.score, ious, self.cfg.TEST.THRESHOLDS)
+        if model_made:
+            error = chained_error(fitted.count_error, self.state.get("earlier_error", ()))
+            fitted = replace(fitted, count_error=error, model_made=True)
+        self.calibration = fitted
+        cfg = self._with(fitted)
         save_model(self.folder.model, self.result, cfg, self.classes)
         if self.folder.best.exists():
             training = ModelFile.open(self.folder.best).training

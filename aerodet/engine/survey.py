@@ -70,7 +70,8 @@ class Survey(HookBase):
                 # On held-out ground they are kept, and count as false alarms.
                 area = coverage.background(window, image.area, objects[:0] if held_out else objects)
                 parts["val" if held_out else "train"][image.id].append(area)
-        if coverage.is_unlabelled(confident, sum(len(image.objects) for image in images)):
+        labels = sum(len(image.objects) for image in images)
+        if coverage.is_unlabelled(confident, labels):
             logger.info(
                 "The model finds %d clear objects away from the labels. So the imagery is taken "
                 "as partly labelled, and only the ground around the labels is trained on.",
@@ -78,9 +79,9 @@ class Survey(HookBase):
             )
             return {}
         logger.info(
-            "The model finds %d clear objects away from the labels. So the imagery is taken as "
+            "Away from the %d labels the model finds %s clear objects. So the imagery is taken as "
             "fully labelled, and its empty ground is added as background.",
-            confident,
+            *(labels, f"only {confident}" if confident else "no"),
         )
         return {
             split: {name: shapely.to_wkt(shapely.union_all(a), -1) for name, a in areas.items()}

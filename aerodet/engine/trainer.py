@@ -90,6 +90,8 @@ class Trainer(TrainerBase):
         stock.set_channel_count(cfg, cfg.INPUT.BANDS)
         stock.choose_optimizer(cfg, checkpoint.config if checkpoint else {})
         stock.drop_other_detectors(cfg)
+        if cfg.TEST.COUNT_ERROR:  # a finished run's config has what was fitted to that model
+            cfg.TEST.THRESHOLDS = cfg.TEST.COUNT_ERROR = ()
         self._check_config()
         # What a subclass or a hook must remember across a stop, as JSON values.
         self.state: dict[str, Any] = checkpoint.state if checkpoint else {}

@@ -80,6 +80,11 @@ class Report:
         values = [value for value in self._column(figure).values() if value is not None]
         return fmean(values) if values else None
 
+    @property
+    def model_made(self) -> int:
+        """The number of labels that a model drew."""
+        return int((self.matcher.truth.scores < 1).sum())
+
     def to_json(self) -> dict[str, Any]:
         return {
             "protocol": self.protocol.name,
@@ -102,6 +107,7 @@ class Report:
             **{figure: self.mean(figure) for figure in self._heading_figures},
             **{f"per_class_{figure}": self._column(figure) for figure in self._heading_figures},
             "per_class_objects": self._column("objects"),
+            **({"model_made_labels": self.model_made} if self.model_made else {}),
             **({"count": self.count._asdict()} if self.count else {}),
         }
 
@@ -194,6 +200,11 @@ class Report:
             lines.append(
                 "Of the hits, heading_error is the median in degrees, and heading_accuracy the "
                 f"percentage within {HEADING_TOLERANCE} degrees."
+            )
+        if self.model_made:
+            lines.append(
+                f"A model drew {self.model_made} of these {len(self.matcher.truth)} labels. On "
+                "those, the figures show agreement with that model, not accuracy."
             )
         return [*lines, str(self.count)] if self.count else lines
 

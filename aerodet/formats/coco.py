@@ -67,7 +67,8 @@ def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Spli
             flag = values.difficulty(crowd or entry.get("difficult", 0))
             corners = _corners(box, entry, kind)
             area = values.number(entry["area"]) if entry.get("area") else math.nan
-            rows[image].append(Row(place, corners, classes[category]["name"], flag, area))
+            score = values.label_score(entry.get("score"))
+            rows[image].append(Row(place, corners, classes[category]["name"], flag, area, score))
             angles += box[4:]
     turned = [abs(angle) for angle in angles if angle]
     if len(turned) >= _TELLING_ANGLES and max(turned) <= 2 * math.pi:

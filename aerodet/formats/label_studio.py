@@ -63,7 +63,8 @@ def read(file: Path) -> Split:
                         *map(region.get, ("original_width", "original_height"))
                     )
                     flag = isinstance(c := region.get("choices"), list) and DIFFICULT in c
-                    rows.append(Row(where, _corners(region, size, points), _class(region), flag))
+                    row = Row(where, _corners(region, size, points), _class(region), flag)
+                    rows.append(row._replace(score=values.label_score(region.get("score"))))
             images[name] = labelled(name, path, file, rows, size)
     if unlabelled:
         problems.note(f"{file}: {len(unlabelled)} tasks are skipped or not yet labelled. Left out.")

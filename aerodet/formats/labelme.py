@@ -31,9 +31,9 @@ def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     for place, shape in values.entries(document, "shapes", file):
         with problems.skippable(place):
             label, group = values.member(shape, "label"), values.text(shape.get("group_id"))
-            row = Row(
-                place, _corners(shape, points), label, values.difficulty(shape.get("difficult"))
-            )
+            flag = values.difficulty(shape.get("difficult"))
+            score = values.label_score(shape.get("score"))
+            row = Row(place, _corners(shape, points), label, flag, score=score)
             # Polygons of one label and group are the pieces of one object.
             key = (label, group) if group and shape.get("shape_type") == "polygon" else place
             if key in rows:

@@ -82,7 +82,8 @@ def read_labels(file: Path) -> Labels:
     field = (chosen().class_field or "").lower()
     # A Shapefile cuts its attributes' names to ten characters.
     field = field[:10] if file.suffix.lower() == ".shp" else field
-    wanted = (field, *_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES, "difficult", "image", "heading")
+    known = "difficult", "image", "heading", "score"
+    wanted = (field, *_CLASS_ATTRIBUTES, *_LIKELY_ATTRIBUTES, *known)
     layers = _label_layers(file, read_layers(file, wanted, points=True, empty=True))
     shapes, rows, images, crs = [], [], [], next(iter(layers.values())).crs
     headings: dict[str, float] = {}
@@ -155,6 +156,7 @@ def _objects(
             f"such as feature {empty.argmax() + 1}."
         )
     flags = layer.attributes.get("difficult", [0] * len(classes))
+    scores = layer.attributes.get("score", [None] * len(classes))
     found_in = layer.attributes.get("image", [""] * len(classes))
     written = layer.attributes.get("heading") if chosen().heading else None
     for index in np.flatnonzero(~empty).tolist():
@@ -164,7 +166,8 @@ def _objects(
                 raise AerodetError("expected a closed polygon or a point, of finite numbers.")
             if not classes[index]:
                 raise AerodetError("its class is empty, and the others have several. Fill it in.")
-            row = Row(place, (), classes[index], values.difficulty(flags[index]))
+            flag, score = values.difficulty(flags[index]), values.label_score(scores[index])
+            row = Row(place, (), classes[index], flag, score=score)
             heading = written and values.optional_number(written[index])
             parts = _separate(shape) if counts[index] > 1 else [shape]
             shapes += parts

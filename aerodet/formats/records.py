@@ -74,7 +74,8 @@ class Split:
 class Row(NamedTuple):
     """One object as a reader found it: where it is written, its corners and its class.
 
-    The corners are x1 y1 x2 y2 ..., of a box or of any outline.
+    The corners are x1 y1 x2 y2 ..., of a box or of any outline. A score below 1 says that a model
+    drew it.
     """
 
     place: str
@@ -82,6 +83,7 @@ class Row(NamedTuple):
     name: str
     difficult: int = 0
     stated_area: float = np.nan
+    score: float = 1.0
 
 
 def labelled(
@@ -97,13 +99,13 @@ def labelled(
     names = _spellings(((row.place, row.name) for row in rows), tidy)
     if not names:
         return LabelledImage(name, path, Objects.empty(), origin, (), stated_size)
-    places, shapes, written, difficult, stated_areas = zip(
+    places, shapes, written, difficult, stated_areas, scores = zip(
         *(row for row in rows if row.name in names), strict=True
     )
     classes = [names[name] for name in written]
     corners, outlines = fit(shapes, squaring)
     fronts = chosen().heading and list(map(is_quadrilateral, shapes))
-    objects = Objects.from_corners(corners, classes, 1, difficult, stated_areas, fronts)
+    objects = Objects.from_corners(corners, classes, scores, difficult, stated_areas, fronts)
     objects, kept = _with_area(objects, places)
     places, outlines = tuple(compress(places, kept)), outlines and outlines.take(kept)
     return LabelledImage(name, path, objects, origin, places, stated_size, outlines=outlines)

@@ -3,6 +3,7 @@
 import math
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -158,3 +159,11 @@ def rotated_by_radians(cx: float, cy: float, w: float, h: float, clockwise: floa
 def _check_sides(width: float, height: float) -> None:
     if width < 0 or height < 0:
         raise AerodetError(f"the box has a negative size, {width:g} by {height:g}.")
+
+
+def label_score(value: Any) -> float:
+    """Return the confidence that a model left on a label, or 1 for any other value, or none."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if 0 < float(value) < 1:
+            return float(value)
+    return 1.0

@@ -19,7 +19,7 @@ class Objects:
     Attributes:
         corners: (N, 4, 2) pixel coordinates.
         classes: (N,) class names. Names, because tools disagree about the classes' order.
-        scores: (N,) confidences; 1 for labels.
+        scores: (N,) confidences; 1 for labels, unless a model drew them.
         difficult: (N,) DOTA's flag: 0 ordinary, 1 difficult, 2 cut by a patch.
         stated_areas: (N,) the area that a COCO file gives, often a mask's; NaN if there is none.
         has_front: (N,) whether the first side, from corner 1 to corner 2, is known to be the front.

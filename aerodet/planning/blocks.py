@@ -8,6 +8,7 @@ import shapely
 
 from aerodet.formats.records import LabelledImage
 from aerodet.geometry.boxes import Floats
+from aerodet.geometry.objects import Objects
 from aerodet.geometry.regions import centred_in
 from aerodet.scenes.raster import Raster
 
@@ -33,24 +34,31 @@ def moved(shapes: np.ndarray, source: LabelledImage, target: LabelledImage) -> n
     return shapely.transform(shapes, lambda points: here.transfer(points, there))
 
 
+def scene_labels(scene: Sequence[LabelledImage]) -> tuple[Floats, Objects, Floats]:
+    """Return the centres of a scene's used labels, those labels, and the bounds of its areas.
+
+    The centres and the bounds are in the first image's pixels.
+    """
+    centres, labels, frames = [], [], []
+    for image in scene:
+        labels.append(image.objects[centred_in(image.objects.corners, image.area)])
+        shapes = np.append(shapely.points(labels[-1].corners.mean(1)), outline(image))
+        *own, frame = moved(shapes, image, scene[0])
+        centres.append(shapely.get_coordinates(own))
+        frames.append(frame)
+    return np.concatenate(centres), Objects.concatenate(labels), shapely.total_bounds(frames)
+
+
 def cut_blocks(scene: Sequence[LabelledImage]) -> list[tuple[shapely.Geometry, list[str]]]:
     """Cut a scene into rectangles with about equal numbers of labels. Neighbours come together.
 
     Return each rectangle, in the first image's pixels, with the classes of its labels.
     """
-    centres, classes, frames = [], [], []
-    for image in scene:
-        objects = image.objects[centred_in(image.objects.corners, image.area)]
-        shapes = np.append(shapely.points(objects.corners.mean(1)), outline(image))
-        *own, frame = moved(shapes, image, scene[0])
-        centres.append(shapely.get_coordinates(own))
-        classes.append(objects.classes)
-        frames.append(frame)
-    points, names = np.concatenate(centres), np.concatenate(classes)
-    blocks = [(shapely.total_bounds(frames), np.arange(len(points)))]
+    points, labels, frame = scene_labels(scene)
+    blocks = [(frame, np.arange(len(points)))]
     while len(blocks) < _MAX_BLOCKS and len(points) >= 2 * _MIN_LABELS * len(blocks):
         blocks = [half for bounds, rows in blocks for half in _halves(bounds, rows, points)]
-    return [(shapely.box(*bounds), names[rows].tolist()) for bounds, rows in blocks]
+    return [(shapely.box(*bounds), labels.classes[rows].tolist()) for bounds, rows in blocks]
 
 
 def _halves(bounds: Floats, rows: np.ndarray, points: Floats) -> list[tuple[Floats, np.ndarray]]:

@@ -30,6 +30,8 @@ class Calibration:
     Attributes:
         thresholds: the minimum confidence of each class.
         count_error: the 95% interval of (found - true) / true on new data of the same kind.
+            It is empty if it is unknown.
+        model_made: whether a model drew the held-out labels.
     """
 
     thresholds: dict[str, float]
@@ -37,8 +39,9 @@ class Calibration:
     hits: int
     false_alarms: int
     misses: int
-    count_error: tuple[float, float]
+    count_error: tuple[float, ...]
     difficult: int = 0
+    model_made: bool = False
 
     @property
     def objects(self) -> int:
@@ -62,17 +65,31 @@ class Calibration:
         true, found = self.objects, self.hits + self.false_alarms
         if not self.is_usable:
             return f"The model finds only {self.hits} of the {true} held-out objects."
-        low, high = self.count_error
         aside = f", leaving {self.difficult} difficult ones aside" if self.difficult else ""
         thresholds = ", ".join(f"{name} {value:.2f}" for name, value in self.thresholds.items())
-        return (
+        fitted = (
             f"Minimum confidence: {thresholds}. Boxes that overlap by more than IoU "
             f"{self.duplicate_iou:g} are duplicates.\n"
+        )
+        error = "The error of its count is unknown."
+        if self.count_error:
+            low, high = self.count_error
+            error = (
+                f"On similar imagery, expect the total count to be off by {low:+.0%} to "
+                f"{high:+.0%} (95% interval)."
+            )
+        if self.model_made:
+            return fitted + (
+                "The held-out labels are a model's own boxes, so they cannot measure accuracy. The "
+                f"thresholds make it count as they do: {found} for {true}. {error}\n"
+                "To measure it, check every box in a plot of 100 objects or more that the starting "
+                "weights were not trained on, empty their `score`, and train again."
+            )
+        return fitted + (
             f"On held-out data it finds {self.hits} of {true} objects (recall "
             f"{self.hits / true:.0%}), and {self.hits} of its {found} detections are right "
             f"(precision {self.hits / found:.0%}).\n"
-            f"It counts {found} where there are {true}{aside}. On similar imagery, expect the "
-            f"total count to be off by {low:+.0%} to {high:+.0%} (95% interval)."
+            f"It counts {found} where there are {true}{aside}. {error}"
         )
 
 

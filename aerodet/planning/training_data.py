@@ -19,7 +19,7 @@ from aerodet.planning.validation import (
     MIN_LABELS,
     is_large,
     off_validation_ground,
-    set_aside_unseen,
+    set_aside,
     used_labels,
 )
 from aerodet.scenes.raster import Raster
@@ -133,7 +133,7 @@ def prepare(
         return TrainingData(train, val, presumed, whole_val=whole_val, earlier=earlier)
     if not on_a_map and is_large(train):
         return replace(as_whole_scenes(train, None), earlier=earlier)
-    train, val = set_aside_unseen(train, earlier)
+    train, val = set_aside(train, earlier)
     digest = provenance.labels_digest(whole.images) if val else ""
     return TrainingData(train, val, presumed, digest, recorded=True, earlier=earlier)
 

@@ -17,6 +17,7 @@ from aerodet.formats.records import LabelledImage, Split
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.regions import centred_in
 from aerodet.planning.blocks import cut_blocks, moved, outline, split_at
+from aerodet.planning.model_made import hand_drawn_plots
 from aerodet.scenes.neighbours import shared_ground
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ _MANY_LABELS, _MANY_SCENES = 1000, 40
 _USABLE_SHARES, _MIN_SCENES = (0.1, 0.35), 4
 _TRIES, _SLIVER = 200, 1e-6
 
+Images = list[LabelledImage]
+
 
 def used_labels(images: Sequence[LabelledImage]) -> Objects:
     """Return the labels that lie in their image's area."""
@@ -41,68 +44,98 @@ def is_large(split: Split) -> bool:
     return labels >= _MANY_LABELS and len(split.images) >= _MANY_SCENES
 
 
-def set_aside(split: Split) -> tuple[Split, Split | None]:
-    """Return what to train on and what to validate on: whole scenes, or else blocks of ground."""
-    scenes = sorted(_scenes(split.images), key=lambda s: zlib.crc32(s[0].id.encode()))
-    classes = [used_labels(scene).classes.tolist() for scene in scenes]
-    total = sum(map(len, classes))
-    # Patches and augmented copies have no common ground to cut into blocks.
-    derived = any(scene_of(image) != image.id for image in split.images)
-    held = _representative(classes) if derived or len(scenes) >= _MIN_SCENES else set()
-    count = sum(len(classes[number]) for number in held)
-    if held and (derived or _USABLE_SHARES[0] <= count / total <= _USABLE_SHARES[1]):
-        ids = {image.id for number in held for image in scenes[number]}
-        train = [image for image in split.images if image.id not in ids]
-        val = [image for image in split.images if image.id in ids]
-        what = f"{len(held)} of {len(scenes)} whole scenes"
+def set_aside(split: Split, earlier: str = "") -> tuple[Split, Split | None]:
+    """Return what to train on and what to validate on, and say which that is.
+
+    The fairest test is on hand-drawn labels that the starting weights never saw. `earlier` is the
+    provenance of those weights.
+    """
+    trained, held = provenance.read(earlier)
+    known = bool(trained) and any(provenance.image_digest(i.path) in trained for i in split.images)
+    drawn = _hand_drawn(split.images)
+    val = [] if drawn is None else _unseen(drawn, trained, held)
+    if len(used_labels(val)) >= MIN_LABELS:
+        train, val = _divided(split.images, val)
+        what = "hand-drawn labels" + " that the starting weights never saw" * known
+    elif known and len(used_labels(val := _unseen(split.images, trained, held))):
+        train, val = _divided(split.images, val)
+        what = "ground that the starting weights never saw"
     else:
-        cut = [] if derived else map(cut_blocks, scenes)
-        blocks = [(number, *block) for number, own in enumerate(cut) for block in own]
-        if not (held := _representative([names for _, _, names in blocks])):
+        train, val, what = _a_fifth(split.images)
+        if not val:
             logger.warning("No labels can be held out, so the model is not scored.")
             return split, None
-        train, val, count = [], [], sum(len(blocks[row][2]) for row in held)
-        for number, scene in enumerate(scenes):
-            parts = split_at(scene, [blocks[row][1] for row in held if blocks[row][0] == number])
-            train, val = train + parts[0], val + parts[1]
-        what = f"{len(held)} of {len(blocks)} blocks of ground"
-    logger.info("No val split: holding out %s, with %d of %d labels.", what, count, total)
+        if known:
+            logger.warning(
+                "The starting weights were trained on nearly all this ground, so the held-out "
+                "score will be too high and the thresholds less exact. Label some new ground too."
+            )
+    counts = len(used_labels(val)), len(used_labels(split.images))
+    logger.info("No val split: holding out %s, with %d of %d labels.", what, *counts)
     return replace(split, images=train), replace(split, images=val)
 
 
-def set_aside_unseen(split: Split, earlier: str) -> tuple[Split, Split | None]:
-    """Like `set_aside`, but hold out nothing that weights of this provenance were trained on.
+def _a_fifth(images: Images) -> tuple[Images, Images, str]:
+    """Hold out whole scenes, or else blocks of ground. Return both parts, and which it was."""
+    scenes = sorted(_scenes(images), key=lambda s: zlib.crc32(s[0].id.encode()))
+    classes = [used_labels(scene).classes.tolist() for scene in scenes]
+    derived = _are_derived(images)
+    held = _representative(classes) if derived or len(scenes) >= _MIN_SCENES else set()
+    share = sum(len(classes[number]) for number in held) / max(1, sum(map(len, classes)))
+    if held and (derived or _USABLE_SHARES[0] <= share <= _USABLE_SHARES[1]):
+        ids = {image.id for number in held for image in scenes[number]}
+        train = [image for image in images if image.id not in ids]
+        val = [image for image in images if image.id in ids]
+        return train, val, f"{len(held)} of {len(scenes)} whole scenes"
+    cut = [] if derived else map(cut_blocks, scenes)
+    blocks = [(number, *block) for number, own in enumerate(cut) for block in own]
+    held, train, val = _representative([names for _, _, names in blocks]), [], []
+    for number, scene in enumerate(scenes):
+        parts = split_at(scene, [blocks[row][1] for row in held if blocks[row][0] == number])
+        train, val = train + parts[0], val + parts[1]
+    return train, val, f"{len(held)} of {len(blocks)} blocks of ground"
 
-    What was held out for them stays held out, and a fifth of any new ground joins it.
-    """
-    trained, held = provenance.read(earlier)
-    digests = [provenance.image_digest(image.path) for image in split.images] if trained else []
-    if trained.keys().isdisjoint(digests):
-        return set_aside(split)
+
+def _are_derived(images: Images) -> bool:
+    """Patches and augmented copies have no common ground to cut into parts."""
+    return any(scene_of(image) != image.id for image in images)
+
+
+def _hand_drawn(images: Images) -> Images | None:
+    """Return the ground without model-made labels, or None if there is no other."""
+
+    def by_model(part: Images) -> bool:
+        return bool((used_labels(part).scores < 1).any())
+
+    if not by_model(images):
+        return None
+    scenes = (s for s in _scenes(images) if not (_are_derived(s) and by_model(s)))
+    plots = (hand_drawn_plots(scene, MIN_LABELS) if by_model(scene) else scene for scene in scenes)
+    return [image for part in plots for image in part]
+
+
+def _unseen(images: Images, trained: provenance.Parts, held: provenance.Parts) -> Images:
+    """Return what was held out for the starting weights, and a fifth of the ground new to them."""
     new, val = list[LabelledImage](), list[LabelledImage]()
-    for image, key in zip(split.images, digests, strict=True):
-        whole = outline(image)
+    for image in images:
+        whole, key = outline(image), provenance.image_digest(image.path)
         seen, kept = (p.get(key, shapely.Polygon()) for p in (trained, held))
         seen, kept = (whole if part is None else shapely.make_valid(part) for part in (seen, kept))
         val += _limited(image, whole.intersection(kept))
         new += _limited(image, whole.difference(seen).difference(kept))
-    if len(used_labels(new)) >= MIN_LABELS and (more := set_aside(replace(split, images=new))[1]):
-        val += more.images
-    if not len(used_labels(val)):
-        logger.warning(
-            "The starting weights were trained on all this ground, so the held-out score will be "
-            "too high and the thresholds less exact. Label some new ground too."
-        )
-        return set_aside(split)
-    logger.info("Held out: %d labels that the starting weights never saw.", len(used_labels(val)))
+    return val + (_a_fifth(new)[1] if len(used_labels(new)) >= MIN_LABELS else [])
+
+
+def _divided(images: Images, val: Images) -> tuple[Images, Images]:
+    """Return the images outside the areas of `val`, which may repeat an image, and inside them."""
     areas, parts = defaultdict(list), (list[LabelledImage](), list[LabelledImage]())
     for image in val:
         areas[image.id].append(outline(image))
-    for image in split.images:
+    for image in images:
         area = shapely.union_all(areas[image.id])
         parts[0].extend(_limited(image, outline(image).difference(area)))
         parts[1].extend(_limited(image, area))
-    return replace(split, images=parts[0]), replace(split, images=parts[1])
+    return parts
 
 
 def off_validation_ground(train: Split, val: Split) -> Split:

@@ -1,6 +1,7 @@
 """Labelled rasters for the tests of planning."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import rasterio.features
@@ -19,12 +20,13 @@ def lattice(x0, y0, x1, y1, step=40, size=(20, 8), name="ship"):
     return Objects.from_boxes(np.column_stack([centres, sides, angles]), name)
 
 
-def write_polygons(path, corners, classes=None):
+def write_polygons(path, corners, classes=None, scores=None):
     a, _, x, _, e, y = UTM[1][:6]
     features = [
         {
             "type": "Feature",
-            "properties": {"class": "area" if classes is None else str(classes[row])},
+            "properties": {"class": "area" if classes is None else str(classes[row])}
+            | ({} if scores is None else {"score": scores[row] if scores[row] < 1 else None}),
             "geometry": shapely.Polygon(np.asarray(points) * (a, e) + (x, y)).__geo_interface__,
         }
         for row, points in enumerate(corners)
@@ -52,5 +54,10 @@ def write_raster(path, size, painted=None, left=0):
 
 def write_site(folder, size, labels, painted=None):
     write_raster(folder / "ortho.tif", size, painted)
-    write_polygons(folder / "labels.geojson", labels.corners, labels.classes)
+    write_polygons(folder / "labels.geojson", labels.corners, labels.classes, labels.scores)
     return folder
+
+
+def by_model(labels, rows=True):
+    """Give labels the confidence that those of a corrected map have."""
+    return replace(labels, scores=np.where(rows, 0.8, labels.scores))

@@ -15,7 +15,7 @@ from aerodet.engine.model_file import ModelFile
 from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
 from aerodet.geometry import Objects
-from tests.models import Blobs, tiny_settings
+from tests.models import Blobs, stand_in, tiny_settings
 from tests.planning.ground import lattice, write_area, write_site
 
 SMALL = {"TILES__SIZE": 128, "SOLVER__IMS_PER_BATCH": 1, "MODEL__IGOFORMER__ROI_SIZE": 2}
@@ -159,3 +159,23 @@ def test_few_upright_labels_get_igoformer_with_upright_boxes(tmp_path):
         model = aerodet.load(tmp_path / "run", overrides=["TEST.UPRIGHT_BOXES", upright_boxes])
         angles = model.predict(site / "ortho.tif", 0).boxes[:, 4]
         assert np.allclose(np.sin(np.radians(2 * angles)), 0, atol=1e-6) == upright_boxes
+
+
+def test_a_models_own_boxes_earn_no_accuracy_and_no_narrower_interval(tmp_path, seeing):
+    steps = [*BRIEF, "SOLVER.MAX_ITER", 1]
+    train(site := write_site(tmp_path / "site", 300, LABELS, LABELS), tmp_path / "a", steps)
+    first = ModelFile.open(tmp_path / "a").config
+    written = api.get_config(tmp_path / "a/config.yaml")
+    assert list(written.TEST.THRESHOLDS) == first["TEST.THRESHOLDS"] != []
+    assert trainers.Trainer(written, overwrite=True).cfg.TEST.THRESHOLDS == ()
+
+    (site / "labels.geojson").unlink()
+    api.predict(stand_in(Blobs(99), ["ship"]), site / "ortho.tif", site / "found.gpkg")
+    report = train(site, tmp_path / "b", steps, weights=tmp_path / "a")
+    assert report.to_json()["model_made_labels"] == report.count.true
+    assert "not accuracy" in str(report) and "recall 100%" not in str(report)
+    low, high = ModelFile.open(tmp_path / "b").config["TEST.COUNT_ERROR"]
+    assert low < first["TEST.COUNT_ERROR"][0] and high > first["TEST.COUNT_ERROR"][1]
+
+    assert "is unknown" in str(train(site, tmp_path / "c", steps))
+    assert aerodet.load(tmp_path / "c").settings.count_error == ()

@@ -7,6 +7,7 @@ from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.scoring import score
 from aerodet.geometry import Objects
 from aerodet.inference.predictor import without_duplicates
+from aerodet.planning.model_made import chained_error
 from aerodet.planning.thresholds import calibrate, duplicate_ious
 from tests.planning.ground import lattice
 
@@ -79,3 +80,8 @@ def test_a_model_that_finds_nothing_gets_no_thresholds():
     result = fit(TRUTH, scored(ELSEWHERE, 0.4))
     assert not result.is_usable and "TEST.THRESHOLDS" not in result.settings()
     assert "0 of the 50" in str(result)
+
+
+def test_the_errors_of_a_map_and_against_it_add_in_quadrature():
+    against, of_map = np.expm1([-0.3, 0.3]), np.expm1([-0.3, 0.5]).tolist()
+    assert chained_error(against, of_map) == pytest.approx(np.expm1([-0.4, 0.6]), abs=1e-3)

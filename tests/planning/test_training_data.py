@@ -12,7 +12,14 @@ from aerodet.planning.coverage import windows_outside
 from aerodet.planning.training_data import prepare
 from aerodet.planning.validation import used_labels
 from tests.miniatures import write_split
-from tests.planning.ground import lattice, write_area, write_polygons, write_raster, write_site
+from tests.planning.ground import (
+    by_model,
+    lattice,
+    write_area,
+    write_polygons,
+    write_raster,
+    write_site,
+)
 
 
 def prepared(folder, area=None):
@@ -150,3 +157,39 @@ def test_the_survey_of_a_huge_raster_is_a_sample(tmp_path):
     data = prepared(write_site(tmp_path, 150_000, lattice(0, 0, 400, 400)))
     windows = [window for _, window in windows_outside(data.presumed, 128)]
     assert len(set(windows)) == 200 and {window.width for window in windows} == {128}
+
+
+def test_a_corrected_map_is_scored_on_its_hand_drawn_plot(tmp_path):
+    labels = lattice(0, 0, 800, 800)
+    added = np.random.default_rng(0).random(len(labels)) < 0.2
+    labels = by_model(labels, (labels.boxes[:, 0] > 240) & ~added)
+    data = prepared(write_site(tmp_path, 800, labels))
+    train, val = used_labels(data.train.images), used_labels(data.val.images)
+    assert len(val) >= 12 and (val.scores == 1).all() and val.boxes[:, 0].max() < 320
+    assert len(train) + len(val) == len(labels)
+
+
+def test_boxes_added_between_a_models_are_not_held_out_alone(tmp_path):
+    labels = lattice(0, 0, 800, 800)
+    labels = by_model(labels, np.random.default_rng(0).random(len(labels)) < 0.7)
+    val = used_labels(prepared(write_site(tmp_path, 800, labels)).val.images)
+    assert len(val) > 50 and (val.scores < 1).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        [lattice(400, 0, 800, 400)],
+        # Each class is in one block, so none of this can be held out.
+        [lattice(480, 0, 560, 120, name="a"), lattice(480, 280, 560, 400, name="b")],
+    ],
+)
+def test_fine_tuning_says_once_what_it_holds_out(tmp_path, caplog, new):
+    first = prepared(write_site(tmp_path, 800, lattice(0, 0, 400, 400)))
+    labels = Objects.concatenate([lattice(0, 0, 400, 400), *new])
+    write_polygons(tmp_path / "labels.geojson", labels.corners, labels.classes)
+    caplog.clear()
+    with caplog.at_level("INFO", "aerodet"):
+        second = prepare(*training_splits(tmp_path), earlier=first.provenance)
+    (message,) = [r.message for r in caplog.records if r.name == "aerodet.planning.validation"]
+    assert f"never saw, with {len(used_labels(second.val.images))} of {len(labels)}" in message
