@@ -1,6 +1,10 @@
 """`tools/study.py` and `tools/benchmark.py`."""
 
 import importlib
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -75,3 +79,21 @@ def test_a_benchmark_of_no_rows_names_the_rows_and_keeps_the_last_table(
     with pytest.raises(AerodetError, match="The rows here are: plain, fp32; fast"):
         tool("benchmark").main()
     assert out.read_text() == "measured"
+
+
+def test_a_row_that_fails_fails_the_benchmark_and_keeps_the_table(tool, tmp_path, monkeypatch):
+    benchmark, out = tool("benchmark"), tmp_path / "speed.md"
+    monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor())
+    monkeypatch.setattr(benchmark, "measure", lambda *_: 1 / 0)
+    arguments = "qodetr-small", "--infer", "1", "--train", "--only", "plain", "--out", str(out)
+    monkeypatch.setattr("sys.argv", ["-", *arguments])
+    with pytest.raises(AerodetError, match="1 of the rows failed"):
+        benchmark.main()
+    assert "plain, fp32 (failed)" in out.read_text()
+
+
+def test_the_check_of_a_card_reports_a_commands_last_words(tool, tmp_path, capsys):
+    check = tool("gpu_check")
+    failing = partial(check.run, [sys.executable, "-c", "exit('no luck')"], env={})
+    assert not check.verdict("a job", failing, tmp_path / "log")
+    assert re.match(r"FAIL  a job .* no luck \(see ", capsys.readouterr().out)

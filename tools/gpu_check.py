@@ -78,8 +78,7 @@ def gpu_tests(log: Path) -> str:
 def whole_job(model: str, mode: Mode, args: argparse.Namespace, log: Path) -> str:
     """Train, stop, resume, predict and score with the commands that users type."""
     folder, scenes = RunFolder(log.with_suffix("")), log.parent / "scenes"
-    # Without a C compiler or a cache, Triton cannot build its launchers.
-    env = {} if mode.triton else {"CC": "false", "TRITON_CACHE_DIR": str(log.with_suffix(".cache"))}
+    env = {} if mode.triton else {"AERODET_TRITON": "0"}
     train = [*_AERODET, "train", scenes, "--out", folder.path, "--model", model]
     train += ["--device", args.device, "SOLVER.MAX_ITER", args.steps, "SEED", 0]
     train += [part for pair in mode.settings.items() for part in pair]
@@ -100,7 +99,7 @@ def whole_job(model: str, mode: Mode, args: argparse.Namespace, log: Path) -> st
     run([*_AERODET, "score", scenes / "val", found, "--json", scores], log, env)
 
     for line in read_text(log).splitlines():
-        if any(text in line for text in _FALLBACKS if mode.triton or "Triton" not in text):
+        if any(text in line for text in _FALLBACKS):
             raise CheckError(line.strip())
     if (ap50 := json.loads(read_text(scores))["AP50"]) < args.least_ap50:
         raise CheckError(f"AP50 is {ap50:.1f}, under {args.least_ap50:g}")
