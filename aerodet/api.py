@@ -1,5 +1,6 @@
 """The commands as functions. PyTorch is imported only by what needs it, when it is first used."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -18,8 +19,9 @@ from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from aerodet.inference import hub
 from aerodet.inference.job import ALONE, Outcome, predict_files
 from aerodet.inference.predictor import Predictor
-from aerodet.inference.views import AnyArea, pixel_area
+from aerodet.inference.views import AnyArea, outside_imagery, pixel_area
 from aerodet.progress import Progress, quietly
+from aerodet.scenes.raster import is_image
 from aerodet.scenes.remote import is_url
 from aerodet.visualization.model_view import ModelView
 
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 
 AnyPath = str | PathLike[str]
+AnyModel = Predictor | AnyPath
+"""A loaded model, or a path that `load` opens."""
 
 _NEED_PYTORCH = {
     "aerodet.model_zoo": ("MODELS", "default_config", "get_config", "load_weights"),
@@ -61,6 +65,13 @@ def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()
 
     It runs on the best device present, unless one is given.
     """
+    if not isinstance(path, str | PathLike):
+        raise AerodetError(f"A model is given by its path, not as {type(path).__name__}.")
+    if _is_imagery(Path(path)):
+        raise AerodetError(
+            f"{path}: is imagery, not a model. The model comes first, as in "
+            "`aerodet predict runs/first scene.tif --out found.gpkg`."
+        )
     path = hub.download_model(str(path)) if str(path).startswith(hub.PREFIX) else Path(path)
     if path.suffix.lower() == ".onnx" and not path.is_dir():
         from aerodet.inference.onnx_file import load_onnx
@@ -71,8 +82,19 @@ def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()
     return _with_pytorch("aerodet.model_zoo").load_model_file(path, device, overrides)
 
 
+def _is_imagery(path: Path) -> bool:
+    if not os.path.isdir(path):  # noqa: PTH112  (an address may be too long for a name)
+        return is_image(path)
+    is_run = any(path.glob("*.safetensors")) or (path / "config.yaml").exists()
+    return not is_run and any(map(is_image, (*path.glob("*"), *path.glob("images/*"))))
+
+
+def _loaded(model: AnyModel) -> Predictor:
+    return model if isinstance(model, Predictor) else load(model)
+
+
 def predict(
-    predictor: Predictor,
+    predictor: AnyModel,
     inputs: AnyPath | Iterable[AnyPath],
     out: AnyPath,
     *,
@@ -89,6 +111,7 @@ def predict(
     rasters that touch are one scene: `auto` (the default for a map), `folder`, `all` or `none`.
     With `to`, a format of `convert`, the confident objects are written as pre-labels instead.
     """
+    predictor = _loaded(predictor)
     paths, labels = [inputs] if isinstance(inputs, str | PathLike) else list(inputs), None
     if to is not None:
         labels = LabelOutput(Path(out), to, overwrite, True, predictor.settings.raster_options)
@@ -111,7 +134,7 @@ def predict(
 
 
 def evaluate(
-    predictor: Predictor,
+    predictor: AnyModel,
     data: AnyPath,
     *,
     iou: float | None = None,
@@ -136,6 +159,7 @@ def evaluate(
     from aerodet.evaluation.ground_truth import GroundTruth
     from aerodet.inference.validation import predict_split
 
+    predictor = _loaded(predictor)
     settings, metadata = predictor.settings, dict[str, Any]()
     if heading and not settings.heading:
         raise AerodetError("This model has not learnt headings. Train it with --heading.")
@@ -182,12 +206,13 @@ def _within(split: Split, area: AnyArea | None) -> Split:
         if part.area > 0:
             images.append(replace(image, area=part))
     if not images:
-        raise AerodetError("The area lies outside the images to score.")
+        raise outside_imagery(area)
     return replace(split, images=images)
 
 
-def view(predictor: Predictor, title: str = "model", figures: Sequence[str] = ()) -> ModelView:
+def view(predictor: AnyModel, title: str = "model", figures: Sequence[str] = ()) -> ModelView:
     """Return what draws a model's detections and insides: the named figures, or all that suit."""
+    predictor = _loaded(predictor)
     if (model := getattr(predictor.backend, "model", None)) is None:
         return ModelView(predictor, title, figures)
 

@@ -4,8 +4,10 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import shapely
@@ -15,7 +17,8 @@ from tabulate import tabulate
 
 from aerodet.errors import AerodetError
 from aerodet.formats import features, maps, spreadsheets
-from aerodet.formats.detections import read_detections
+from aerodet.formats.detection_set import describe_thresholds
+from aerodet.formats.detections import located, read_detections
 from aerodet.formats.map_reading import MapLayer, class_spelling, read_objects
 from aerodet.formats.patches import PATCH_NAME
 from aerodet.formats.zones import Zones
@@ -25,8 +28,6 @@ from aerodet.outputs import AnyPath, check_output, writing
 logger = logging.getLogger(__name__)
 
 NO_ZONE = "(no zone)"
-MIN_SCORE = 0.3
-"""For the pixel formats, which hold every faint detection that scoring needs."""
 
 _PRINTED_ROWS = 60
 # A zone with this share of it predicted is printed as a whole one.
@@ -34,6 +35,9 @@ _WHOLE = 0.999
 _MAX_COLUMNS = 1990  # SQLite's limit, less some for the GeoPackage's own
 # A zone's attribute gets `zone_` before its name if the table or a GeoPackage needs that name.
 _RESERVED = ("zone", "class", "count", "area_ha", "covered_ha", "per_ha", "fid", "geom")
+
+_Listed = tuple[list[str], Floats, dict[str, float]]
+"""Each object's class and confidence, and each class's minimum confidence."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +76,7 @@ class Counts:
     def save(self, path: AnyPath, *, overwrite: bool = False) -> None:
         """Write a .csv table, or a .gpkg layer with one feature per zone."""
         check_table(path := Path(path), self.inputs, overwrite=overwrite)
-        with writing(path, overwrite=overwrite) as partial:
+        with writing(path, overwrite=overwrite, kind="counts") as partial:
             (self._write_csv if path.suffix.lower() == ".csv" else self._write_layer)(partial)
 
     def __str__(self) -> str:
@@ -149,21 +153,34 @@ class Counts:
         maps.write_layer(path, "counts", shapes, self.zones.crs, columns, kind="MultiPolygon")
 
 
+@runtime_checkable
+class Savable(Protocol):
+    """Detections that can be written to a file, as a `Prediction` can."""
+
+    def save(self, path: AnyPath) -> Path: ...
+
+
 def count(
-    detections: AnyPath,
+    detections: AnyPath | Savable,
     zones: AnyPath | None = None,
     *,
     layer: str | None = None,
     min_score: float | None = None,
 ) -> Counts:
-    """Count the objects in a file of detections by class, and by zone if it is a map.
+    """Count a file of detections or a `Prediction` by class, and by zone if it can go on a map.
 
-    `layer` chooses among the layers of `zones`. Without `min_score`, all of a map is counted, and
-    of a pixel format the detections with a confidence of at least 0.3.
+    `layer` chooses among the layers of `zones`. Without `min_score`, all of a map or a prediction
+    is counted, and of a pixel format what reaches the thresholds of its model, or 0.3.
     """
-    path = Path(detections)
-    if not path.exists():
-        raise AerodetError(f"{path}: no such file or folder.")
+    if isinstance(detections, Savable):
+        with TemporaryDirectory() as folder:
+            saved = detections.save(Path(folder, "prediction.gpkg" if zones else "prediction"))
+            return count(saved, zones, layer=layer, min_score=min_score)
+    if not isinstance(detections, str | PathLike):
+        raise AerodetError(
+            f"count takes a path or one Prediction, not {type(detections).__name__}."
+        )
+    path = located(Path(detections))
     if min_score is not None and not 0 <= min_score <= 1:
         raise AerodetError(f"The minimum confidence must be from 0 to 1, not {min_score}.")
     if layer is not None and zones is None:
@@ -177,29 +194,28 @@ def count(
     layers, footprint = read_objects(path) if on_map else ([], None)
     crs = layers[0].crs if layers else CRS()
     polygons = None if zones is None else Zones(Path(zones), layer, crs)
-    names, scores, known = _listed(layers) if on_map else _read_pixel_format(path)
-    if min_score is None and not on_map:
-        min_score = MIN_SCORE
-    counted = np.ones(len(names), bool) if min_score is None else scores >= min_score
-    if min_score is not None:
+    names, scores, least = _listed(layers, min_score) if on_map else _read_pixels(path, min_score)
+    number = {name: n for n, name in enumerate(sorted(least) or ["object"])}
+    codes = np.fromiter(map(number.get, names), np.intp, len(names))
+    counted = scores >= np.array([least.get(name, 0) for name in number])[codes]
+    codes = codes[counted]
+    if not counted.all():
         logger.info(
-            "Counting the %d of %d detections with a confidence of at least %g (--min-score).",
-            *(counted.sum(), len(counted), min_score),
+            "Counting the %d of %d detections with a confidence of at least %s (--min-score).",
+            *(len(codes), len(counted), describe_thresholds(least)),
         )
-    number = {name: n for n, name in enumerate(sorted(known) or ["object"])}
-    codes = np.fromiter(map(number.get, names), np.intp, len(names))[counted]
     members = polygons.members(_centres(layers, polygons)[counted]) if polygons else []
     outside = np.ones(len(codes), bool)
     for rows in members:
         outside[rows] = False
-    if polygons and len(codes) and outside.all():
-        logger.warning("No object lies in any zone. Is the coordinate system of %s right?", zones)
     totals, elsewhere, *in_zones = (
         np.bincount(part, minlength=len(number))
         for part in (codes, *(codes[rows] for rows in (outside, *members)))
     )
     hectares = polygons.hectares() if polygons else np.empty(0)
     covered = polygons.hectares(footprint) if polygons and footprint else hectares * np.nan
+    if polygons and outside.all() and not np.nansum(covered):
+        _report_apart(path, layers, footprint if np.isfinite(covered).any() else None, polygons)
     return Counts(
         dict(zip(number, totals.tolist(), strict=True)),
         polygons,
@@ -217,16 +233,41 @@ def check_table(path: Path, inputs: Iterable[AnyPath | None], *, overwrite: bool
         raise AerodetError(f"{path}: counts are written as a .csv or a .gpkg file.")
     if path.suffix.lower() == ".gpkg":
         features.check_gdal_path(path)
-    check_output(path, inputs, overwrite=overwrite)
+    check_output(path, inputs, overwrite=overwrite, kind="counts")
 
 
-def _listed(layers: list[MapLayer]) -> tuple[list[str], Floats, set[str]]:
-    """Return each object's class and score, and the classes."""
+def _report_apart(
+    path: Path, layers: list[MapLayer], footprint: shapely.Geometry | None, zones: Zones
+) -> None:
+    """Say where a map and zones lie, which share no object. A footprint proves it a mistake."""
+
+    def place(shapes: Any, crs: CRS) -> str:
+        (middle,) = features.projected(shapely.point_on_surface(shapes[:1]), crs, maps.LONLAT)
+        if not (middle and crs):
+            return "no known place"
+        return f"latitude {middle.y:.4f}, longitude {middle.x:.4f}"
+
+    if footprint or (layers and len(layers[0].shapes)):
+        own = (
+            place([footprint], maps.LONLAT) if footprint else place(layers[0].shapes, layers[0].crs)
+        )
+        text = (
+            f"{path} lies at {own}, and the zones at "
+            f"{place(zones.shapes[~shapely.is_empty(zones.shapes)], zones.crs)}. Check that they "
+            "are for this site, and that their coordinate system is right."
+        )
+        if footprint:
+            raise AerodetError(f"No zone touches the ground that was predicted. {text}")
+        logger.warning("No object lies in any zone. %s", text)
+
+
+def _listed(layers: list[MapLayer], min_score: float | None) -> _Listed:
     names = [name for layer in layers for name in layer.classes]
-    return names, np.concatenate([[], *(layer.scores for layer in layers)]), set(names)
+    scores = np.concatenate([[], *(layer.scores for layer in layers)])
+    return names, scores, dict.fromkeys(names, -np.inf if min_score is None else min_score)
 
 
-def _read_pixel_format(path: Path) -> tuple[list[str], Floats, set[str]]:
+def _read_pixels(path: Path, min_score: float | None) -> _Listed:
     found = read_detections(path, ids_as_names=True)
     if any(map(PATCH_NAME.fullmatch, found.images)):
         raise AerodetError(
@@ -237,7 +278,8 @@ def _read_pixel_format(path: Path) -> tuple[list[str], Floats, set[str]]:
     names = [name for part in parts for name in part.classes.tolist()]
     spelling = class_spelling(path, Counter([*names, *found.classes]))
     scores = np.concatenate([[], *(part.scores for part in parts)])
-    return [spelling[name] for name in names], scores, {spelling[name] for name in found.classes}
+    least = {spelling[name]: value for name, value in found.minimum_scores(min_score).items()}
+    return [spelling[name] for name in names], scores, least
 
 
 def _centres(layers: list[MapLayer], zones: Zones) -> Floats:

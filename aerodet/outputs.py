@@ -1,7 +1,8 @@
 """The one place that decides whether an output may replace a file.
 
-A file is replaced only if aerodet wrote it and nobody has changed it since, or with `overwrite`.
-An input never is. A command calls `check_output` before any work, and writes through `writing`.
+A file is replaced only if aerodet wrote it as the same `kind` of output and nobody has changed it
+since, or with `overwrite`. An input never is. A command calls `check_output` before any work, and
+writes through `writing`.
 """
 
 import html
@@ -15,7 +16,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from aerodet.checksums import SIDECAR, add_checksum, files_of, format_of, is_unchanged
+from aerodet.checksums import SIDECAR, Kind, add_checksum, files_of, format_of, kind_of
 from aerodet.errors import AerodetError
 
 AnyPath = str | os.PathLike[str]
@@ -24,23 +25,31 @@ Identity = tuple[int, int] | str | None
 # GDAL reads these together with a raster or a Shapefile of the same name.
 _SIDECARS = (".prj", ".dbf", ".shx", ".cpg", ".wld", ".tfw", ".pgw", ".jgw", ".j2w", ".rpb")
 _ADDED_SIDECARS = (".aux.xml", ".ovr", ".msk", "-wal")
-_BINARY = (".dbf", ".gpkg", ".onnx", ".png", ".shp", ".zip")
+_BINARY = (".dbf", ".gpkg", ".jpeg", ".jpg", ".onnx", ".png", ".shp", ".zip")
 _ADVICE = "Choose another name for the output"
 
 
 def check_output(
-    path: AnyPath | None, inputs: Iterable[AnyPath | None] = (), *, overwrite: bool = False
+    path: AnyPath | None,
+    inputs: Iterable[AnyPath | None] = (),
+    *,
+    overwrite: bool = False,
+    kind: Kind = "",
 ) -> None:
     """Raise unless the file `path` may be written. None stands for an option that is not given.
 
     `inputs` are the files and folders that the command reads. Any file in such a folder counts as
     an input, except an unchanged output.
     """
-    check_outputs([] if path is None else [Path(path)], inputs, overwrite=overwrite)
+    check_outputs([] if path is None else [Path(path)], inputs, overwrite=overwrite, kind=kind)
 
 
 def check_outputs(
-    paths: Iterable[Path], inputs: Iterable[AnyPath | None] = (), *, overwrite: bool = False
+    paths: Iterable[Path],
+    inputs: Iterable[AnyPath | None] = (),
+    *,
+    overwrite: bool = False,
+    kind: Kind = "",
 ) -> None:
     """Like `check_output`, for many files at once. The inputs are gone through only once."""
     replaced: set[Identity] = set()
@@ -54,7 +63,7 @@ def check_outputs(
         if not all(file.is_file() for file in present):
             raise AerodetError(f"{target}: is not a file. Choose another name.")
         replaced.update(map(_identity, present))
-        if present and (objection := _objection(target)) is not None:
+        if present and (objection := _objection(target, kind)) is not None:
             foreign.update(map(_identity, present))
             objections += filter(None, [objection])
     for source in (Path(source) for source in inputs if replaced and source is not None):
@@ -70,28 +79,30 @@ def check_outputs(
 
 
 @contextmanager
-def writing(path: AnyPath, *, overwrite: bool = False) -> Iterator[Path]:
+def writing(path: AnyPath, *, overwrite: bool = False, kind: Kind = "") -> Iterator[Path]:
     """Yield a temporary path, whose file becomes `path` if the block ends without error."""
-    with writing_all([Path(path)], overwrite=overwrite) as [partial]:
+    with writing_all([Path(path)], overwrite=overwrite, kind=kind) as [partial]:
         yield partial
 
 
-def write_output(path: AnyPath, text: str, *, overwrite: bool = False) -> None:
+def write_output(path: AnyPath, text: str, *, overwrite: bool = False, kind: Kind = "") -> None:
     """Write UTF-8 text as an output."""
     if format_of(Path(path)) in _BINARY:
         raise AerodetError(f"{path}: this output is text. {_ADVICE}, with another suffix.")
-    with writing(path, overwrite=overwrite) as partial:
+    with writing(path, overwrite=overwrite, kind=kind) as partial:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
 @contextmanager
-def writing_all(paths: Sequence[Path], *, overwrite: bool = False) -> Iterator[list[Path]]:
+def writing_all(
+    paths: Sequence[Path], *, overwrite: bool = False, kind: Kind = ""
+) -> Iterator[list[Path]]:
     """Like `writing`, for several files that belong together.
 
     If an earlier file is edited while the block runs, it stays. The new ones are then kept in
     another folder, which the error gives.
     """
-    check_outputs(paths, overwrite=overwrite)
+    check_outputs(paths, overwrite=overwrite, kind=kind)
     targets = list(map(_target, paths))
     with ExitStack() as stack:
         neighbours = {real.parent: real for real in map(_real, targets)}
@@ -99,9 +110,9 @@ def writing_all(paths: Sequence[Path], *, overwrite: bool = False) -> Iterator[l
         partials = [staging[_real(target).parent] / target.name for target in targets]
         yield partials
         for partial in partials:
-            add_checksum(partial)
+            add_checksum(partial, kind)
         try:
-            check_outputs(paths, overwrite=overwrite)
+            check_outputs(paths, overwrite=overwrite, kind=kind)
             for partial, target in zip(partials, targets, strict=True):
                 _move(partial, target)
         # Windows does not let a file be replaced while another program has it open.
@@ -139,12 +150,12 @@ def _target(path: Path) -> Path:
     return real if format_of(real) == format_of(path) else path
 
 
-def _objection(target: Path) -> str | None:
-    """Say what would be lost by replacing an output: None if it is aerodet's, "" if it is empty."""
+def _objection(target: Path, kind: Kind) -> str | None:
+    """Say what would be lost by replacing a file: None if it is such an output, "" if empty."""
     if format_of(target) == ".gpkg" and _is_being_edited(target):
         return f"{target}: is open for editing in another program, or has edits that are pending."
-    if is_unchanged(target):
-        return None
+    if (present := kind_of(target)) is not None:
+        return None if present == kind else f"{target}: holds another kind of aerodet's output."
     files = [target, *(file for file in files_of(target) if file.suffix != SIDECAR)]
     if filled := [file for file in files if file.exists() and file.stat().st_size]:
         return f"{filled[0]}: was changed since aerodet wrote it, or is not aerodet's."

@@ -44,7 +44,7 @@ def check(
     from aerodet.planning.plan import MODELS
     from aerodet.planning.preview import check_and_plan
 
-    check_output(json_file, [data, model, area], overwrite=overwrite)
+    check_output(json_file, [data, model, area], overwrite=overwrite, kind="check")
     label_options = replace(label_options, area=area)
     with progress() as show:
         if model is None or model in MODELS:

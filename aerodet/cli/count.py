@@ -19,7 +19,7 @@ from aerodet.cli import options
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
-    help="Minimum confidence score.  [default: all of a map; 0.3 for pixel formats]",
+    help="Minimum confidence score.  [default: all of a map; else the model's thresholds, or 0.3]",
 )
 @options.overwrite
 def count(

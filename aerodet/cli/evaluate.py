@@ -58,8 +58,9 @@ def evaluate(
     from aerodet import api
     from aerodet.outputs import check_output
 
-    for output in json_file, report_folder and report_folder / "report.html":
-        check_output(output, [model, data, scene_labels, area], overwrite=overwrite)
+    inputs = [model, data, scene_labels, area]
+    check_output(json_file, inputs, overwrite=overwrite, kind="score")
+    check_output(report_folder and report_folder / "report.html", inputs, overwrite=overwrite)
     given = options.settings(TEST__PROTOCOL=protocol, TEST__BATCH=batch, INPUT__BANDS=bands)
     predictor = api.load(model, device, [*given, *overrides])
     with progress() as show:

@@ -49,7 +49,12 @@ def merge(
     )
     merged = merge_patches(found, patches, iou)
     count = write_detections(
-        out, merged.items(), found.classes, upright=found.upright, overwrite=overwrite
+        out,
+        merged.items(),
+        found.classes,
+        upright=found.upright,
+        thresholds=found.thresholds,
+        overwrite=overwrite,
     )
     before = sum(map(len, found.images.values()))
     click.echo(f"Kept {count} of {before} detections, in {len(merged)} scenes. Wrote {out}")

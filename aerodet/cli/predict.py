@@ -83,6 +83,7 @@ def predict(
     aerodet predict runs/first/model.safetensors scene.tif --out found.gpkg
     """
     from aerodet import api
+    from aerodet.formats.detection_set import describe_thresholds
 
     given = options.settings(
         TILES__SIZE=tile,
@@ -107,8 +108,9 @@ def predict(
     if outcome is None:  # another process has written the output
         return
     click.echo(f"Wrote {outcome.detections} detections to {outcome.path}")
-    basis = "the model's thresholds" if predictor.settings.thresholds else "confidence 0.3 or more"
-    basis = basis if min_score is None else f"confidence {min_score:g} or more"
+    basis = f"a confidence of at least {describe_thresholds(predictor.thresholds(min_score))}"
+    if min_score is None and predictor.settings.thresholds:
+        basis += " (the model's thresholds)"
     click.echo(_counts(outcome.counts, basis, outcome.likely_total))
     if listed := len(outcome.label_next):
         where = "areas in the layer label_next" if to == "gpkg" else "images in label_next.csv"

@@ -1,5 +1,6 @@
 """`aerodet score`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -14,6 +15,7 @@ from aerodet.formats.choices import LabelOptions
 @click.argument("detections", type=options.PATH)
 @options.protocol
 @options.iou
+@click.option("--area", type=options.FILE, help="Polygons on the ground: score only inside them.")
 @options.json_file
 @options.report
 @options.bands
@@ -24,6 +26,7 @@ def score(
     detections: Path,
     protocol: str | None,
     iou: float | None,
+    area: Path | None,
     json_file: Path | None,
     report_folder: Path | None,
     bands: tuple[int, ...],
@@ -33,7 +36,7 @@ def score(
     """Score any detector's DETECTIONS on whole images against LABELS.
 
     LABELS is a path or a benchmark's name. DETECTIONS is a folder or a zip of Task1_<class>.txt or
-    Task2_<class>.txt files, COCO results, or a map.
+    Task2_<class>.txt files, COCO results, or a map. A map is scored on the ground that it covers.
 
     \b
     aerodet score DOTA/val/labelTxt found --protocol dota-v1.0
@@ -42,9 +45,12 @@ def score(
     from aerodet.formats.task1 import files_in
     from aerodet.outputs import check_output
 
-    for output in json_file, report_folder and report_folder / "report.html":
-        check_output(output, [labels, detections, *files_in(detections)], overwrite=overwrite)
-    report = score_files(labels, detections, protocol, iou, options=label_options)
+    inputs = [labels, detections, area, *files_in(detections)]
+    check_output(json_file, inputs, overwrite=overwrite, kind="score")
+    check_output(report_folder and report_folder / "report.html", inputs, overwrite=overwrite)
+    report = score_files(
+        labels, detections, protocol, iou, options=replace(label_options, area=area)
+    )
     click.echo(report)
     if json_file:
         report.save(json_file, overwrite=overwrite)

@@ -1,5 +1,6 @@
 """`aerodet visualize`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -31,8 +32,9 @@ from aerodet.formats.choices import LabelOptions
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
-    help="Minimum confidence score.  [default: the thresholds of --model, or 0.3]",
+    help="Minimum confidence score.  [default: all of a map; else the model's thresholds, or 0.3]",
 )
+@click.option("--area", type=options.FILE, help="Polygons on the ground: judge only inside them.")
 @click.option("--scores", is_flag=True, help="Write each detection's confidence beside it.")
 @click.option("--protocol", metavar="NAME", default="default", help="The rules of what is a hit.")
 @click.option("--iou", type=options.OVERLAP, default=0.5, help="The IoU that a hit needs.")
@@ -49,6 +51,7 @@ def visualize(
     figures: tuple[str, ...],
     out: Path,
     min_score: float | None,
+    area: Path | None,
     scores: bool,
     protocol: str,
     iou: float,
@@ -87,10 +90,11 @@ def visualize(
             images,
             out,
             show,
-            labels=LabelFiles(labels, label_options) if labels else None,
+            labels=LabelFiles(labels, replace(label_options, area=area)) if labels else None,
             detections=detections,
             model=view,
             min_score=min_score,
+            area=area,
             bands=bands,
             protocol=protocol,
             iou=iou,

@@ -67,9 +67,10 @@ class LabelOutput:
             to_dota.check_classes(classes)
         if self.format == "gpkg":
             check_gdal_path(self.path)
-        (check_output if self.is_file else check_folder)(
-            self.path, inputs, overwrite=self.overwrite
-        )
+        if self.is_file:
+            check_output(self.path, inputs, overwrite=self.overwrite, kind="labels")
+        else:
+            check_folder(self.path, inputs, overwrite=self.overwrite)
 
     def check_outside(self, folders: Iterable[Path]) -> None:
         """Refuse to put images where they would be found a second time among the input's."""
@@ -123,7 +124,7 @@ class LabelOutput:
                 "as --out, or convert one split."
             )
         if self.is_file:
-            with writing(self.path, overwrite=self.overwrite) as partial:
+            with writing(self.path, overwrite=self.overwrite, kind="labels") as partial:
                 to_gpkg.write_file(partial, next(iter(items.values())), self.predicted)
                 self._write_ranking(partial, ranked, splits, classes)
         else:

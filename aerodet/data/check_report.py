@@ -78,7 +78,7 @@ class Findings:
 
     def save(self, path: Path, *, overwrite: bool = False) -> None:
         text = json.dumps(self.summary, indent=2, ensure_ascii=False) + "\n"
-        write_output(path, text, overwrite=overwrite)
+        write_output(path, text, overwrite=overwrite, kind="check")
 
     def __str__(self) -> str:
         found, tiling = self.summary, self.tiling

@@ -156,6 +156,17 @@ def _fit_stem(weights: dict[str, Tensor], own: Mapping[str, Tensor], channels: i
             return
 
 
+def _in_run_folder(folder: Path) -> Path:
+    model, best = folder / "model.safetensors", folder / "model_best.safetensors"
+    if not model.exists() and (folder / "config.yaml").exists():
+        trial = f" To try its best model so far, without thresholds, give {best}."
+        raise AerodetError(
+            f"{folder}: its training has not finished, so it has no {model.name}. If it was "
+            "stopped, run the same `aerodet train` command with --resume." + trial * best.exists()
+        )
+    return model
+
+
 @dataclass(frozen=True)
 class ModelFile:
     """The header of a model file. The tensors are read when they are asked for.
@@ -172,7 +183,7 @@ class ModelFile:
     @classmethod
     def open(cls, path: Path) -> "ModelFile":
         """Open a model file, or the one in a training run's folder."""
-        path = path / "model.safetensors" if path.is_dir() else path
+        path = _in_run_folder(path) if path.is_dir() else path
         if path.suffix.lower() == ".pkl":
             raise AerodetError(
                 f"{path.name} is a pickle, which could run code, so it is not loaded. For ImageNet "

@@ -3,9 +3,10 @@
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,15 +16,17 @@ from aerodet.errors import AerodetError
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.evaluation.scoring import score
+from aerodet.formats.areas import Area, known_part
 from aerodet.formats.choices import LabelOptions
 from aerodet.formats.class_names import name_key
 from aerodet.formats.coco_results import CocoIds
 from aerodet.formats.detection_set import Detections
-from aerodet.formats.detections import is_map, read_detections
+from aerodet.formats.detections import is_map, located, read_detections
 from aerodet.formats.patches import PATCH_NAME, Patch
 from aerodet.formats.records import Split
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from aerodet.geometry.objects import Objects
+from aerodet.geometry.regions import centred_in
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +51,7 @@ class LabelFiles:
 
     def read_detections(self, path: Path) -> Detections:
         """Read detections, with each image under the id that the labels give it."""
-        rasters = _paths(self.split(False)) if is_map(path) else None
+        rasters = _paths(self.split(False)) if is_map(path := located(path)) else None
         found = read_detections(path, self.ids, rasters, heading=self.options.heading)
         split = self.split(found.upright)
         if rasters and found.classes and not found.images:
@@ -94,7 +97,8 @@ def score_files(
 ) -> Report:
     """Score a file or folder of detections against a path of labels, or a benchmark's name.
 
-    The classes are those of the labels and any others that the detections name.
+    The classes are those of the labels and any others that the detections name. Only what is
+    centred in `options.area`, and in the footprint of a map, is scored.
     """
     benchmark = get_benchmark(labels)
     rules = get_protocol(protocol or (benchmark.protocol if benchmark else "default"))
@@ -116,8 +120,30 @@ def score_files(
     _check_classes(spelling, split.classes, detections)
     images = {image: respelled(part, split.classes) for image, part in found.images.items()}
     classes = list(dict.fromkeys([*split.classes, *spelling.values()]))
+    area = Area(options.area) if options and options.area else None
+    if area or found.footprint:
+        parts = {i.id: known_part(i.path, area, found.footprint) for i in split.images}
+        total, (truth, images) = (
+            sum(map(len, truth.values())),
+            (_within(x, parts) for x in (truth, images)),
+        )
+        grounds = [f"the ground that {detections} covers"] * bool(found.footprint)
+        where = " and ".join([*grounds, *([f"the area {area.path}"] if area else [])])
+        if not (inside := sum(map(len, truth.values()))):
+            raise AerodetError(f"{labels}: none of the {total} labels lies in {where}.")
+        if inside < total:
+            logger.info("Scoring the %d of %d labels that lie in %s.", inside, total, where)
     report = score(truth, images, classes, rules, iou, upright=found.upright)
-    return report.with_files((image.path, Patch(image.id, 0, 0)) for image in split.images)
+    return report.with_files((i.path, Patch(i.id, 0, 0)) for i in split.images if i.id in truth)
+
+
+def _within(images: Mapping[str, Objects], parts: Mapping[str, Any]) -> dict[str, Objects]:
+    """Keep what is centred in each image's part, and leave out the images whose part is empty."""
+    return {
+        image: objects[centred_in(objects.corners, parts[image])]
+        for image, objects in images.items()
+        if parts[image] is None or parts[image].area
+    }
 
 
 def respelled(objects: Objects, classes: Sequence[str]) -> Objects:

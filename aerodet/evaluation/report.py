@@ -113,7 +113,7 @@ class Report:
 
     def save(self, path: Path, *, overwrite: bool = False) -> None:
         text = json.dumps(self.to_json(), indent=2, ensure_ascii=False) + "\n"
-        write_output(path, text, overwrite=overwrite)
+        write_output(path, text, overwrite=overwrite, kind="score")
 
     def metrics(self) -> dict[str, float]:
         """Return flat floats as Detectron2's hooks log them, with AP in percent."""

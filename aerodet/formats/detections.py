@@ -7,8 +7,10 @@ from pathlib import Path
 from aerodet.errors import AerodetError
 from aerodet.formats import coco_results, features, map_reading, maps, submission, task1
 from aerodet.formats.choices import LabelOptions
+from aerodet.formats.class_names import listing
 from aerodet.formats.coco_results import CocoIds, ReadIds
 from aerodet.formats.detection_set import Detections
+from aerodet.formats.stored_thresholds import read_thresholds, write_thresholds
 from aerodet.geometry.objects import Objects
 from aerodet.outputs import AnyPath, check_outputs
 
@@ -73,12 +75,14 @@ def write_detections(
     places: maps.Places | None = None,
     mosaics: Mapping[str, str] | None = None,
     footprints: maps.Footprints = list,
+    thresholds: Mapping[str, float] | None = None,
     overwrite: bool = False,
 ) -> int:
     """Write the format that `path` names and return the number of detections.
 
     What was at `path` stays until the new output is complete. A map needs `places`, and takes
-    `mosaics` and `footprints` as `write_map` does.
+    `mosaics` and `footprints` as `write_map` does. The other formats store `thresholds`, from which
+    on their detections count.
     """
     check_destination(path, on_map=places is not None, overwrite=overwrite)
     if is_map(path):
@@ -94,14 +98,34 @@ def write_detections(
         )
     match _format(path):
         case ".zip":
-            return submission.write_submission(
+            count = submission.write_submission(
                 path, detections, classes, upright, overwrite=overwrite
             )
         case ".json":
-            return coco_results.write_results(
+            count = coco_results.write_results(
                 path, detections, classes, upright, ids, overwrite=overwrite
             )
-    return task1.write_detections(path, detections, classes, upright, overwrite=overwrite)
+        case _:
+            count = task1.write_detections(path, detections, classes, upright, overwrite=overwrite)
+    write_thresholds(path, thresholds)
+    return count
+
+
+def located(path: Path) -> Path:
+    """Return the detections at a path. In a folder without Task files, they are its one map."""
+    if not path.exists():
+        raise AerodetError(f"{path}: no such file or folder.")
+    if not path.is_dir() or task1.files_in(path):
+        return path
+    found = [file for file in sorted(path.glob("[!.]*")) if features.is_vector_file(file)]
+    if len(found) == 1 and is_map(found[0]):
+        return found[0]
+    advice = (
+        f"Give one of its maps: {listing((file.name for file in found), len(found))}."
+        if found
+        else f"If it holds labels or pre-labels, `aerodet check {path}` counts them."
+    )
+    raise AerodetError(f"{path}: no Task1_<class>.txt or Task2_<class>.txt files found. {advice}")
 
 
 def read_detections(
@@ -132,17 +156,18 @@ def read_detections(
 def _read(
     path: Path, read_ids: ReadIds | None, images: Mapping[str, Path] | None, ids_as_names: bool
 ) -> Detections:
-    if not path.exists():
-        raise AerodetError(f"{path}: no such file or folder.")
+    path = located(path)
     if path.is_file() and path.suffix.lower() == ".txt":
-        return task1.read_paths([path], path)
+        return task1.read_paths([path], path)._replace(thresholds=read_thresholds(path.parent))
     if is_map(path):
         if images is None:
             raise AerodetError(f"{path}: a map cannot be read without its rasters.")
         return map_reading.read_map(path, images)
     match _format(path):
         case ".zip":
-            return submission.read_submission(path)
+            found = submission.read_submission(path)
         case ".json":
-            return coco_results.read_results(path, read_ids, ids_as_names)
-    return task1.read_paths(path.glob("*"), path)
+            found = coco_results.read_results(path, read_ids, ids_as_names)
+        case _:
+            found = task1.read_paths(path.glob("*"), path)
+    return found._replace(thresholds=read_thresholds(path))

@@ -14,6 +14,7 @@ from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, maps, problems, spreadsheets, values
+from aerodet.formats.areas import Area
 from aerodet.formats.choices import chosen
 from aerodet.formats.class_names import checked_name, distinct_names, name_key
 from aerodet.formats.detection_set import Detections
@@ -173,7 +174,7 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
     An image gets the boxes that name it. Where they show on it, it also gets those of the other
     rasters of its mosaic, and those that someone added without naming a raster.
     """
-    layers, _ = read_objects(path)
+    layers, ground = read_objects(path)
     if points := sum((shapely.get_dimensions(layer.shapes) == 0).sum() for layer in layers):
         logger.warning("%s: points have no size and are left out: %d.", path, points)
     mosaics = {n: m for layer in layers for n, m in zip(layer.images, layer.mosaics, strict=True)}
@@ -201,7 +202,8 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
     attribute.check()
     classes = tuple(dict.fromkeys(name for layer in layers for name in layer.classes))
     upright = any(layer.upright and len(layer.shapes) > 0 for layer in layers)
-    return Detections(found, classes, upright)
+    footprint = ground and Area(path, [Features(shapely.get_parts(ground), {}, maps.LONLAT)])
+    return Detections(found, classes, upright, dict.fromkeys(classes, -np.inf), footprint or None)
 
 
 def _names_in_map(path: Path, names: set[str], images: Iterable[str]) -> dict[str, Sequence[str]]:

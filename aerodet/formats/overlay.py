@@ -83,7 +83,7 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
         )
         raise AerodetError(
             f"{file}: none of its labels lies on the rasters, such as {rasters[min(grids)]}. "
-            + question
+            + (_advice(labels) if any(labels.images) else question)
         )
     if not seen.all():
         problems.note(
@@ -91,6 +91,12 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
             f"out, such as {labels.rows[seen.argmin()].place.removeprefix(f'{file}, ')}."
         )
     return images
+
+
+def _advice(labels: Labels) -> str:
+    """A map names the rasters that it was predicted on, and is often saved elsewhere."""
+    named = next((f", '{name:.200}'" for name in labels.images if name), "")
+    return f"To check it or train on it as labels, put it in the folder of its raster{named}."
 
 
 def _scenes(rasters: Mapping[str, Path], labels: Labels) -> dict[str, int]:
@@ -130,7 +136,9 @@ def _grids(rasters: Mapping[str, Path], labels: Labels, file: Path) -> dict[str,
             faults.append(error)
     if not grids:
         raise (
-            faults[0] if faults else AerodetError(f"{file}: no raster is beside it or in images/.")
+            faults[0]
+            if faults
+            else AerodetError(f"{file}: no raster is beside it or in images/. {_advice(labels)}")
         )
     for fault in faults:
         problems.warning(f"{fault} It is left out.")

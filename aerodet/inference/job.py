@@ -17,12 +17,13 @@ from aerodet.conversion import label_next
 from aerodet.conversion.label_output import LabelOutput
 from aerodet.errors import AerodetError
 from aerodet.formats import maps
+from aerodet.formats.detection_set import DEFAULT_THRESHOLD
 from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
 from aerodet.geometry.objects import Objects
 from aerodet.inference.journal import Journal
 from aerodet.inference.predictor import Predictor, Result
 from aerodet.inference.prefetch import ahead
-from aerodet.inference.views import AnyArea, View, pixel_area
+from aerodet.inference.views import AnyArea, View, outside_imagery, pixel_area
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.footprint import footprint
 from aerodet.scenes.georeference import Georeference
@@ -135,7 +136,7 @@ class _Job:
         self.predictor, self.images, self.out = predictor, images, out
         self.labels, self.is_folder = labels, not labels.is_file if labels else is_folder(out)
         self.progress, self.group, self.overwrite = progress, group, overwrite
-        self.area_on, self.mosaic = pixel_area(area), mosaic
+        self.area, self.area_on, self.mosaic = area, pixel_area(area), mosaic
         area_file = area if isinstance(area, str | PathLike) else getattr(area, "path", None)
         self.inputs = [predictor.backend.path, area_file, *images.values()]
         self.versions: dict[str, Any] = {}
@@ -223,6 +224,9 @@ class _Job:
                     member: name for name, scene in joined.items() for member in scene.members
                 },
                 footprints=self._footprints,
+                thresholds=None
+                if {*self.counted.values()} == {DEFAULT_THRESHOLD}
+                else self.counted,
                 overwrite=self.overwrite,
             )
         counts = {name: self.counts[name] for name in classes}
@@ -293,7 +297,7 @@ class _Job:
                 self.outside.update(scene.members)
             yield from views
         if len(self.outside) == len(self.images):
-            raise AerodetError("The area lies outside the imagery.")
+            raise outside_imagery(self.area)
         if self.outside:
             logger.info("Images outside the area are skipped: %d.", len(self.outside))
 

@@ -70,7 +70,7 @@ class Prediction(Objects):
         return PIL.Image.fromarray(pixels)
 
     def save(self, path: AnyPath, *, to: str | None = None, overwrite: bool = False) -> Path:
-        """Write any format that `aerodet predict` does, or a .png picture. Return the path.
+        """Write any format that `aerodet predict` does, or a .png or .jpg. Return the path.
 
         With `to`, a format of `convert`, write the image with these detections as its pre-labels.
         """
@@ -83,7 +83,7 @@ class Prediction(Objects):
             name, inputs = "image", []
             if isinstance(raster, Raster):
                 name, inputs = Path(raster.path).stem, raster.files
-            if path.suffix.lower() == ".png":
+            if path.suffix.lower() in (".png", ".jpg", ".jpeg"):
                 from aerodet.visualization.drawing import save_picture
                 from aerodet.visualization.scenes import draw_scene
 
@@ -101,6 +101,7 @@ class Prediction(Objects):
             upright=upright,
             places=places,
             footprints=self.origin.footprints,
+            thresholds=dict.fromkeys(classes, 0),  # the faint ones are gone already
             overwrite=overwrite,
         )
         return path

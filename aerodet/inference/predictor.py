@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, count, groupby
+from os import PathLike
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +29,15 @@ from aerodet.inference.subdivision import (
     subdivide,
 )
 from aerodet.inference.tta import start_augmented
-from aerodet.inference.views import AnyArea, Image, LoadedView, TileReader, View, pixel_area
+from aerodet.inference.views import (
+    AnyArea,
+    Image,
+    LoadedView,
+    TileReader,
+    View,
+    outside_imagery,
+    pixel_area,
+)
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.bands import check_channels
 from aerodet.scenes.merge import CREDIBLE, merge_tiles
@@ -99,6 +108,8 @@ class Predictor:
             area: a file of polygons on the ground, or a Shapely geometry in pixels. Only the tiles
                 that touch it are read, and only detections centred in it are kept.
         """
+        if isinstance(image, list | tuple):
+            raise AerodetError("predict takes one image. For several, use predict_many(images).")
         (prediction,) = self.predict_many([image], min_score, area=area)
         return prediction
 
@@ -111,13 +122,13 @@ class Predictor:
         area: AnyArea | None = None,
     ) -> Iterator[Prediction]:
         """Yield each image's objects in turn. Tiles of different images share batches."""
-        images = [images] if isinstance(images, str) else list(images)
+        images = [images] if isinstance(images, str | PathLike) else list(images)
         thresholds, on = self.thresholds(min_score), pixel_area(area)
         # All images are opened first, so that a bad one fails early.
         regions = [on(image) for image in images]
         plans = [self.reader.plan(n, image, regions[n]) for n, image in enumerate(images)]
         if images and not any(plans):
-            raise AerodetError("The area lies outside the imagery.")
+            raise outside_imagery(area)
         groups = self._by_image(plans, min(thresholds.values()), progress)
         for image, pixels, plan, results in zip(images, regions, plans, groups, strict=True):
             detections = in_stored_pixels(self.merge(results, thresholds), plan)

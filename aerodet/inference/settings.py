@@ -7,12 +7,10 @@ from typing import Any, Self
 
 from aerodet.config_values import choice, flatten, fraction, merge_overrides, positive
 from aerodet.errors import AerodetError
+from aerodet.formats.detection_set import DEFAULT_THRESHOLD as DEFAULT_THRESHOLD
 from aerodet.scenes.bands import check_bands
 from aerodet.scenes.merge import STRATEGIES
 from aerodet.scenes.tiles import check_tiling
-
-DEFAULT_THRESHOLD = 0.3
-"""The minimum confidence for a model that has no thresholds of its own."""
 
 # These describe one machine or one run, so no file stores them.
 _LOCAL_KEYS = "TEST.BATCH", "DATALOADER.NUM_WORKERS", "TEST.PROTOCOL"

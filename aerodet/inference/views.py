@@ -31,6 +31,10 @@ Image: TypeAlias = str | PathLike[str] | DatasetReader | NDArray[np.uint8]
 """A file, a URL, an open rasterio data set, or pixels as rows x columns (x RGB or RGBA)."""
 AnyArea: TypeAlias = str | PathLike[str] | Area | shapely.Geometry
 """A file of polygons on the ground, or a Shapely geometry in pixels."""
+_IN_PIXELS = (
+    "Give a Shapely polygon in the image's pixels, or for map coordinates a .gpkg, .geojson or "
+    ".shp file."
+)
 
 # A model copes with this much change of scale, and resampling would only blur.
 _NEAR_ENOUGH = 1.1
@@ -77,8 +81,12 @@ class LoadedView(NamedTuple):
 
 def pixel_area(area: AnyArea | None) -> Callable[[Image], Any]:
     """Read an area, and return the function that gives it in an image's pixels, or gives None."""
+    if isinstance(area, shapely.Geometry) and area.area < 1:  # as one in degrees is
+        raise AerodetError(f"The area covers less than one pixel. {_IN_PIXELS}")
     if area is None or isinstance(area, shapely.Geometry):
         return lambda _: area
+    if not isinstance(area, str | PathLike | Area):
+        raise AerodetError(f"The area cannot be given as {type(area).__name__}. {_IN_PIXELS}")
     polygons = area if isinstance(area, Area) else Area(Path(area))
 
     def on(image: Image) -> shapely.Geometry:
@@ -86,6 +94,11 @@ def pixel_area(area: AnyArea | None) -> Callable[[Image], Any]:
             return polygons.on(raster)
 
     return on
+
+
+def outside_imagery(area: AnyArea | None) -> AerodetError:
+    advice = _IN_PIXELS if isinstance(area, shapely.Geometry) else "Check its coordinate system."
+    return AerodetError(f"The area lies outside the imagery. {advice}")
 
 
 def moved(part: Window, frame: Window) -> Window:

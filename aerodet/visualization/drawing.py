@@ -29,10 +29,14 @@ _CAPTION_MIN_AREA, _MAX_CAPTIONS = 32**2, 40
 
 
 def palette(classes: Sequence[str]) -> dict[str, Colour]:
-    """Give each class a bright colour, with neighbours in the list far apart in hue."""
+    """Give each class a bright colour, with neighbours in the list far apart in hue.
+
+    The hues run from green through blue to orange, since yellow marks misses.
+    """
     colours = {}
     for number, name in enumerate(classes):
-        rgb = colorsys.hsv_to_rgb((0.13 + 0.382 * number) % 1, (0.95, 0.55)[number // 8 % 2], 1)
+        hue = 0.28 + 0.78 * ((0.75 + 0.618 * number) % 1)
+        rgb = colorsys.hsv_to_rgb(hue % 1, (0.95, 0.55)[number // 8 % 2], 1)
         red, green, blue = (round(255 * value) for value in rgb)
         colours[name] = red, green, blue
     return colours
@@ -131,4 +135,4 @@ def _strip_text_size(image: Pixels) -> int:
 
 def save_picture(path: Path, image: Pixels, *, overwrite: bool = False) -> None:
     with writing(path, overwrite=overwrite) as partial:
-        Image.fromarray(image).save(partial, compress_level=1)
+        Image.fromarray(image).save(partial, compress_level=1, quality=92)

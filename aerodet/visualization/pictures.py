@@ -8,6 +8,7 @@ from pathlib import Path
 from aerodet.errors import AerodetError
 from aerodet.evaluation.file_scoring import LabelFiles, respelled, spelling_of
 from aerodet.evaluation.protocols import get_protocol
+from aerodet.formats.areas import Area, known_part
 from aerodet.formats.detections import read_detections
 from aerodet.geometry.objects import Objects
 from aerodet.outputs import check_outputs
@@ -28,6 +29,7 @@ def draw_files(
     detections: Sequence[Path] = (),
     model: ModelView | None = None,
     min_score: float | None = None,
+    area: Path | None = None,
     bands: Sequence[int] = (),
     protocol: str = "default",
     iou: float = 0.5,
@@ -38,14 +40,20 @@ def draw_files(
     """Write `out/<id>.png` and the model's `out/<id>.<figure>.png`.
 
     Return those paths, and the ids of any images among several that could not be drawn. With
-    `heading`, the first sides of `detections` are marked as fronts.
+    `heading`, the first sides of `detections` are marked as fronts. Only what is centred in `area`,
+    and in a map's footprint, is judged.
     """
     _check_folder(images, out)
-    inputs = [*images.values(), *detections, *(source.path for source in (labels, model) if source)]
+    inputs = [
+        *images.values(),
+        *detections,
+        area,
+        *(source.path for source in (labels, model) if source),
+    ]
     endings = ["png", *(f"{figure}.png" for figure in (model.figures if model else ()))]
     pictures = [out / f"{name}.{ending}" for name in images for ending in endings]
     check_outputs(pictures, inputs, overwrite=overwrite)
-    rules = get_protocol(protocol)
+    rules, marked = get_protocol(protocol), Area(area) if area else None
     ids = labels.ids if labels else None
     found = [read_detections(path, ids, images, heading=heading) for path in detections]
     kinds = [source.upright for source in found] + ([model.upright] if model else [])
@@ -66,31 +74,30 @@ def draw_files(
     classes = sorted({*known, *spelling_of(names, known).values()})
     sources = list(zip(_titles(detections), found, results, strict=True))
 
-    least = 0.3 if min_score is None else min_score
-
     def panel(name: str, objects: Objects | None, title: str = "", upright: bool = False) -> Panel:
         if objects is not None:
             objects = respelled(objects, known)
         return Panel(truth.get(upright, {}).get(name), objects, title, upright)
 
     def draw(name: str, path: Path) -> None:
-        panels = [
-            panel(name, part[part.scores >= least], title, source.upright)
-            for title, source, own in sources
-            for part in [own.get(name, Objects.empty())]
-        ]
+        panels, inside = [], known_part(path, marked)
+        if inside is not None and inside.is_empty:
+            return
+        for title, source, own in sources:
+            shown = own.get(name, Objects.empty()).confident(source.minimum_scores(min_score))
+            part = known_part(path, marked, source.footprint)
+            panels.append(panel(name, shown, title, source.upright)._replace(area=part))
         if model:
-            predicted = model.predict(path, min_score)
-            live = panel(name, predicted, model.title, model.upright)
+            predicted = model.predict(path, min_score, area=marked)
+            live = panel(name, predicted, model.title, model.upright)._replace(area=inside)
             panels += [live] if model.draws_detections else []
             written.extend(
                 model.write_figures(path, out / name, live.labels, predicted, overwrite=overwrite)
             )
         if panels or not model:
             with Raster(path, **(model.reading if model else {"bands": bands})) as raster:
-                picture = draw_panels(
-                    raster, panels or [panel(name, None)], classes, rules, iou, scores=scores
-                )
+                panels = panels or [panel(name, None)._replace(area=inside)]
+                picture = draw_panels(raster, panels, classes, rules, iou, scores=scores)
             written.append(out / f"{name}.png")
             save_picture(written[-1], picture, overwrite=overwrite)
 
@@ -105,6 +112,8 @@ def draw_files(
             logger.warning("%s", error)
             failed.append(name)
         progress("Drawing", done, len(images))
+    if area and not (written or failed):
+        raise AerodetError(f"{area}: the area lies outside the imagery.")
     return written, failed
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 from PIL import Image
 
 from aerodet.evaluation.diagnosis import Verdicts
@@ -12,6 +13,7 @@ from aerodet.evaluation.matching import Matcher
 from aerodet.evaluation.protocols import PROTOCOLS, Protocol
 from aerodet.geometry.boxes import upright_corners
 from aerodet.geometry.objects import Objects
+from aerodet.geometry.regions import centred_in
 from aerodet.scenes.bands import rgb
 from aerodet.scenes.raster import ArrayRaster, Pixels, Raster
 from aerodet.scenes.tiles import Window
@@ -36,12 +38,18 @@ _GAP = 8
 
 
 class Panel(NamedTuple):
-    """One view of a scene. `upright` says that the detections are judged as upright boxes."""
+    """One view of a scene.
+
+    Attributes:
+        upright: the detections are judged as upright boxes.
+        area: in pixels. What is centred outside it is drawn in grey, and not judged.
+    """
 
     labels: Objects | None
     detections: Objects | None
     title: str = ""
     upright: bool = False
+    area: shapely.Geometry | None = None
 
 
 def draw_scene(
@@ -84,7 +92,7 @@ def draw_panels(
                 colours = dict.fromkeys(classes, colour)
                 legend[f"{name} ({len(shown)})"] = colour
             captions = colour not in (HIT, IGNORED)
-            scored = scores and (colour in (HIT, FALSE_ALARM) or objects is panel.detections)
+            scored = scores and panel.detections is not None and colour not in (MISS, IGNORED)
             picture = draw_objects(picture, shown, colours, captions=captions, scores=scored)
         picture = add_legend(picture, legend)
         pictures.append(add_title(picture, panel.title) if len(panels) > 1 else picture)
@@ -95,7 +103,13 @@ def _layers(
     panel: Panel, classes: Sequence[str], protocol: Protocol, iou: float
 ) -> list[tuple[str, Objects, Colour | None]]:
     """Return what to draw, in order, each with its name and colour; None for class colours."""
-    labels, detections, _, upright = panel
+    labels, detections, _, upright, area = panel
+    if area is not None:
+        parts = [part for part in (labels, detections) if part is not None]
+        outside = Objects.concatenate(part[~centred_in(part.corners, area)] for part in parts)
+        labels, detections = (p and p[centred_in(p.corners, area)] for p in (labels, detections))
+        inside = _layers(Panel(labels, detections, "", upright), classes, protocol, iou)
+        return [("outside the area", outside, IGNORED), *inside] if len(outside) else inside
     if labels is None or detections is None:
         return [("", part, None) for part in (labels, detections) if part is not None]
     matcher = Matcher([labels], [detections], classes, protocol, upright)

@@ -127,6 +127,6 @@ def test_an_input_is_kept_even_with_overwrite(run, command):
 
 def test_a_link_stays_and_its_target_is_written(run):
     Path("latest.json").symlink_to("may.json")
-    for command in f"{PREDICT} latest.json", "score data found --json latest.json":
+    for command in f"{PREDICT} latest.json", "score data found --json latest.json --overwrite":
         run(command)
     assert Path("latest.json").is_symlink() and "mAP" in json.loads(Path("may.json").read_text())

@@ -65,7 +65,7 @@ def test_each_class_has_its_own_threshold(tmp_path, aerodet_command, monkeypatch
     monkeypatch.setattr(api, "load", lambda *_: model)
     printed = aerodet_command("predict", "m", scene, "--out", out := tmp_path / "found.gpkg")
     assert len(read_with_gdal(out)[0]) == 3
-    assert "thresholds: 3\n  a: 1\n  b: 2\nThe true total is probably between 2 and 6" in printed
+    assert "thresholds): 3\n  a: 1\n  b: 2\nThe true total is probably between 2 and 6" in printed
     assert "probably" not in aerodet_command(
         "predict", "m", scene, "--out", out, "--min-score", 0.5
     )

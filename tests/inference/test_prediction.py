@@ -31,8 +31,8 @@ def test_it_shows_as_a_picture_also_after_its_data_set_is_closed(scene):
     with rasterio.open(scene) as dataset:
         found = stand_in(Blobs()).predict(dataset)
     shown = np.array(Image.open(io.BytesIO(found._repr_png_())))
-    red, _, blue = shown[39, 100].astype(int)
-    assert (red > blue + 50, shown[20, 20].tolist()) == (True, [40, 40, 40])
+    red, green, _ = shown[39, 100].astype(int)
+    assert (red > green + 50, shown[20, 20].tolist()) == (True, [40, 40, 40])
     scored = np.array(found.picture(scores=True))
     assert (scored[:38] != shown[:38]).any()
     assert found.picture(max_side=100).width == 100

@@ -1,3 +1,5 @@
+import colorsys
+
 import numpy as np
 import torch
 from detectron2.data import Metadata
@@ -5,6 +7,7 @@ from detectron2.structures import Instances, RotatedBoxes
 
 from aerodet.geometry import Objects
 from aerodet.visualization.drawing import add_legend, draw_objects, palette
+from aerodet.visualization.scenes import MISS
 from aerodet.visualization.visualizer import Visualizer
 
 BOX, BLACK = (100, 50, 40, 20, 30), np.zeros((100, 200, 3), np.uint8)
@@ -38,3 +41,8 @@ def test_the_legend_hides_nothing_and_wraps():
     np.testing.assert_array_equal(picture[:100], BLACK)
     assert len(set(colours.values())) == 20
     assert all((picture[100:] == colour).all(-1).any() for colour in colours.values())
+
+
+def test_no_class_has_the_yellow_of_a_miss():
+    hues = [colorsys.rgb_to_hsv(*rgb)[0] for rgb in palette(list(map(str, range(99)))).values()]
+    assert np.abs(np.subtract(hues, colorsys.rgb_to_hsv(*MISS)[0])).min() > 30 / 360
