@@ -4,7 +4,7 @@ name: aerodet
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
+  - python>=3.13  # the newest that Detectron2 has a build for
   - pip
   - detectron2=0.6
   - pytorch>=2.7
