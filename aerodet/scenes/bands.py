@@ -39,10 +39,14 @@ def check_bands(bands: Sequence[int], ranges: Sequence[float]) -> None:
     """Check the values of INPUT.BANDS and INPUT.VALUE_RANGE."""
     if len(bands) > _MAX_BANDS:
         raise AerodetError(f"A model can take {_MAX_BANDS} bands at most, not {len(bands)}.")
-    if len(ranges) not in (0, 2, 2 * len(bands)) or (np.diff(ranges)[::2] <= 0).any():
-        each = f", or two for each of the {len(bands)} bands" * (len(bands) > 1)
+    if len(ranges) % 2 or (np.diff(ranges)[::2] <= 0).any():
         raise AerodetError(
-            f"INPUT.VALUE_RANGE must be two rising values{each}, not {tuple(ranges)}."
+            f"INPUT.VALUE_RANGE must be two rising values, or two for each band, not {ranges}."
+        )
+    if len(ranges) not in (0, 2, 2 * len(bands)):
+        raise AerodetError(
+            f"The model has value ranges (INPUT.VALUE_RANGE) for {len(ranges) // 2} bands, but "
+            f"--bands (INPUT.BANDS) names {len(bands)}. Name one band for each range."
         )
 
 

@@ -96,7 +96,7 @@ def test_a_missing_band_is_named(tmp_path):
         Header.read(write_raster(tmp_path / "rgba.tif", ortho), FOUR)
     with pytest.raises(AerodetError, match="rows x columns x 4"):
         Header.read(BYTES[..., :3], FOUR)
-    with pytest.raises(AerodetError, match="two for each of the 4 bands"):
+    with pytest.raises(AerodetError, match=r"for 2 bands, but .* names 4"):
         Raster(tmp_path / "rgba.tif", FOUR, (0, 1, 0, 1))
 
 
