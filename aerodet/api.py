@@ -73,6 +73,8 @@ def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()
             "`aerodet predict runs/first scene.tif --out found.gpkg`."
         )
     path = hub.download_model(str(path)) if str(path).startswith(hub.PREFIX) else Path(path)
+    if "TILES.SIZE" in overrides:  # a size that is asked for is not enlarged
+        overrides = ["TEST.MAX_TILE", 0, *overrides]
     if path.suffix.lower() == ".onnx" and not path.is_dir():
         from aerodet.inference.onnx_file import load_onnx
 

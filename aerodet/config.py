@@ -163,6 +163,11 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # Of two boxes of a tile and a class that overlap more than this, the less confident one goes.
     # Real neighbours do not overlap so much. 1 keeps all, as the papers do.
     cfg.TEST.DUPLICATE_IOU = 0.7
+    # Predict a scene in tiles of up to this size, which repeat less ground than TILES.SIZE's do.
+    cfg.TEST.MAX_TILE = 0
+    # IGOFormer predicts with MODEL.NUM_QUERIES for each square of this side, so a larger tile gets
+    # queries in proportion to its area. With 0, every tile gets MODEL.NUM_QUERIES.
+    cfg.TEST.QUERY_TILE = 0
     # Per tile.
     cfg.TEST.DETECTIONS_PER_IMAGE = 500
     cfg.TEST.MIN_SCORE = 0.01

@@ -15,6 +15,7 @@ from aerodet.modeling.dense import STRIDES_PER_OBJECT, best_positions
 from aerodet.modeling.layers import Classifier, offset_head, pick
 from aerodet.modeling.structures import Predictions
 from aerodet.ops.pyramid import Layout, Pyramid
+from aerodet.scenes.tiles import query_count
 from igoformer.boxes import apply_deltas
 
 
@@ -30,6 +31,7 @@ class ProposalNetwork(nn.Module):
     """Scores every position and makes queries of the N best.
 
     Args:
+        query_tile: in inference, a larger input gets more queries in proportion. Not in the paper.
         peaks_only: only the maxima of their 3x3 neighbourhood compete. Not in the paper.
         fast_path: regress boxes only where they are used; the result is the same.
     """
@@ -41,11 +43,13 @@ class ProposalNetwork(nn.Module):
         channels: int,
         classes: int,
         queries: int,
+        query_tile: int = 0,
         peaks_only: bool = False,
         fast_path: bool = True,
     ) -> None:
         super().__init__()
         self.queries, self.peaks_only, self.fast_path = queries, peaks_only, fast_path
+        self.query_tile = query_tile
         self.classifier = Classifier(channels, classes)
         self.deltas = offset_head(channels, 5)
 
@@ -55,13 +59,17 @@ class ProposalNetwork(nn.Module):
             "channels": cfg.MODEL.FPN.OUT_CHANNELS,
             "classes": cfg.MODEL.NUM_CLASSES,
             "queries": positive("MODEL.NUM_QUERIES", cfg.MODEL.NUM_QUERIES),
+            "query_tile": cfg.TEST.QUERY_TILE,
             "peaks_only": cfg.MODEL.IGOFORMER.DENSE_PROPOSALS > 0,
             "fast_path": cfg.MODEL.FAST_PATH,
         }
 
     def forward(self, pyramid: Pyramid, sizes: Tensor) -> Proposals:
         logits = self.classifier(pyramid.table).float()
-        best = best_positions(pyramid, logits, pyramid.inside(sizes), self.queries, self.peaks_only)
+        (rows, columns), stride = pyramid.shapes[0], pyramid.strides[0]
+        tile = 0 if self.training else self.query_tile
+        count = query_count(self.queries, tile, rows * columns * stride**2, torch.sym_max)
+        best = best_positions(pyramid, logits, pyramid.inside(sizes), count, self.peaks_only)
         queries = pick(pyramid.table, best)
         deltas = self.deltas(queries) if self.fast_path else pick(self.deltas(pyramid.table), best)
         boxes = apply_deltas(_priors(pyramid.layout, best), deltas)

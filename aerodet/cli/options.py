@@ -37,7 +37,9 @@ model = click.option(
     help="igoformer or qodetr (the papers' recipes), either with -plus (ours) or -small (ours, for "
     "a CPU), igoformer-nano (the fastest), igoformer-tiny, or a config file.",
 )
-device = click.option("--device", help="cpu, cuda or cuda:N.  [default: the best present]")
+device = click.option(
+    "--device", help="cpu, cuda, cuda:N or, for ONNX, openvino.  [default: the best present]"
+)
 batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")
 bands = click.option(
     "--bands",

@@ -92,11 +92,8 @@ def export_onnx(
         batches = [images[2:], images[:2, :, : size * 5 // 8, : size - 7].contiguous()]
     stored = onnx_file.metadata(predictor.settings, predictor.classes)
     with writing(path, overwrite=overwrite) as partial:
-        graph.model.metadata_props.update(stored)
-        size = graph.model_proto.ByteSize()
-        graph.model.metadata_props.update(
-            onnx_file.metadata(predictor.settings, predictor.classes, size)
-        )
+        graph.model.metadata_props.update(onnx_file.with_size(stored, 0))
+        graph.model.metadata_props.update(onnx_file.with_size(stored, graph.model_proto.ByteSize()))
         graph.save(partial, external_data=False)
         return _check(network, partial, batches, path)
 

@@ -1,9 +1,12 @@
 """The ONNX Runtime back end. A subclass says what a kind of network takes and gives."""
 
+import logging
 import os
 import re
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +15,21 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from aerodet.errors import AerodetError
+from aerodet.inference import openvino_runtime
 from aerodet.inference.backend import Backend, RawDetections, file_state
 from aerodet.inference.settings import Settings
 from aerodet.scenes.bands import EXTRA_MEAN
 from aerodet.scenes.raster import Pixels
+
+logger = logging.getLogger(__name__)
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # Best first. TensorRT and Core ML are left out: they take minutes to compile, or lower precision.
 _PROVIDERS = _CUDA, "MIGraphXExecutionProvider", "DmlExecutionProvider", _CPU
 _NUMBER_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _FATAL_ONLY = 4
+# OpenVINO is tried if a job will take so many seconds, and is kept if it is so many times as fast.
+_LONG_JOB, _CLEARLY_FASTER = 30, 1.1
 
 
 class Network:
@@ -33,6 +41,8 @@ class Network:
     def __init__(self, path: Path, device: str | None = None) -> None:
         if not path.is_file():
             raise AerodetError(f"{path}: no such model file.")
+        self.device, self.runtime = device, "ONNX Runtime"
+        device = "cpu" if device == "openvino" else device
         options, providers = onnxruntime.SessionOptions(), _providers(device)
         options.log_severity_level = _FATAL_ONLY  # errors are raised, so need no printing too
         # As PyTorch does, so that one variable limits both back ends.
@@ -54,13 +64,32 @@ class Network:
         inputs = self.session.get_inputs()
         if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _NUMBER_TYPES:
             raise unknown_model(path)
-        self._input, self.number_type = inputs[0].name, _NUMBER_TYPES[inputs[0].type]
+        self.number_type = _NUMBER_TYPES[inputs[0].type]
+        self._threads = options.intra_op_num_threads
+        session, name = self.session, inputs[0].name
+        self._run: openvino_runtime.Run = lambda images: session.run(None, {name: images})
         sizes = (size if isinstance(size, int) else None for size in inputs[0].shape)
         self.batch, self.channels, self.height, self.width = sizes
 
+    def use_openvino(self, if_faster_on: NDArray | None = None) -> None:
+        """Run with OpenVINO from now on; given images, only if it is clearly faster on them."""
+        if not openvino_runtime.is_installed():
+            raise AerodetError("OpenVINO is not installed. Run: pip install openvino")
+        try:
+            run = openvino_runtime.compile_network(self.path, self._threads)
+            if if_faster_on is not None:
+                run(if_faster_on)  # the first run of a shape builds its kernels
+                speed = openvino_runtime.speed_ratio(run, self._run, if_faster_on, 3)
+                if speed < _CLEARLY_FASTER:
+                    return
+                logger.info("Using OpenVINO, which is %.1f times as fast here.", speed)
+        except (RuntimeError, ImportError) as error:
+            raise AerodetError(f"OpenVINO cannot run {self.path}: {_cause(error)}") from None
+        self._run, self.runtime = run, "OpenVINO"
+
     def run(self, images: NDArray) -> list[NDArray]:
         try:
-            return self.session.run(None, {self._input: images})
+            return self._run(images)
         except Exception as error:
             raise AerodetError(
                 f"{self.path} failed on {len(images)} tiles of {images.shape[3]} x "
@@ -86,7 +115,7 @@ def _providers(device: str | None) -> list[Any]:
     if device == "cpu":
         return [_CPU]
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
-        raise AerodetError(f"There is no device '{device}'. Choose cpu, cuda or cuda:N.")
+        raise AerodetError(f"There is no device '{device}'. Choose cpu, openvino, cuda or cuda:N.")
     if _CUDA not in present:
         raise AerodetError("For CUDA, replace the package onnxruntime with onnxruntime-gpu.")
     return [(_CUDA, {"device_id": int(match[1] or 0)}), _CPU]
@@ -115,6 +144,19 @@ class OnnxBackend(Backend):
         self._state = file_state(network.path)
         # The predictor postprocesses one batch while this thread runs the next.
         self._runner = ThreadPoolExecutor(1)
+        if network.device == "openvino":
+            if not self.suits_openvino():
+                raise AerodetError(f"{network.path} is too old for OpenVINO. Export it again.")
+            network.use_openvino()
+        # A choice of the user's stands.
+        self._may_switch = self.on_cpu and network.device is None and self.suits_openvino()
+        self._tiles_left = 0
+
+    def suits_openvino(self) -> bool:
+        return True
+
+    def expect(self, tiles: int) -> None:
+        self._tiles_left = tiles
 
     def decode(self, *outputs: NDArray) -> RawDetections:
         """Turn the network's outputs for one tile into detections."""
@@ -138,13 +180,25 @@ class OnnxBackend(Backend):
         for shape in dict.fromkeys(shapes):
             alike = [n for n, other in enumerate(shapes) if other == shape]
             for rows in (alike[start : start + size] for start in range(0, len(alike), size)):
-                results = self.network.run(self._images([tiles[n] for n in rows], shape))
+                results = self._timed(self.as_input([tiles[n] for n in rows], shape))
                 outputs.update(zip(rows, zip(*results, strict=False), strict=False))
         if len(outputs) < len(tiles):
             raise unknown_model(self.network.path)
         return [outputs[n] for n in range(len(tiles))]
 
-    def _images(self, tiles: Sequence[Pixels], shape: tuple[int, int]) -> NDArray:
+    def _timed(self, images: NDArray) -> list[NDArray]:
+        """Run a batch. Once the rest of a job looks long enough to repay it, try OpenVINO."""
+        began = time.perf_counter()
+        outputs = self.network.run(images)
+        self._tiles_left -= len(images)
+        seconds_left = (time.perf_counter() - began) * self._tiles_left / len(images)
+        if self._may_switch and seconds_left > _LONG_JOB:
+            self._may_switch = False
+            with suppress(AerodetError):  # it is not installed, or lacks an operator
+                self.network.use_openvino(if_faster_on=images)
+        return outputs
+
+    def as_input(self, tiles: Sequence[Pixels], shape: tuple[int, int]) -> NDArray:
         count = self.network.batch or len(tiles)
         images = np.empty((count, tiles[0].shape[2], *shape), self.network.number_type)
         if count > len(tiles) or any(tile.shape[:2] != shape for tile in tiles):

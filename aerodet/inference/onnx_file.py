@@ -3,12 +3,13 @@
 Input `images`: (batch, channels, height, width) float32 from 0 to 255: RGB, then any extra bands.
 Outputs `boxes` (batch, N, 5 or 4) and `scores` (batch, N, K), for all N queries and K classes. The
 metadata has `classes`, a JSON list; `boxes`, their layout in words; and `aerodet`, a JSON object
-with `format_version`, `config` (the dotted keys of `Settings`) and `size` (the file's bytes before
-its checksum, as digits). Older files lack `aerodet`, and take square images of one size.
+with `format_version`, `config` (the dotted keys of `Settings`), `size` (the file's bytes before
+its checksum, as digits) and `int32` (the graph's integers fit 32 bits, as OpenVINO needs). Files
+from 0.4 lack `int32`. Older ones lack `aerodet`, and take square images of one size.
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,11 +31,17 @@ FORMAT_VERSION = 1
 _CHECKSUM_BYTES = 38
 
 
-def metadata(settings: Settings, classes: Sequence[str], size: int = 0) -> dict[str, str]:
-    """Return what an export records. Its length does not depend on `size`."""
-    header = {"format_version": FORMAT_VERSION, "config": settings.stored(), "size": f"{size:012}"}
+def metadata(settings: Settings, classes: Sequence[str]) -> dict[str, str]:
+    """Return what an export records, but for its size."""
+    header = {"format_version": FORMAT_VERSION, "config": settings.stored(), "int32": True}
     layout = "cx, cy, w, h, degrees counter-clockwise" if settings.oriented else "x0, y0, x1, y1"
     return {"classes": json.dumps(list(classes)), "boxes": layout, "aerodet": json.dumps(header)}
+
+
+def with_size(stored: Mapping[str, str], size: int) -> dict[str, str]:
+    """Return metadata that records the file's size. Its length does not depend on that."""
+    header = json.loads(stored["aerodet"]) | {"size": f"{size:012}"}
+    return {key: stored[key] for key in ("classes", "boxes")} | {"aerodet": json.dumps(header)}
 
 
 def load_onnx(path: Path, device: str | None = None, overrides: Sequence[Any] = ()) -> Predictor:
@@ -96,6 +103,9 @@ class QueryBackend(OnnxBackend):
     """IGOFormer or QO-DETR."""
 
     padding = 124, 116, 104
+
+    def suits_openvino(self) -> bool:
+        return "int32" in json.loads(self.network.metadata.get("aerodet", "{}"))
 
     def decode(self, *outputs: NDArray) -> RawDetections:
         """Take the best pairs of a query and a class, as `QueryDetector.select` does."""

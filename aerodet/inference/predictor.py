@@ -268,7 +268,11 @@ class Predictor:
             corners, full = zip(*crowded.values(), strict=True)
             extent = float(np.median(extents(np.concatenate(corners))))
             covered = [parts[n][0] for n in crowded]
-            windows, overlap = subdivide(tile.window, covered, extent, round_number, any(full))
+            # Above TEST.QUERY_TILE a smaller part has no more queries for its ground.
+            side = (self.settings.query_tile or np.inf) / tile.zoom.max()
+            windows, overlap = subdivide(
+                tile.window, covered, extent, round_number, any(full), side
+            )
         for n in crowded:
             window, detections = parts[n]
             if windows:  # only what may be cut in every closer view is kept from this one
@@ -278,11 +282,14 @@ class Predictor:
         return parts, [self._crop(tile, window) for window in windows], overlap
 
     def _crowd(self, raw: RawDetections, view: LoadedView) -> Crowd | None:
-        margins, capacity = raw.scores / self._confident[raw.classes], self.settings.capacity
+        margins, capacity = raw.scores / self._confident[raw.classes], self._capacity(view)
         if not is_busy(margins, capacity):  # settles most tiles, without any geometry
             return None
         busy = self._objects(raw._replace(scores=margins), margins > 0.5, view)
         return find_crowd(busy.corners, busy.scores, view.window, capacity)
+
+    def _capacity(self, view: LoadedView) -> int:
+        return self.settings.capacity(*view.pixels.shape[:2])
 
     def _crop(self, tile: LoadedView, window: Window) -> LoadedView:
         """Return a part of a tile at the same scale."""
@@ -308,7 +315,7 @@ class Predictor:
             logger.warning(
                 "Image %s: the tile at %s reaches the model's limit of %d detections, so objects "
                 "may be missing.%s",
-                *(tile.image_id, tile.window[:2], self.settings.capacity),
+                *(tile.image_id, tile.window[:2], self._capacity(tile)),
                 "" if self.settings.subdivide else " TILES.SUBDIVIDE looks at such tiles in parts.",
             )
 

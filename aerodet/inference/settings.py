@@ -10,7 +10,7 @@ from aerodet.errors import AerodetError
 from aerodet.formats.detection_set import DEFAULT_THRESHOLD as DEFAULT_THRESHOLD
 from aerodet.scenes.bands import check_bands
 from aerodet.scenes.merge import STRATEGIES
-from aerodet.scenes.tiles import check_tiling
+from aerodet.scenes.tiles import check_tiling, query_count
 
 # These describe one machine or one run, so no file stores them.
 _LOCAL_KEYS = "TEST.BATCH", "DATALOADER.NUM_WORKERS", "TEST.PROTOCOL"
@@ -37,6 +37,8 @@ class Settings:
 
     tile: int = _key("TILES.SIZE", 1024)
     overlap: int = _key("TILES.OVERLAP", 200)
+    max_tile: int = _key("TEST.MAX_TILE", 0)
+    query_tile: int = _key("TEST.QUERY_TILE", 0)
     subdivide: bool = _key("TILES.SUBDIVIDE", True)
     merge: str = _key("TILES.MERGE", "seams")
     nms_iou: float = _key("TILES.NMS_IOU", 0.1)
@@ -65,6 +67,8 @@ class Settings:
         positive("INPUT.SCALE", self.scale)
         positive("TEST.DETECTIONS_PER_IMAGE", self.max_detections)
         positive("TEST.BATCH", self.batch or 1)
+        positive("TEST.MAX_TILE", self.max_tile or 1)
+        positive("TEST.QUERY_TILE", self.query_tile or 1)
         for scale in self.test_scales:
             positive("Each of TEST.SCALES", scale)
         for resolution in self.resolution:
@@ -109,7 +113,6 @@ class Settings:
         """The arguments of `Raster` under which the model sees its images."""
         return {"bands": self.bands, "value_range": self.value_range or None}
 
-    @property
-    def capacity(self) -> int:
-        """The most objects that one pass over a tile can find."""
-        return min(self.queries, self.max_detections)
+    def capacity(self, height: int, width: int) -> int:
+        """Return the most objects that one pass over a tile can find."""
+        return min(query_count(self.queries, self.query_tile, height * width), self.max_detections)

@@ -58,15 +58,21 @@ def extents(corners: Floats) -> Floats:
 
 
 def subdivide(
-    tile: Window, crowded: Sequence[Window], extent: float, round_number: int, full: bool
+    tile: Window,
+    crowded: Sequence[Window],
+    extent: float,
+    round_number: int,
+    full: bool,
+    side: float,
 ) -> tuple[list[Window], int]:
     """Return smaller parts of a tile that cover its `crowded` windows, and the parts' overlap.
 
     All parts of a round lie on one grid, so no ground is looked at more often than needed. There
     are none after the last round, or if objects of the given extent would not show whole in them.
-    But if a window is `full`, joining cut objects is better than missing them.
+    But if a window is `full`, joining cut objects is better than missing them. The parts of a
+    tile that is larger than `side` are as small as those of a tile of that side.
     """
-    side = max(tile.width, tile.height)
+    side = min(side, max(tile.width, tile.height))
     size = int(np.ceil(side * _STEP**round_number))
     wanted = max(extent * 4 / 3, _MIN_OVERLAP * size)
     if full and wanted > _MAX_OVERLAP * size:

@@ -23,7 +23,7 @@ from aerodet.inference.prefetch import in_order
 from aerodet.inference.settings import Settings
 from aerodet.scenes.raster import ArrayRaster, Pixels, Raster, open_raster
 from aerodet.scenes.scene import Header, Reader, Scene
-from aerodet.scenes.tiles import Window, tile_grid
+from aerodet.scenes.tiles import Window, cheapest_tile, tile_grid
 
 logger = logging.getLogger(__name__)
 
@@ -155,8 +155,9 @@ class TileReader:
             area = scene.area_from_raster(area)
             within = within and _window_in_scene(Window(*within), scene)
         base = self.scale(scene)
-        views, tile = [], self.settings.tile
+        views, extent = [], within or scene
         for scale in sorted({base * scale for scale in self.settings.test_scales or [1]}):
+            tile = self._tile(extent.width * scale, extent.height * scale)
             size = max(2, round(tile / scale))
             overlap = min(round(self.settings.overlap / scale), size - 1)
             if within is None:
@@ -176,12 +177,14 @@ class TileReader:
     def batches(self, views: Iterable[View]) -> list[list[View]]:
         """Batch only views that pad to one shape, so that none depends on its neighbours.
 
-        Views that are smaller than a tile share the room of a batch of tiles.
+        Views that are smaller or larger than a tile share the room of a batch of tiles.
         """
         batches: list[list[View]] = []
         for (height, width), run in groupby(views, lambda v: self.backend.input_shape(*v.shape)):
             fitting = self.batch * self.settings.tile**2 // (height * width)
             count = max(self.batch, min(fitting, self._largest_batch))
+            if self.settings.max_tile and not self.settings.batch:
+                count = max(1, min(count, fitting))
             while batch := list(islice(run, count)):
                 batches.append(batch)
         return batches
@@ -194,6 +197,11 @@ class TileReader:
         with closing(in_order(jobs, self.threads, lead)) as tiles:
             for batch in batches:
                 yield list(islice(tiles, len(batch)))
+
+    def _tile(self, width: float, height: float) -> int:
+        """Return the tile size for a scene of this size, both in the model's pixels."""
+        settings = self.settings
+        return cheapest_tile(width, height, settings.tile, settings.max_tile, settings.overlap)
 
     def _enlargement(self, raster: Raster | ArrayRaster | Scene | Header) -> float:
         """Return the factor that brings a raster to a resolution that the model has learnt."""

@@ -34,8 +34,20 @@ def best_positions(
         around = torch.cat([F.max_pool2d(level, 3, 1, 1).flatten(1) for level in levels], 1)
         rank = rank - _DEMOTION * (rank < around)
     length = rank.shape[1]
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        return _stable_topk(rank, torch.sym_min(count, length))
     order = rank.long() * length - torch.arange(length, device=rank.device)
     return order.topk(torch.sym_min(count, length)).indices
+
+
+def _stable_topk(rank: Tensor, count: int) -> Tensor:
+    """The same choice for an export: OpenVINO has neither 64-bit integers nor a stable TopK."""
+    length, values = rank.shape[1], rank.topk(count).values
+    positions = torch.arange(length, device=rank.device)
+    chosen = ((rank - values[:, -1:]).sign() * length - positions).topk(count).indices
+    better = (values[:, None] > rank.gather(1, chosen)[..., None]).sum(-1)
+    order = better * count + torch.arange(count, device=rank.device)
+    return chosen.gather(1, order.topk(count, largest=False).indices)
 
 
 def nearest_positions(layout: Layout, boxes: Tensor, count: int) -> tuple[Tensor, Tensor]:

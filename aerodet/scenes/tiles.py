@@ -1,10 +1,14 @@
 """The grid of overlapping windows that covers a scene."""
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from aerodet.errors import AerodetError
 
 MAX_TILES = 1_000_000
+# Networks pad their input to a multiple of this.
+_SIZE_STEP = 32
 
 
 class Window(NamedTuple):
@@ -50,6 +54,26 @@ def tile_origins(length: int, size: int, overlap: int) -> list[int]:
     check_tiling(size, overlap)
     last = max(length - size, 0)
     return [*range(0, last, size - overlap), last]
+
+
+def cheapest_tile(width: float, height: float, least: int, most: int, overlap: int) -> int:
+    """Return the tile size from `least` to `most` whose grid has the fewest pixels in all."""
+
+    def covered(length: float, size: int) -> float:
+        return min(length, size) * max(1, math.ceil((length - overlap) / (size - overlap)))
+
+    sizes = range(least, min(most, math.ceil(max(width, height)) + _SIZE_STEP) + 1, _SIZE_STEP)
+    return min(sizes, key=lambda size: covered(width, size) * covered(height, size), default=least)
+
+
+def query_count(
+    queries: int, query_tile: int, pixels: int, larger: Callable[[int, int], int] = max
+) -> int:
+    """Return the queries for a tile of so many pixels, under TEST.QUERY_TILE.
+
+    An export's sizes are symbols, which need their own function for the `larger` of two.
+    """
+    return larger(queries, queries * pixels // query_tile**2) if query_tile else queries
 
 
 def tile_grid(

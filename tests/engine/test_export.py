@@ -10,6 +10,8 @@ from aerodet.data.mapper import to_tensor
 from aerodet.engine.model_file import save_model
 from aerodet.errors import AerodetError
 from aerodet.geometry import boxes_to_corners
+from aerodet.inference import openvino_runtime
+from aerodet.modeling.dense import _stable_topk
 from tests.models import tiny_config, tiny_model
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
@@ -19,9 +21,10 @@ onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntim
 def test_plain_onnx_runtime_gives_pytorchs_detections(
     aerodet_command, tmp_path, name, pytestconfig
 ):
-    model, path = tiny_model(name, shaken=True).eval(), tmp_path / "model.onnx"
+    more = {"TEST__QUERY_TILE": 160} if "igoformer" in name else {}
+    model, path = tiny_model(name, shaken=True, **more).eval(), tmp_path / "model.onnx"
     fitted = {"TEST__THRESHOLDS": [0.1, 0.2, 0.3], "INPUT__SCALE": 1.5, "TILES__OVERLAP": 64}
-    cfg = tiny_config(name, TEST__MIN_SCORE=0, **fitted)
+    cfg = tiny_config(name, TEST__MIN_SCORE=0, **fitted | more)
     save_model(tmp_path / "model.safetensors", model, cfg, ["a", '<b>&"x', "c"])
     assert "on 4 of 4" in aerodet_command("export", tmp_path, "--out", path, "--tile", 256)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
@@ -31,6 +34,7 @@ def test_plain_onnx_runtime_gives_pytorchs_detections(
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])[1] == '<b>&"x'
     image = to_tensor(np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8))
     (boxes,), (scores,) = session.run(None, {"images": image[None].float().numpy()})
+    assert len(boxes) == 51 or not more  # 20 queries for each 160 x 160 pixels
     with torch.no_grad():
         expected = model([{"image": image}])[0]["instances"]
     np.testing.assert_allclose(np.sort(scores.max(1))[::-1], expected.scores, atol=1e-4)
@@ -46,6 +50,11 @@ def test_plain_onnx_runtime_gives_pytorchs_detections(
     found, expected = exported.predict(scene, 0), original.predict(scene, 0)
     assert len(found) == len(expected) > 10
     assert gap(found.corners, expected.corners) < 0.05
+
+    if openvino_runtime.is_installed():
+        found = aerodet.load(path, "openvino").predict(scene, 0)
+        assert len(found) == len(expected)
+        assert gap(found.corners, expected.corners) < 0.05
 
     data = bytearray(path.read_bytes())
     weights = max(onnx.load(path).graph.initializer, key=lambda tensor: len(tensor.raw_data))
@@ -94,3 +103,10 @@ def test_deepness_gets_the_layout_and_metadata_of_a_yolo(aerodet_command, tmp_pa
     # The odds of class b are raised from 1:4 at its threshold to 1:1.
     odds = expected.scores / (1 - expected.scores) * torch.tensor([1, 4, 1])[expected.pred_classes]
     np.testing.assert_allclose(np.sort(output[4:7].max(0)), np.sort(odds / (1 + odds)), atol=1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 17, 200])
+def test_an_exports_choice_of_queries_is_a_stable_sort(count):
+    rank = torch.randint(-9, 9, (3, 200), generator=torch.Generator().manual_seed(0)).float()
+    expected = rank.sort(descending=True, stable=True).indices[:, :count]
+    assert torch.equal(_stable_topk(rank, count), expected)

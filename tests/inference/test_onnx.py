@@ -11,6 +11,7 @@ from PIL import Image
 import aerodet
 from aerodet.errors import AerodetError
 from aerodet.geometry import envelopes
+from aerodet.inference import onnx_backend, openvino_runtime
 from tests.onnx_models import write_first_export, write_model, write_yolo
 from tests.oracles import assert_same_boxes
 
@@ -135,3 +136,56 @@ api.predict(model, {str(scenes / "val/images")!r}, {str(tmp_path / "found.json")
 assert not {{"torch", "detectron2", "scipy", "matplotlib"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+FAKE_OPENVINO = """
+try:
+    import openvino_telemetry
+except ImportError:
+    pass
+"""
+
+
+def test_no_runtime_gets_to_send_telemetry(tmp_path, monkeypatch):
+    (tmp_path / "openvino.py").write_text(FAKE_OPENVINO)
+    (tmp_path / "openvino_telemetry.py").write_text("raise SystemExit('sent')")
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    code = """
+import os
+from aerodet.inference import openvino_runtime
+assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+assert openvino_runtime._import_without_telemetry().__file__.endswith("openvino.py")
+"""
+    subprocess.run(
+        [sys.executable, "-c", f"import sys; sys.path[:0] = [{str(tmp_path)!r}]{code}"], check=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("device", "long_job", "speed", "runtime"),
+    [
+        (None, 0, 2, "OpenVINO"),
+        (None, 0, 1, "ONNX Runtime"),
+        (None, 1e9, 2, "ONNX Runtime"),
+        ("cpu", 0, 2, "ONNX Runtime"),
+        ("openvino", 1e9, 1, "OpenVINO"),
+    ],
+)
+def test_openvino_takes_over_a_long_job_if_it_is_faster(
+    tmp_path, monkeypatch, device, long_job, speed, runtime
+):
+    path = write_yolo(tmp_path / "m.onnx", [[9, 9, 8, 4, 0.9, 0, 0], *[[0] * 7] * 3])
+    stand_in = onnx_backend.Network(path, "cpu").run
+    monkeypatch.setattr(onnx_backend, "_LONG_JOB", long_job)
+    monkeypatch.setattr(openvino_runtime, "is_installed", lambda: True)
+    monkeypatch.setattr(openvino_runtime, "compile_network", lambda *_: stand_in)
+    monkeypatch.setattr(openvino_runtime, "speed_ratio", lambda *_: speed)
+    model = aerodet.load(path, device)
+    assert [len(found) for found in model.predict_many([RED] * 3)] == [1, 1, 1]
+    assert model.backend.network.runtime == runtime
+
+
+def test_openvino_is_refused_an_export_whose_integers_it_would_overflow(tmp_path):
+    path = write_first_export(tmp_path / "m.onnx", [[9, 9, 4, 4, 0]], [[0.1, 0.8]])
+    with pytest.raises(AerodetError, match="too old for OpenVINO"):
+        aerodet.load(path, "openvino")
