@@ -3,16 +3,19 @@
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import click
 
 from aerodet.errors import AerodetError, missing_extra
+from aerodet.progress import Progress
 
 # Seconds between two lines of progress where the output is a file and cannot hold a bar.
 _LINE_INTERVAL = 30
+# Seconds over which the speed is measured. A step that takes longer gets no time remaining.
+_SPEED_PERIOD = 300
 
 
 class _Notes(logging.Handler):
@@ -47,38 +50,34 @@ def reporting() -> Iterator[None]:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str, int, int], None]]:
-    """Yield `show(what, done, total)`, which displays how far a job is and the time left.
+def progress() -> Iterator[Progress]:
+    """Yield a `Progress` that displays how far a job is and the time remaining."""
+    import rich.console
+    import rich.progress
 
-    `what` may end in a detail after a comma, such as "Training, loss 1.2", which can change.
-    """
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-    console = Console(stderr=True)
-    text, left = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[left]}")
-    bar = Progress(text, BarColumn(), MofNCompleteColumn(), left, console=console, transient=True)
-    task = bar.add_task("", visible=False, left="")
-    began: dict[str, tuple[float, int]] = {}
-    printed = time.monotonic()
+    console = rich.console.Console(stderr=True)
+    bar = rich.progress.Progress(
+        rich.progress.TextColumn("{task.description}", markup=False),
+        rich.progress.BarColumn(),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        speed_estimate_period=_SPEED_PERIOD,
+    )
+    bar.add_task("", visible=False)
+    (task,), printed = bar.tasks, time.monotonic()
 
     def show(what: str, done: int, total: int) -> None:
         nonlocal printed
-        now, job = time.monotonic(), what.partition(",")[0]
-        start, first = began.setdefault(job, (now, done))
-        seconds = (now - start) * (total - done) / max(done - first, 1)
-        left = f"{timedelta(seconds=round(seconds))} left" if done > first else ""
-        if done == total:
-            del began[job]
-        bar.update(
-            task, description=what, completed=done, total=total, left=left, visible=done < total
-        )
-        if not console.is_terminal and left and now - printed > _LINE_INTERVAL:
-            print(f"{what}: {done}/{total}, {left}", file=sys.stderr, flush=True)
-            printed = now
+        if done < task.completed:  # another job has begun; rich itself notices a new total
+            bar.reset(task.id)
+        bar.update(task.id, description=what, completed=done, total=total, visible=done < total)
+        due = not console.is_terminal and time.monotonic() - printed > _LINE_INTERVAL
+        if due and (seconds := task.time_remaining):
+            left = timedelta(seconds=seconds)
+            print(f"{what}: {done}/{total}, {left} left", file=sys.stderr, flush=True)
+            printed = time.monotonic()
 
-    if console.is_terminal:
-        with bar:
-            yield show
-    else:
+    with bar if console.is_terminal else nullcontext():
         yield show
