@@ -47,7 +47,7 @@ def precision_recall_plot(diagnosis: Diagnosis) -> str:
 
 @plain_style()
 def threshold_plot(curve: Curve) -> str:
-    """Precision, recall and F1 against the score threshold."""
+    """Precision, recall and F1 against the confidence threshold."""
     figure = Figure((6.5, 2.8), layout="constrained")
     axes = figure.add_subplot()
     for name, values, colour, dashes in (
@@ -59,7 +59,7 @@ def threshold_plot(curve: Curve) -> str:
     if (best := curve.best) is not None:
         axes.plot(curve.scores[best], curve.f1[best], "o", color=_ORANGE)
     axes.set(xlim=(curve.scores.min(initial=0), curve.scores.max(initial=1)))
-    axes.set_xlabel("score threshold")
+    axes.set_xlabel("confidence threshold")
     _finish(axes, "")
     figure.legend(loc="outside right center", frameon=False)
     return _svg(figure)

@@ -28,7 +28,8 @@ class Page(HTMLParser):
         self.links += [value for key, value in attributes if key.endswith(("src", "href"))]
 
     def handle_data(self, data):
-        self.texts.append((self.tags[-1] if self.tags else "", data))
+        if data.strip():
+            self.texts.append((self.tags[-1], data))
 
     def within(self, name):
         return [text for tag, text in self.texts if tag == name]
