@@ -1,8 +1,8 @@
-"""The checksum by which aerodet knows an output as its own and unchanged.
+"""Checksums that tell whether aerodet wrote an output, and whether it has changed since.
 
-It is stored inside the file, where other programs ignore it, so it survives copying and moving.
-Only a format without room for it, such as CSV, gets a hidden file beside the output. The checksum
-also covers the output's kind, since a map and a table of counts can have the same suffix.
+A checksum is stored inside the file, where other programs ignore it, so it survives copying and
+moving. Only a format without room for it, such as CSV, gets a hidden file beside the output. The
+checksum also covers the output's kind, since a map and a table of counts can have the same suffix.
 """
 
 import hashlib
@@ -47,16 +47,16 @@ def _jpeg(checksum: bytes) -> bytes:
 
 
 def _white_space(checksum: bytes) -> bytes:
-    """JSON has no comments, and a list of COCO results has no place for another key."""
+    """JSON has no comments, and a list of COCO results has no room for another key."""
     return f"{int(checksum, 16):064b}\n".encode().translate(bytes.maketrans(b"01", b" \t"))
 
 
 def _decimals(checksum: bytes) -> bytes:
-    """More decimals of the last coordinate, too far down to change its value."""
+    """Extra decimal digits of the last coordinate, too small to change its value."""
     return b"%036d\n" % int(checksum, 16)
 
 
-# By format: how many of the file's last bytes give way, and to what.
+# By format: how many of the file's last bytes are replaced, and the function that gives the new.
 _ENDINGS: dict[str, tuple[int, Callable[[bytes], bytes]]] = {
     ".dbf": (0, lambda checksum: checksum),
     ".geojson": (0, _white_space),
@@ -144,8 +144,8 @@ def _by_kind(digest: "hashlib._Hash") -> dict[Kind, bytes]:
     """Return 16 hexadecimal digits for each kind that the content may be of."""
     checksums = {}
     for kind in get_args(Kind):
-        (own := digest.copy()).update(kind.encode())
-        checksums[kind] = own.hexdigest()[:16].encode()
+        (with_kind := digest.copy()).update(kind.encode())
+        checksums[kind] = with_kind.hexdigest()[:16].encode()
     return checksums
 
 

@@ -23,7 +23,7 @@ def merge_overrides(cfg: dict[str, Any], overrides: Sequence[Any]) -> None:
 
 
 def set_key(cfg: dict[str, Any], key: str, value: Any) -> None:
-    """Set a dotted key that exists, to a value of its own type."""
+    """Set a dotted key that exists, converting the value to the key's type."""
     node, leaf = locate(cfg, key)
     if leaf not in node or isinstance(node[leaf], dict):
         raise unknown_key(cfg, key)
@@ -57,7 +57,7 @@ def converted(key: str, current: Any, value: Any) -> Any:
 
 # One Python string, which is how yacs is given a text that looks like another value.
 _QUOTED = re.compile(r"""(['"])(?:(?!\1)[^\\]|\\.)*+\1""")
-# What the items of the lists that start empty are like.
+# An example item, which gives the type, for each list that is empty by default.
 _ITEMS = {
     "INPUT.BANDS": 0,
     "INPUT.VALUE_RANGE": 0.0,

@@ -13,20 +13,20 @@ import yaml
 
 from aerodet.errors import AerodetError
 
-# Of a file that holds a whole data set's labels or detections.
+# The size limit of a file that holds a whole data set's labels or detections.
 MAX_BYTES = 10_000_000_000
 MAX_YAML_BYTES = 1_000_000
 MAX_DEPTH = 100
 MAX_PATH_BYTES = 1000
 
 _MAX_NAME_BYTES = 255
-# PyYAML reads `1:2:3` in base 60, at the square of its length.
+# PyYAML reads `1:2:3` in base 60, in time that is quadratic in its length.
 _MAX_DIGITS = 400
 
 
-def check_size(place: object, size: int, limit: float) -> None:
+def check_size(location: object, size: int, limit: float) -> None:
     if size > limit:
-        raise AerodetError(f"{place}: has {size:,} bytes, more than the limit of {limit:,}.")
+        raise AerodetError(f"{location}: has {size:,} bytes, more than the limit of {limit:,}.")
 
 
 def file_size(path: Path) -> int:
@@ -38,7 +38,7 @@ def file_size(path: Path) -> int:
 
 
 def checked_path(text: str) -> str:
-    """Return a path that a file states, unless the system would fail at merely looking for it."""
+    """Return a path that was read from a file. Refuse one that is too long or invalid."""
     with suppress(UnicodeError):
         data = os.fsencode(text)
         names = data.replace(b"\\", b"/").split(b"/")
@@ -53,7 +53,7 @@ def checked_path(text: str) -> str:
 
 @contextmanager
 def reading(path: Path, limit: float = math.inf) -> Iterator[None]:
-    """Mark a block that reads a file, which may have `limit` bytes."""
+    """Check a file's size against `limit`, and report errors in reading it as `AerodetError`."""
     try:
         check_size(path, file_size(path), limit)
         yield
@@ -81,38 +81,38 @@ def read_json(path: Path) -> Any:
         raise AerodetError(f"{path}: is nested deeper than Python's limit.") from None
 
 
-def parse_yaml(text: str, place: object, *, typed: bool = True) -> Any:
+def parse_yaml(text: str, location: object, *, typed: bool = True) -> Any:
     """Return a YAML document's plain values; unless `typed`, only text, lists and maps."""
     try:
         loader = yaml.SafeLoader(text) if typed else yaml.BaseLoader(text)
         if (root := loader.get_single_node()) is None:
             return None
-        _check_expanded(root, place)
+        _check_expanded(root, location)
         return loader.construct_document(root)
     except RecursionError:
-        raise too_deep(place) from None
+        raise too_deep(location) from None
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         kind = "plain" if isinstance(error, yaml.constructor.ConstructorError) else "valid"
-        raise AerodetError(f"{place}{line}: not {kind} YAML: {error.problem!s:.200}.") from None
+        raise AerodetError(f"{location}{line}: not {kind} YAML: {error.problem!s:.200}.") from None
     # PyYAML passes on whatever its conversions raise, as for the date 2024-13-01 or `!!bool x`.
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, OverflowError) as e:
         cause = str(e).partition("\n")[0]
-        raise AerodetError(f"{place}: not valid YAML: {cause:.200}.") from None
+        raise AerodetError(f"{location}: not valid YAML: {cause:.200}.") from None
 
 
-def too_deep(place: object) -> AerodetError:
-    return AerodetError(f"{place}: is nested deeper than the limit of {MAX_DEPTH} levels.")
+def too_deep(location: object) -> AerodetError:
+    return AerodetError(f"{location}: is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
-def _check_expanded(root: yaml.Node, place: object) -> None:
+def _check_expanded(root: yaml.Node, location: object) -> None:
     """Measure a document level by level, counting what an alias stands for at each use."""
     level, size = [root], 0
     for _ in range(MAX_DEPTH):
         size += sum(len(node.value) for node in level)
         if size > MAX_YAML_BYTES:
             raise AerodetError(
-                f"{place}: with its aliases written out, has more than the limit of "
+                f"{location}: with its aliases written out, has more than the limit of "
                 f"{MAX_YAML_BYTES:,} bytes."
             )
         below: list[yaml.Node] = []
@@ -122,17 +122,20 @@ def _check_expanded(root: yaml.Node, place: object) -> None:
             elif isinstance(node, yaml.SequenceNode):
                 below += node.value
             elif node.tag.endswith(":int") and len(node.value) > _MAX_DIGITS:
-                raise AerodetError(f"{place}: a number is over the limit of {_MAX_DIGITS} digits.")
+                raise AerodetError(
+                    f"{location}: a number is over the limit of {_MAX_DIGITS} digits."
+                )
         if not (level := below):
             return
-    raise too_deep(place)
+    raise too_deep(location)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that becomes `path` only if the block ends without error.
 
-    This is for files in a folder of aerodet's own. What users name goes through `aerodet.outputs`.
+    This is for files in a folder that aerodet manages. Outputs that users name go through
+    `aerodet.outputs`.
     """
     path = Path(os.path.realpath(path)) if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)

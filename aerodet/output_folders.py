@@ -1,7 +1,7 @@
 """The rules of `aerodet.outputs` for an output that is a whole folder, such as a data set.
 
 One hidden file lists the checksums of all the others, since tools that read every file in a folder
-of labels would trip over one beside each.
+of labels would fail on a checksum file beside each.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ def check_folder(
         return
     listed = _listed(folder)
     for name in sorted(present | listed.keys()):
-        if name not in present or name not in listed or listed[name] != _state(folder / name):
+        if name not in present or name not in listed or listed[name] != _checksum(folder / name):
             fault = "changed" if name in present else "deleted"
             fault = f"was {fault} since aerodet wrote it" if name in listed else "is not aerodet's"
             raise AerodetError(
@@ -60,19 +60,19 @@ def writing_folder(folder: Path, *, overwrite: bool = False) -> Iterator[Path]:
         with TemporaryDirectory(prefix=".partial", dir=folder) as temporary:
             (partial := Path(temporary, "new")).mkdir()
             yield partial
-            states = {name: _state(partial / name) for name in sorted(_visible(partial))}
-            (partial / _LIST).write_text(json.dumps(states, indent=0))
+            checksums = {name: _checksum(partial / name) for name in sorted(_visible(partial))}
+            (partial / _LIST).write_text(json.dumps(checksums, indent=0))
             try:
                 check_folder(folder, overwrite=overwrite)
             except AerodetError as error:
                 kept = shutil.move(partial, unused_name(folder.resolve()))
                 raise AerodetError(f"{error} The new output is in {kept}.") from None
             # A link to a folder would lead the new files elsewhere, perhaps onto an input.
-            for inner in {inner for name in states for inner in Path(name).parents[:-1]}:
+            for inner in {inner for name in checksums for inner in Path(name).parents[:-1]}:
                 if (folder / inner).is_symlink() or (folder / inner).is_file():
                     raise AerodetError(f"{folder / inner}: is not a plain folder. {_ADVICE}.")
             _remove_output(folder)
-            for name in *states, _LIST:
+            for name in *checksums, _LIST:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).replace(folder / name)
     finally:
@@ -83,23 +83,23 @@ def writing_folder(folder: Path, *, overwrite: bool = False) -> Iterator[Path]:
 
 def _visible(folder: Path) -> set[str]:
     """Return the relative paths of a folder's files and links, which are not followed."""
-    found = set()
+    paths = set()
     for parent, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name[0] != "."]
         names += [name for name in folders if Path(parent, name).is_symlink()]
         start = Path(parent).relative_to(folder)
-        found |= {(start / n).as_posix() for n in names if n[0] != "." and n not in _THUMBNAILS}
-    return found
+        paths |= {(start / n).as_posix() for n in names if n[0] != "." and n not in _THUMBNAILS}
+    return paths
 
 
 def _listed(folder: Path) -> dict[str, str]:
     with suppress(AerodetError):
-        if isinstance(states := read_json(folder / _LIST), dict):
-            return states
+        if isinstance(checksums := read_json(folder / _LIST), dict):
+            return checksums
     return {}
 
 
-def _state(file: Path) -> str:
+def _checksum(file: Path) -> str:
     """Return a file's checksum. A link needs none, since removing it loses nothing."""
     if file.is_symlink() or file.stat().st_nlink > 1:
         return _LINK
@@ -111,7 +111,7 @@ def _remove_output(folder: Path) -> None:
     listed = _listed(folder)
     for name in _visible(folder) & listed.keys():
         # A hard link whose original has been deleted is the last copy of that file.
-        if listed[name] != _LINK or _state(folder / name) == _LINK:
+        if listed[name] != _LINK or _checksum(folder / name) == _LINK:
             for file in [folder / name, *stale_after(folder / name)]:
                 file.unlink(missing_ok=True)
             for parent in Path(name).parents[:-1]:

@@ -51,7 +51,7 @@ def check_outputs(
     overwrite: bool = False,
     kind: Kind = "",
 ) -> None:
-    """Like `check_output`, for many files at once. The inputs are gone through only once."""
+    """Like `check_output`, for many files at once. The inputs are scanned only once."""
     replaced: set[Identity] = set()
     foreign: set[Identity] = set()
     objections: list[str] = []
@@ -69,7 +69,7 @@ def check_outputs(
     for source in (Path(source) for source in inputs if replaced and source is not None):
         if _identity(source) in replaced:
             raise AerodetError(f"{source}: is an input, which is never replaced. {_ADVICE}.")
-        for file in _belongings(source) if foreign else ():
+        for file in _input_files(source) if foreign else ():
             if _identity(file) in foreign:
                 raise AerodetError(
                     f"{file}: belongs to the input {source}, so it is never replaced. {_ADVICE}."
@@ -117,7 +117,7 @@ def writing_all(
                 _move(partial, target)
         # Windows does not let a file be replaced while another program has it open.
         except (AerodetError, OSError) as error:
-            kept = _keep(partials, targets[0])
+            kept = _move_aside(partials, targets[0])
             raise AerodetError(f"{str(error).rstrip('.')}. The new output is in {kept}.") from None
 
 
@@ -145,13 +145,13 @@ def _real(path: Path) -> Path:
 
 
 def _target(path: Path) -> Path:
-    """Return the name that tells an output's format and sidecars: a link's target, if it can."""
+    """Return a link's target, which the sidecars are named after, if it has the same format."""
     real = _real(path)
     return real if format_of(real) == format_of(path) else path
 
 
 def _objection(target: Path, kind: Kind) -> str | None:
-    """Say what would be lost by replacing a file: None if it is such an output, "" if empty."""
+    """Return why a file must stay; None for an unchanged output of `kind`, "" if it is empty."""
     if format_of(target) == ".gpkg" and _is_being_edited(target):
         return f"{target}: is open for editing in another program, or has edits that are pending."
     if (present := kind_of(target)) is not None:
@@ -188,18 +188,18 @@ def stale_after(target: Path) -> list[Path]:
 
 
 def _identity(path: Path) -> Identity:
-    """Equal for all the names of a file: links, and other spellings where case does not matter."""
+    """Return a key that is equal for all names of a file, such as links or another letter case."""
     try:
         status = path.stat()
-    except (OSError, ValueError):  # a benchmark's name, or an address
+    except (OSError, ValueError):  # a benchmark's name, or a URL
         return None
     # Some network drives on Windows give every file the number 0.
     return (status.st_dev, status.st_ino) if status.st_ino else os.path.normcase(path.resolve())
 
 
-def _belongings(source: Path) -> Iterator[Path]:
+def _input_files(source: Path) -> Iterator[Path]:
     """Yield a file's sidecars, a VRT's sources, or all that is in a folder, following links."""
-    if os.path.isfile(source):  # noqa: PTH113  (an address may be too long for a name)
+    if os.path.isfile(source):  # noqa: PTH113  (a URL may be too long for a name)
         yield from map(source.with_suffix, _SIDECARS)
         yield from (Path(f"{source}{ending}") for ending in _ADDED_SIDECARS)
         if source.suffix.lower() == ".vrt":
@@ -222,7 +222,7 @@ def _move(partial: Path, target: Path) -> None:
         new.replace(_real(old))
 
 
-def _keep(partials: Sequence[Path], target: Path) -> Path:
+def _move_aside(partials: Sequence[Path], target: Path) -> Path:
     """Move finished files into a new folder beside their target, and return it."""
     (folder := unused_name(target)).mkdir()
     for file in (file for partial in partials for file in files_of(partial) if file.exists()):
@@ -231,6 +231,6 @@ def _keep(partials: Sequence[Path], target: Path) -> Path:
 
 
 def unused_name(target: Path) -> Path:
-    """Return a free path beside an output, for a folder that takes what could not replace it."""
+    """Return an unused folder name beside an output, for new files that could not replace it."""
     names = (f"{target.stem}_new{n if n > 1 else ''}" for n in count(1))
     return next(path for path in map(target.with_name, names) if not os.path.lexists(path))

@@ -18,7 +18,7 @@ BOX_DISTANCE_REGISTRY = Registry("BOX_DISTANCE")
 
 An entry is called with the config. It returns a function of predicted and true boxes (..., D) that
 broadcast, which gives their distances (...). IGOFormer's boxes are (cx, cy, w, h, degrees) in
-pixels, and QO-DETR's are (cx, cy, w, h) as shares of its canvas.
+pixels, and QO-DETR's are (cx, cy, w, h) as fractions of the padded input's size.
 """
 
 

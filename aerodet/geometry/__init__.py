@@ -2,7 +2,9 @@
 
 Pixel coordinates have x to the right and y down, with (0, 0) at the outer corner of the first
 pixel. A *box* is (cx, cy, w, h, degrees), counter-clockwise on screen, as in Detectron2.
-*Corners* are the four (x, y) vertices of any simple quadrilateral, in either winding.
+*Corners* are the four (x, y) vertices of any simple quadrilateral, clockwise or counter-clockwise.
+A *horizontal* box has its sides along the axes; names in the code call it `upright`. A polygon's
+*envelope* is the smallest horizontal box around it.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""Rotated rectangles as tensors: their spellings, and their exact, differentiable IoU."""
+"""Oriented boxes as tensors: angle normalisation, and an exact, differentiable IoU."""
 
 import torch
 from torch import Tensor
@@ -13,40 +13,40 @@ def wrap(degrees: Tensor, period: float = 180) -> Tensor:
 
 
 def nearest_upright(boxes: Tensor) -> Tensor:
-    """Return the same (..., 5) boxes, spelled with an angle within ±45°."""
+    """Return the same (..., 5) rectangles with their angles normalised to ±45°."""
     degrees = wrap(boxes[..., 4:], 90)
     swapped = wrap(boxes[..., 4:] - degrees).abs() > 45
     sides = torch.where(swapped, boxes[..., 2:4].flip(-1), boxes[..., 2:4])
     return torch.cat([boxes[..., :2], sides, degrees], -1)
 
 
-def _share(part: Tensor, whole: Tensor) -> Tensor:
-    """Return part / whole within [0, 1], with finite gradients where `whole` vanishes."""
+def _fraction(part: Tensor, whole: Tensor) -> Tensor:
+    """Return part / whole within [0, 1], with finite gradients where `whole` is zero."""
     return (part / torch.where(whole.abs() < 1e-12, 1, whole)).clamp(0, 1)
 
 
 def _clamp_segments(start: Tensor, end: Tensor, limit: Tensor) -> tuple[Tensor, ...]:
-    """Clamp both ends to ±limit, and return the share of the segment that each end gave up."""
+    """Clamp both ends to ±limit, and return the fraction of the segment cut off at each end."""
     inner_start, inner_end = start.clamp(-limit, limit), end.clamp(-limit, limit)
     length = end - start
-    head, tail = _share(inner_start - start, length), _share(end - inner_end, length)
+    head, tail = _fraction(inner_start - start, length), _fraction(end - inner_end, length)
     return inner_start, inner_end, head, tail
 
 
 def iou(a: Tensor, b: Tensor) -> Tensor:
     """Return the IoU of boxes (..., 5) that broadcast against each other. Nothing is checked.
 
-    In the frame of `b`, where it is upright, Green's theorem gives the shared area as the integral
-    of clamp(x, ±w/2) dy around the outline of `a`, over the parts with |y| <= h/2. That needs no
-    sorting and has no special case for sides that coincide.
+    In the frame of `b`, where it is horizontal, Green's theorem gives the intersection area as the
+    integral of clamp(x, ±w/2) dy around the outline of `a`, over the parts with |y| <= h/2. That
+    needs no sorting and has no special case for sides that coincide.
     """
     dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
     ax, ay, aw, ah, a_degrees = a.to(dtype).unbind(-1)
     bx, by, bw, bh, b_degrees = b.to(dtype).unbind(-1)
-    frame, turn = torch.deg2rad(b_degrees), torch.deg2rad(a_degrees - b_degrees)
+    frame, rotation = torch.deg2rad(b_degrees), torch.deg2rad(a_degrees - b_degrees)
     cx = (ax - bx) * frame.cos() - (ay - by) * frame.sin()
     cy = (ax - bx) * frame.sin() + (ay - by) * frame.cos()
-    cos, sin = turn.cos() / 2, turn.sin() / 2
+    cos, sin = rotation.cos() / 2, rotation.sin() / 2
     ux, uy, vx, vy = aw * cos, -aw * sin, ah * sin, ah * cos
     x0 = torch.stack([cx - ux - vx, cx + ux - vx, cx + ux + vx, cx - ux + vx])
     y0 = torch.stack([cy - uy - vy, cy + uy - vy, cy + uy + vy, cy - uy + vy])
@@ -56,9 +56,9 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
     run = x1 - x0
     left, right, head, tail = _clamp_segments(x0 + head * run, x1 - tail * run, bw / 2)
     mean_x = (left + right + (left - right) * (head - tail)) / 2
-    shared = (mean_x * (bottom - top)).sum(0).clamp(min=0)
-    union = aw * ah + bw * bh - shared
-    return (shared / union.clamp(min=torch.finfo(dtype).tiny)).clamp(max=1)
+    intersection = (mean_x * (bottom - top)).sum(0).clamp(min=0)
+    union = aw * ah + bw * bh - intersection
+    return (intersection / union.clamp(min=torch.finfo(dtype).tiny)).clamp(max=1)
 
 
 def pairwise_iou(a: Tensor, b: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """Objects that have a front.
 
-The front of corners is their first side, from corner 1 to corner 2, in either winding. The front of
-a box is the side that is on top at an angle of 0, so its angle runs over the full circle.
+The front of a quadrilateral is its first side, from corner 1 to corner 2, whichever way the corners
+run. The front of a box is the side that is on top at an angle of 0, so its angle runs over the full
+circle.
 """
 
 import numpy as np
@@ -10,11 +11,11 @@ from aerodet.geometry.boxes import Floats, Indices, corners_to_boxes
 
 
 def front_angles(corners: Floats) -> Floats:
-    """Return where (N, 4, 2) corners face, in degrees counter-clockwise from straight up."""
+    """Return the direction that (N, 4, 2) corners face, in degrees counter-clockwise from straight up."""
     a, b, c, d = (corners @ [1, 1j]).T
     forward, normal = a + b - c - d, (b - a + c - d) * 1j
     normal = np.where((normal * forward.conj()).real < 0, -normal, normal)
-    # In a rectangle the two are parallel. In a hand-drawn label, the longer one is the surer.
+    # In a rectangle the two are parallel. In a hand-drawn label, the longer one is more reliable.
     return -np.angle((forward * abs(forward) + normal * abs(normal)) * 1j, deg=True)
 
 
@@ -29,7 +30,7 @@ def quarter_turns(degrees: Floats, wanted: Floats) -> Indices:
 
 
 def with_quarter_turns(boxes: Floats, turns: Indices) -> Floats:
-    """Return the same (N, 5) rectangles, with so many right angles added to their angles."""
+    """Return the same (N, 5) rectangles, with `turns` times 90° added to their angles."""
     sides = np.where(turns[:, None] % 2, boxes[:, [3, 2]], boxes[:, 2:4])
     return np.column_stack([boxes[:, :2], sides, boxes[:, 4] + 90 * turns])
 
@@ -46,6 +47,6 @@ def starting_at(corners: Floats, sides: Indices) -> Floats:
 
 
 def facing(corners: Floats, degrees: Floats) -> Floats:
-    """Start (N, 4, 2) corners at the side that faces nearest to `degrees`, as `front_angles`."""
+    """Reorder (N, 4, 2) corners so that their `front_angles` are nearest to `degrees`."""
     angles = np.column_stack([front_angles(np.roll(corners, -side, 1)) for side in range(4)])
     return starting_at(corners, angle_between(angles, degrees[:, None]).argmin(1))

@@ -19,7 +19,7 @@ class Objects:
     Attributes:
         corners: (N, 4, 2) pixel coordinates.
         classes: (N,) class names. Names, because tools disagree about the classes' order.
-        scores: (N,) confidences; 1 for labels, unless a model drew them.
+        scores: (N,) confidences; 1 for labels, unless a model made them.
         difficult: (N,) DOTA's flag: 0 ordinary, 1 difficult, 2 cut by a patch.
         stated_areas: (N,) the area that a COCO file gives, often a mask's; NaN if there is none.
         has_front: (N,) whether the first side, from corner 1 to corner 2, is known to be the front.
@@ -79,7 +79,7 @@ class Objects:
 
     @property
     def headings(self) -> Floats:
-        """Where each faces, in degrees clockwise from the image's top; NaN without a front."""
+        """The direction that each faces, in degrees clockwise from the image's top; NaN without a front."""
         return np.where(self.has_front, -front_angles(self.corners).round(9) % 360, np.nan)
 
     def with_fronts(self) -> "Objects":
@@ -90,7 +90,7 @@ class Objects:
         return replace(self, corners=corners)
 
     def confident(self, thresholds: Mapping[str, float]) -> "Objects":
-        """Return those whose score reaches their class's threshold."""
+        """Return those whose confidence reaches their class's threshold."""
         names, which = np.unique(self.classes, return_inverse=True)
         return self[self.scores >= np.array([thresholds[name] for name in names.tolist()])[which]]
 

@@ -16,12 +16,12 @@ from aerodet.geometry.fronts import front_boxes
 _NEXT = [1, 2, 3, 0]
 # Pairs per pass: few enough that the temporary arrays stay in the cache.
 _CHUNK = 2048
-# Beyond any coordinate in pixels or in metres.
-_REACH = 1e8
+# Larger than any coordinate in pixels or in metres.
+_MAX_COORDINATE = 1e8
 # Up to this many pairs, comparing them all costs less than building a tree.
 _ALL_PAIRS = 1 << 18
 # A side this close to a bound, in pixels, lies on it.
-_SLACK = 1e-9
+_TOLERANCE = 1e-9
 
 
 def _cross(a: Floats, b: Floats) -> Floats:
@@ -74,7 +74,7 @@ def _signed_intersections(a: Floats, b: Floats) -> Floats:
 
 
 def intersection_areas(a: Floats, b: Floats) -> Floats:
-    """Return the area that each of the (N, 4, 2) corners `a` shares with its partner in `b`."""
+    """Return the intersection area of each pair a[i], b[i] of (N, 4, 2) corners."""
     shared = np.empty(len(a))
     for start in range(0, len(a), _CHUNK):
         part = slice(start, start + _CHUNK)
@@ -85,7 +85,7 @@ def intersection_areas(a: Floats, b: Floats) -> Floats:
 
 
 def polygon_iou(a: Floats, b: Floats) -> Floats:
-    """Return the IoU of each of the (N, 4, 2) corners `a` with its partner in `b`."""
+    """Return the IoU of each pair a[i], b[i] of (N, 4, 2) corners."""
     shared = intersection_areas(a, b)
     return shared / np.maximum(areas(a) + areas(b) - shared, 1e-300)
 
@@ -93,7 +93,7 @@ def polygon_iou(a: Floats, b: Floats) -> Floats:
 def touching_pairs(
     a: Floats, b: Floats, groups: tuple[NDArray, NDArray] | None = None
 ) -> tuple[Indices, Indices]:
-    """Find the pairs (i, j) for which the envelopes of a[i] and b[j] meet; many, with an R-tree.
+    """Find the pairs (i, j) for which the envelopes of a[i] and b[j] touch or overlap.
 
     `groups` gives each polygon of `a` and of `b` a value, such as its class; only polygons with
     equal values are paired. The pairs come sorted by i.
@@ -112,8 +112,10 @@ def touching_pairs(
         codes = np.unique(np.concatenate(groups), return_inverse=True)[1]
         # Each group gets a cell of its own on a grid, so that one tree serves them all.
         cells = np.column_stack(np.divmod(codes, int(codes.max() ** 0.5) + 1))
-        # Clipping keeps one wild coordinate from using up the precision of all the others.
-        diagonals = diagonals.clip(-_REACH, _REACH) + cells[:, None] * 4 * _REACH
+        # Clipping keeps one extreme coordinate from using up the precision of all the others.
+        diagonals = (
+            diagonals.clip(-_MAX_COORDINATE, _MAX_COORDINATE) + cells[:, None] * 4 * _MAX_COORDINATE
+        )
     lines = shapely.linestrings(diagonals)
     i, j = shapely.STRtree(lines[len(a) :]).query(lines[: len(a)])
     return i, j
@@ -129,7 +131,7 @@ def overlapping_pairs(
 
 
 def visible_fractions(corners: Floats, bounds: ArrayLike) -> Floats:
-    """Return the share of each polygon's area inside `bounds`: x0, y0, x1, y1, once or per row."""
+    """Return the fraction of each polygon's area inside `bounds`: x0, y0, x1, y1, once or per row."""
     limits, extent = np.broadcast_arrays(np.asarray(bounds, np.float64), envelopes(corners))
     inner = np.hstack(
         [np.maximum(limits[:, :2], extent[:, :2]), np.minimum(limits[:, 2:], extent[:, 2:])]
@@ -147,32 +149,32 @@ def clip(corners: Floats, bounds: ArrayLike) -> tuple[Floats, Floats]:
     """Cut polygons to `bounds` and fit a rectangle, at the polygon's own angle, to what is left.
 
     Return the new corners and the visible fractions. A polygon that lies wholly inside or wholly
-    outside keeps its corners. The first side of a piece faces as that of its polygon does.
+    outside keeps its corners. A piece's first side faces the same way as its polygon's.
     """
     fractions = visible_fractions(corners, bounds)
     cut = np.flatnonzero((fractions > 0) & (fractions < 1))
     result = corners.copy()
     if len(cut):
         limits = np.broadcast_to(np.asarray(bounds, np.float64), (len(corners), 4))[cut]
-        points, shown = _vertices_within(corners[cut], limits)
+        points, valid = _vertices_within(corners[cut], limits)
         axes = box_axes(front_boxes(corners[cut])[:, 4])
         along = axes @ points.swapaxes(1, 2)
-        low = along.min(2, where=shown[:, None], initial=np.inf)
-        high = along.max(2, where=shown[:, None], initial=-np.inf)
-        left = shown.any(1)
+        low = along.min(2, where=valid[:, None], initial=np.inf)
+        high = along.max(2, where=valid[:, None], initial=-np.inf)
+        left = valid.any(1)
         result[cut[left]] = envelopes_to_corners(np.hstack([low, high])[left]) @ axes[left]
     return result, fractions
 
 
 def _vertices_within(corners: Floats, bounds: Floats) -> tuple[Floats, NDArray[np.bool_]]:
-    """Return 12 candidates for the vertices of each polygon's part in its bounds, and which are.
+    """Return 12 candidate vertices of each clipped polygon, and a mask of the real ones.
 
     They are the ends of what is left of each side, and the bounds' corners inside the polygon.
     """
     sides, low, high = corners[:, _NEXT] - corners, bounds[:, None, :2], bounds[:, None, 2:]
     # How far along each side it crosses each bound. A side parallel to one never does.
     steps = np.where(np.abs(sides) < 1e-100, 1e-100, sides)
-    first, second = (low - _SLACK - corners) / steps, (high + _SLACK - corners) / steps
+    first, second = (low - _TOLERANCE - corners) / steps, (high + _TOLERANCE - corners) / steps
     enter = np.minimum(first, second).max(2).clip(0, 2)
     leave = np.maximum(first, second).min(2).clip(-1, 1)
     ends = [(corners + share[..., None] * sides).clip(low, high) for share in (enter, leave)]
@@ -182,5 +184,5 @@ def _vertices_within(corners: Floats, bounds: Floats) -> tuple[Floats, NDArray[n
     below = offsets[..., 1] >= 0
     # A point is inside if a ray from it to the right crosses an odd number of sides.
     crosses = (below != below[..., _NEXT]) & ((_cross(sides[:, None], offsets) > 0) == below)
-    shown = [enter <= leave, enter <= leave, crosses.sum(2) % 2 == 1]
-    return np.concatenate([*ends, frame], 1), np.concatenate(shown, 1)
+    valid = [enter <= leave, enter <= leave, crosses.sum(2) % 2 == 1]
+    return np.concatenate([*ends, frame], 1), np.concatenate(valid, 1)

@@ -8,7 +8,7 @@ from aerodet.geometry.boxes import Floats
 
 
 def centred_in(corners: Floats, area: shapely.Geometry | None) -> NDArray[np.bool_]:
-    """Say which boxes belong to an area: those with their centre in it. None is everywhere."""
+    """Return a mask of the boxes whose centre is in an area. None stands for everywhere."""
     if area is None:
         return np.ones(len(corners), bool)
     shapely.prepare(area)
