@@ -231,7 +231,7 @@ def read_labels(format, parse, folder, thorough):
         images = [image for s in find_sources(format, folder) for image in s.read().images]
     for image in images:
         assert_valid(image.objects)
-        assert len(image.places) == len(image.objects)
+        assert len(image.locations) == len(image.objects)
 
 
 def read_data_yaml(folder, thorough):

@@ -339,7 +339,7 @@ def test_what_has_no_front_is_refused(tmp_path):
     dota.write_labels(tmp_path / "labelTxt/a.txt", labels(BOATS * [1, 1, 1, 1, 0]))
     with pytest.raises(AerodetError, match="QODETR cannot learn headings"):
         train("qodetr-small")
-    with pytest.raises(AerodetError, match="upright boxes or points, which have no front"):
+    with pytest.raises(AerodetError, match="horizontal boxes or points, which have no front"):
         train()
     outline = [[5, 5], [40, 20], [50, 30], [35, 32], [2, 14]]
     shapes = [{"label": "boat", "points": p} for p in (labels().corners[0].tolist(), outline)]

@@ -104,9 +104,9 @@ def _check_image(image: LabelledImage, tiling: Tiling) -> int:
     shown = visible_fractions(corners, (0, 0, width, height))
     for row in np.flatnonzero(shown < _MOSTLY_INSIDE).tolist():
         share = f"{1 - shown[row]:.0%} of the box" if shown[row] else "the whole box"
-        problems.warning(f"{image.places[row]}: {share} is outside the {width}x{height} image.")
+        problems.warning(f"{image.locations[row]}: {share} is outside the {width}x{height} image.")
     first: dict[tuple[bytes, str], str] = {}
-    for place, points, name in zip(image.places, corners, image.objects.classes, strict=True):
+    for place, points, name in zip(image.locations, corners, image.objects.classes, strict=True):
         if (earlier := first.setdefault((points.tobytes(), name), place)) != place:
             problems.warning(f"{place}: repeats the object at {earlier}.")
 

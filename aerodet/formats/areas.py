@@ -1,4 +1,4 @@
-"""Polygons on the ground, in any coordinate system: the file behind `--area`, or a footprint."""
+"""Polygons on the ground, in any CRS: the file that `--area` names, or a map's footprint."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,12 +21,12 @@ class Area:
 
     def on(self, raster: Raster | ArrayRaster) -> shapely.Geometry:
         """Return the part that lies on a raster, in its pixels. It may be empty."""
-        if (place := raster.georeference) is None:
-            raise AerodetError(f"{raster.path}: has no georeference to place {self.path} by.")
+        if (georeference := raster.georeference) is None:
+            raise AerodetError(f"{raster.path}: has no georeference, which {self.path} needs.")
         parts = [
-            shapely.make_valid(shapely.transform(shape, place.to_pixels))
+            shapely.make_valid(shapely.transform(shape, georeference.to_pixels))
             for layer in self._layers
-            for shape in projected(layer.shapes, layer.crs, place.crs)
+            for shape in projected(layer.shapes, layer.crs, georeference.crs)
             if shape is not None
         ]
         frame = shapely.box(0, 0, raster.width, raster.height)
@@ -57,7 +57,7 @@ def known_part(
         # An image that is missing or has no georeference has no boxes on the map either.
         with suppress(AerodetError), Raster(image) as raster:
             part, frame = footprint.on(raster), shapely.box(0, 0, raster.width, raster.height)
-            # On its way to degrees and back, an outline moves by a fraction of a pixel.
+            # Projecting to degrees and back moves an outline by a fraction of a pixel.
             if not frame.difference(part).buffer(-0.5).is_empty or part.is_empty:
                 parts.append(part)
     return shapely.intersection_all(parts) if parts else None

@@ -1,4 +1,4 @@
-"""What a user can say about label files beyond their path."""
+"""The options for reading label files."""
 
 import math
 from collections.abc import Callable
@@ -22,7 +22,7 @@ class LabelOptions:
             else in pixels.
         layer: the layer of a GeoPackage, or the name of one of several vector files.
         class_field: the attribute that holds the class.
-        area: the file that marks where the labels are complete. It is not taken for labels, and
+        area: the file that marks where the labels are complete. It is not read as labels, and
             a raster that it covers is kept even if no label lies on it.
         heading: the first side of a label of four corners is its object's front.
     """
@@ -39,17 +39,17 @@ class LabelOptions:
             raise AerodetError(f"--point-size must be a number above 0, not {self.point_size}.")
 
     def apply(self, read: Callable[[], T]) -> T:
-        """Call a reader, which gets these options from `chosen`."""
-        token = _chosen.set(self)
+        """Call a reader, which gets these options from `current_options`."""
+        token = _current.set(self)
         try:
             return read()
         finally:
-            _chosen.reset(token)
+            _current.reset(token)
 
 
-_chosen: ContextVar[LabelOptions | None] = ContextVar("label_options", default=None)
+_current: ContextVar[LabelOptions | None] = ContextVar("label_options", default=None)
 
 
-def chosen() -> LabelOptions:
+def current_options() -> LabelOptions:
     """Return the options of the labels that are being found or read."""
-    return _chosen.get() or LabelOptions()
+    return _current.get() or LabelOptions()

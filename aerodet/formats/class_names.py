@@ -25,7 +25,7 @@ _LISTED = 100
 
 @lru_cache(maxsize=1 << 14)
 def checked_name(name: str) -> str:
-    """Return a class name as it is, if it can be held and written."""
+    """Return a class name as it is, if it is valid text within the length limit."""
     if not name:
         raise AerodetError("the class is empty.")
     if len(name) > limits.NAME_LENGTH:
@@ -42,7 +42,7 @@ def checked_name(name: str) -> str:
 def tidy(name: str) -> str:
     """Return a checked name with single spaces, composed accents and no control characters."""
     spaced = " ".join(re.sub(r"[\x00-\x1f]", " ", name).split())
-    # Checked before as well, because composing a run of accents costs the square of its length.
+    # Checked before as well, because composing a run of accents takes quadratic time.
     return checked_name(unicodedata.normalize("NFC", checked_name(spaced)))
 
 
@@ -59,7 +59,7 @@ def listing(names: Iterable[str], count: int) -> str:
 
 
 class KnownClasses:
-    """A list of classes, in which a name is found however it is spelt."""
+    """A list of classes, in which a name is looked up by its `name_key`."""
 
     def __init__(self, classes: Sequence[str]) -> None:
         self.names = dict.fromkeys(classes).keys()

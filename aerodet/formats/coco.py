@@ -19,16 +19,18 @@ Entry = dict[str, Any]
 
 _ANGLE = re.compile(r'"(bbox"\s*:\s*\[([^][,]*+,){4}|rotation"\s*:[-\s0.]*[1-9])')
 _POLYGON = re.compile(r'"segmentation"\s*:\s*\[[\s[]*[-\d"]|"counts"\s*:')
-# This many turned boxes, none by more than 2π, are taken for radians.
-_TELLING_ANGLES = 5
+# With this many non-zero angles and none above 2π, the angles are suspected to be radians.
+_MIN_ANGLES_FOR_RADIANS = 5
 
 
 def find(path: Path) -> list[Source]:
-    kinds = {file: found for file in files_near(path, ".json") if (found := _kinds(file))}
+    kinds_of = {file: kinds for file in files_near(path, ".json") if (kinds := _kinds(file))}
     return [
-        Source(file, kind, partial(read, file, kind), split_of(file) if len(kinds) > 1 else "all")
-        for file, found in kinds.items()
-        for kind in found
+        Source(
+            file, kind, partial(read, file, kind), split_of(file) if len(kinds_of) > 1 else "all"
+        )
+        for file, kinds in kinds_of.items()
+        for kind in kinds
     ]
 
 
@@ -55,8 +57,8 @@ def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Spli
     rows: dict[str, list[Row]] = {key: [] for key in images}
     angles, entries = [], list(values.entries(document, "annotations", file))
     all_crowds = all(entry.get("iscrowd") for _, entry in entries)
-    for place, entry in entries:
-        with problems.skippable(place):
+    for location, entry in entries:
+        with problems.skippable(location):
             image, category = values.member(entry, "image_id"), values.member(entry, "category_id")
             if image not in rows:
                 raise AerodetError(f"image_id {image:.100} is not in 'images'.")
@@ -68,12 +70,12 @@ def read(file: Path, kind: str = ORIENTED, folders: Sequence[Path] = ()) -> Spli
             corners = _corners(box, entry, kind)
             area = values.number(entry["area"]) if entry.get("area") else math.nan
             score = values.label_score(entry.get("score"))
-            rows[image].append(Row(place, corners, classes[category]["name"], flag, area, score))
+            rows[image].append(Row(location, corners, classes[category]["name"], flag, area, score))
             angles += box[4:]
-    turned = [abs(angle) for angle in angles if angle]
-    if len(turned) >= _TELLING_ANGLES and max(turned) <= 2 * math.pi:
+    nonzero = [abs(angle) for angle in angles if angle]
+    if len(nonzero) >= _MIN_ANGLES_FOR_RADIANS and max(nonzero) <= 2 * math.pi:
         problems.error(
-            f"{file}: no angle is above {max(turned):.2f}, so they may be radians. 5 values mean "
+            f"{file}: no angle is above {max(nonzero):.2f}, so they may be radians. 5 values mean "
             "cx, cy, w, h, degrees counter-clockwise. Convert them, or give polygons instead."
         )
     classes = _without_parents(classes, {row.name for part in rows.values() for row in part})
@@ -105,8 +107,8 @@ def _without_parents(classes: dict[str, Entry], used: set[str]) -> dict[str, Ent
 
 def _categories(document: Entry, file: Path) -> dict[str, Entry]:
     classes: dict[str, Entry] = {}
-    for place, entry in values.entries(document, "categories", file):
-        with problems.skippable(place):
+    for location, entry in values.entries(document, "categories", file):
+        with problems.skippable(location):
             key, name = values.member(entry, "id"), tidy(values.member(entry, "name"))
             if classes.setdefault(key, entry | {"name": name})["name"] != name:
                 raise AerodetError(f"its id is already that of '{classes[key]['name']}'.")
@@ -119,8 +121,8 @@ def _images(document: Entry, file: Path, folders: Sequence[Path]) -> dict[str, E
 
     images: dict[str, Entry] = {}
     names, finder = set(), ImageFinder(folders)
-    for place, entry in values.entries(document, "images", file):
-        with problems.skippable(place):
+    for location, entry in values.entries(document, "images", file):
+        with problems.skippable(location):
             key = values.member(entry, "id")
             written = (
                 "filename" if "filename" in entry and "file_name" not in entry else "file_name"
@@ -153,5 +155,5 @@ def _corners(box: list[float], entry: Entry, kind: str) -> list[float]:
     if len(box) != 4:
         raise AerodetError(f"'bbox' has {len(box)} values. Expected x, y, w, h or 5 with an angle.")
     x, y, width, height = box
-    turn = attributes.get("rotation") if isinstance(attributes, dict) else 0
-    return values.turned_as_in_cvat(x, y, width, height, turn)
+    rotation = attributes.get("rotation") if isinstance(attributes, dict) else 0
+    return values.rotated_as_in_cvat(x, y, width, height, rotation)

@@ -1,7 +1,7 @@
 """COCO's results: a JSON list with an `image_id`, `category_id`, `bbox` and `score` per detection.
 
 `bbox` is x, y, w, h from the top left, or Detectron2's cx, cy, w, h, degrees counter-clockwise. An
-oriented box is written as its extent, which any COCO tool reads, with its corners as
+oriented box is written as its envelope, which any COCO tool reads, with its corners as
 `segmentation`.
 """
 
@@ -39,7 +39,7 @@ class CocoIds(NamedTuple):
 
 
 ReadIds = Callable[[bool], CocoIds]
-"""Returns the ids of the labels that suit upright detections, or else oriented ones."""
+"""Returns the labels' ids. Its argument says whether the detections are horizontal boxes."""
 
 
 def write_results(
@@ -53,7 +53,7 @@ def write_results(
 ) -> int:
     """Write the detections as the images come, and return their number.
 
-    Without `ids`, an image goes by its id as text and the classes count from 1. Either way
+    Without `ids`, an image's `image_id` is its name, and the classes count from 1. Either way
     `image_name` and `category_name` let the file be read without the labels.
     """
     ids = ids or CocoIds()
@@ -64,10 +64,10 @@ def write_results(
     count = 0
     with writing(path, overwrite=overwrite) as partial, partial.open("w", encoding="utf-8") as file:
         file.write("[")
-        for image, found in detections:
-            boxes = envelopes(found.corners)
+        for image, objects in detections:
+            boxes = envelopes(objects.corners)
             boxes[:, 2:] -= boxes[:, :2]
-            columns = found.classes, found.scores, boxes, found.corners.reshape(-1, 1, 8)
+            columns = objects.classes, objects.scores, boxes, objects.corners.reshape(-1, 1, 8)
             for name, score, box, outline in zip(*(c.tolist() for c in columns), strict=True):
                 entry = {
                     "image_id": ids.images.get(image, image),
@@ -93,7 +93,7 @@ def read_results(
     upright = not any(map(_is_oriented, entries))
     ids = read_ids(upright) if read_ids else CocoIds()
     images, categories = ({values.text(key): name for name, key in part.items()} for part in ids)
-    names, classes, rows, turned, boxes = [], [], array("d"), [], array("d")
+    names, classes, rows, oriented_rows, boxes = [], [], array("d"), [], array("d")
     for row, entry in enumerate(entries):
         try:
             if not isinstance(entry, dict):
@@ -113,15 +113,15 @@ def read_results(
         rows.extend(outline or values.upright(x, y, w, h))
         rows.extend((score, w * h if upright else np.nan))
         if len(box) == 5 and not outline:
-            turned.append(row)
+            oriented_rows.append(row)
             boxes.extend(box)
     distinct = tuple(dict.fromkeys(classes))
     limits.check(path, len(distinct), limits.CLASSES, "classes")
     table = np.reshape(rows, (-1, 10))
     points = table[:, :8].reshape(-1, 4, 2).copy()
-    points[turned] = boxes_to_corners(np.reshape(boxes, (-1, 5)))
-    found = Objects.from_corners(untangle(points)[0], classes, table[:, 8], 0, table[:, 9])
-    return Detections(by_image(names, found), distinct, upright)
+    points[oriented_rows] = boxes_to_corners(np.reshape(boxes, (-1, 5)))
+    objects = Objects.from_corners(untangle(points)[0], classes, table[:, 8], 0, table[:, 9])
+    return Detections(by_image(names, objects), distinct, upright)
 
 
 def _image(entry: dict[str, Any], known: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Tables of upright boxes, one a row: Roboflow's two kinds of CSV, and DeepForest's."""
+"""Tables of horizontal boxes, one per row: Roboflow's two kinds of CSV, and DeepForest's."""
 
 import re
 from collections import defaultdict
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aerodet.errors import AerodetError
 from aerodet.formats import problems, values
-from aerodet.formats.choices import chosen
+from aerodet.formats.choices import current_options
 from aerodet.formats.folders import samples
 from aerodet.formats.image_paths import ImageFinder, files_near, image_folders, split_of
 from aerodet.formats.records import LabelledImage, Row, Split, labelled
@@ -56,35 +56,35 @@ def read(files: Sequence[Path]) -> Split:
 def _images(file: Path) -> list[LabelledImage]:
     finder, sizes = ImageFinder(image_folders(file)), {}
     rows: dict[tuple[str, Path], list[Row]] = {}
-    for place, cells in _table(file):
-        with problems.skippable(place):
+    for location, cells in _table(file):
+        with problems.skippable(location):
             image = finder.locate(values.member(cells, "image"))
-            found = rows.setdefault(image, [])
+            image_rows = rows.setdefault(image, [])
             sizes[image] = values.stated_size(*map(cells.get, _SIZE))
             # A row of blanks or zeros lists an image without objects.
             if any(cells[key].strip("0.") for key in _BOX):
                 box = [values.number(values.member(cells, key).replace(",", ".")) for key in _BOX]
                 if max(box) <= 1 and not all(map(float.is_integer, box)):
                     raise AerodetError("the box is in fractions of the image. Expected pixels.")
-                found.append(Row(place, values.between(box), cells.get("class", "object")))
+                image_rows.append(Row(location, values.between(box), cells.get("class", "object")))
     return [labelled(*image, file, part, sizes[image]) for image, part in rows.items()]
 
 
 def _table(file: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    """Yield each row's place and its cells, by our names for the columns."""
-    field = (chosen().class_field or "").lower()
+    """Yield each row's location and its cells, by our names for the columns."""
+    field = (current_options().class_field or "").lower()
     titles: dict[str, Sequence[str]] = {"image": _IMAGE, "class": (field,) if field else _CLASS}
     titles |= {key: (key, f"{key[0]}_{key[1:]}") for key in _BOX} | {key: (key,) for key in _SIZE}
     needed = "x_min" if any("x_min" in text.lower() for text in samples([file])) else "xmin"
     first_row = next(map(_RETINANET_ROW.match, samples([file])), None)
     wanted = {title for part in titles.values() for title in part}
-    found, lines = read_columns(
+    by_title, lines = read_columns(
         file, wanted, needed, (_RETINANET, first_row[1]) if first_row else None
     )
     columns = {}
     for key, names in titles.items():
-        if title := next((name for name in names if name in found), None):
-            columns[key] = found[title]
+        if title := next((name for name in names if name in by_title), None):
+            columns[key] = by_title[title]
         elif key in ("image", *_BOX) or (key == "class" and field):
             raise AerodetError(f"{file}: has no column '{names[0]}'.")
         elif key == "class":

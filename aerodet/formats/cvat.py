@@ -15,7 +15,7 @@ from aerodet.formats.image_paths import ImageFinder, files_near, image_folders, 
 from aerodet.formats.points import PointBoxes
 from aerodet.formats.records import LabelledImage, Row, Split, labelled
 from aerodet.formats.sources import ORIENTED, SPLIT_NAMES, Source
-from aerodet.formats.xml_tree import place_of, read_xml
+from aerodet.formats.xml_tree import location_of, read_xml
 
 # A folder with more XML files than this has one for each image.
 _MOST_FILES = 30
@@ -30,9 +30,9 @@ def find(path: Path) -> list[Source]:
         root, splits = read_xml(file, "annotations", MAX_BYTES), defaultdict(list)
         if root.find("track") is not None:
             raise AerodetError(f"{file}: has the tracks of a video. Export it as CVAT for images.")
-        usual = split_of(file) if len(files) > 1 else "all"
+        default_split = split_of(file) if len(files) > 1 else "all"
         for image in root.findall("image"):
-            splits[SPLIT_NAMES.get(image.get("subset", "").lower(), usual)].append(image)
+            splits[SPLIT_NAMES.get(image.get("subset", "").lower(), default_split)].append(image)
         if "train" in splits:  # such as the tasks of a project that are in no subset
             splits["train"] += splits.pop("all", [])
         sources += [
@@ -49,7 +49,7 @@ def _read(file: Path, root: Element, elements: Sequence[Element]) -> Split:
     for element in elements:
         subset = element.get("subset", "")
         with problems.skippable():
-            with problems.at(place_of(element, file)):
+            with problems.at(location_of(element, file)):
                 name, path = finders[subset].locate(values.member(element.attrib, "name"))
                 name = f"{subset}/{name}" if len(subsets) > 1 else name
                 if name in images:
@@ -67,10 +67,10 @@ def _rows(image: Element, file: Path, path: Path) -> list[Row]:
     rows, points = [], PointBoxes(path)
     for shape in image:
         if shape.tag != "tag":  # a label of the whole image
-            with problems.skippable(place := place_of(shape, file)):
+            with problems.skippable(location := location_of(shape, file)):
                 label = values.member(shape.attrib, "label")
                 flag = values.difficulty(shape.findtext("attribute[@name='difficult']", ""))
-                rows += [Row(place, corners, label, flag) for corners in _shapes(shape, points)]
+                rows += [Row(location, corners, label, flag) for corners in _shapes(shape, points)]
     return rows
 
 

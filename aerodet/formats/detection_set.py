@@ -20,9 +20,9 @@ class Detections(NamedTuple):
     Attributes:
         images: the detections by image id. Images without any are absent.
         classes: the classes that the files name, with or without detections.
-        upright: the files hold upright boxes.
-        thresholds: each class's minimum confidence, if that is known. A map's keep everything,
-            since it got only the confident detections.
+        upright: the files hold horizontal boxes.
+        thresholds: each class's minimum confidence, if that is known. For a map it is -inf, since a
+            map holds only the detections that reached the thresholds.
         footprint: the ground that was predicted, if that is known.
     """
 
@@ -40,11 +40,14 @@ class Detections(NamedTuple):
         return {name: known.get(name_key(name), DEFAULT_THRESHOLD) for name in self.classes}
 
 
-def by_image(ids: Sequence[str], found: Objects) -> dict[str, Objects]:
-    """Sort detections, each with the id of its image, into their images. Their order stays."""
+def by_image(ids: Sequence[str], detections: Objects) -> dict[str, Objects]:
+    """Group detections by image, given each one's image id. Their order is kept."""
     number = {image: n for n, image in enumerate(dict.fromkeys(ids))}
     codes = np.fromiter(map(number.get, ids), np.intp, len(ids))
-    ordered, ends = found[np.argsort(codes, kind="stable")], np.bincount(codes).cumsum().tolist()
+    ordered, ends = (
+        detections[np.argsort(codes, kind="stable")],
+        np.bincount(codes).cumsum().tolist(),
+    )
     return {image: ordered[a:b] for image, (a, b) in zip(number, pairwise([0, *ends]), strict=True)}
 
 

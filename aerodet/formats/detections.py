@@ -21,7 +21,7 @@ _CHOICES = (
 
 
 def _format(path: Path) -> str:
-    """Return the suffix, or an empty string for a folder, such as `found` or `found_v1.5`."""
+    """Return the suffix, or an empty string for a folder, such as `results` or `dota_v1.5`."""
     suffix = path.suffix.lower()
     if path.is_dir() or not suffix[1:].isalpha():
         return ""
@@ -48,7 +48,7 @@ def check_destination(
 ) -> None:
     """Refuse, before any work is done, what `write_detections` would refuse for these image ids.
 
-    `on_map` says that the images' georeferences will be at hand. `inputs` and `overwrite`
+    `on_map` says that the images' georeferences will be available. `inputs` and `overwrite`
     are as in `check_output`.
     """
     if is_folder(path) and path.is_file():
@@ -81,8 +81,8 @@ def write_detections(
     """Write the format that `path` names and return the number of detections.
 
     What was at `path` stays until the new output is complete. A map needs `places`, and takes
-    `mosaics` and `footprints` as `write_map` does. The other formats store `thresholds`, from which
-    on their detections count.
+    `mosaics` and `footprints` as `write_map` does. The other formats store `thresholds`, each
+    class's minimum confidence.
     """
     check_destination(path, on_map=places is not None, overwrite=overwrite)
     if is_map(path):
@@ -117,12 +117,12 @@ def located(path: Path) -> Path:
         raise AerodetError(f"{path}: no such file or folder.")
     if not path.is_dir() or task1.files_in(path):
         return path
-    found = [file for file in sorted(path.glob("[!.]*")) if features.is_vector_file(file)]
-    if len(found) == 1 and is_map(found[0]):
-        return found[0]
+    map_files = [file for file in sorted(path.glob("[!.]*")) if features.is_vector_file(file)]
+    if len(map_files) == 1 and is_map(map_files[0]):
+        return map_files[0]
     advice = (
-        f"Give one of its maps: {listing((file.name for file in found), len(found))}."
-        if found
+        f"Give one of its maps: {listing((file.name for file in map_files), len(map_files))}."
+        if map_files
         else f"If it holds labels or pre-labels, `aerodet check {path}` counts them."
     )
     raise AerodetError(f"{path}: no Task1_<class>.txt or Task2_<class>.txt files found. {advice}")
@@ -143,14 +143,16 @@ def read_detections(
     map's attribute names another.
     """
     read = partial(_read, path, read_ids, images, ids_as_names)
-    found = LabelOptions(heading=heading).apply(read)
+    detections = LabelOptions(heading=heading).apply(read)
     if not heading:
-        return found
-    if found.upright and found.images:
+        return detections
+    if detections.upright and detections.images:
         raise AerodetError(
-            f"{path}: holds upright boxes, which have no front. Leave out --heading."
+            f"{path}: holds horizontal boxes, which have no front. Leave out --heading."
         )
-    return found._replace(images={n: part.with_fronts() for n, part in found.images.items()})
+    return detections._replace(
+        images={n: part.with_fronts() for n, part in detections.images.items()}
+    )
 
 
 def _read(
@@ -165,9 +167,9 @@ def _read(
         return map_reading.read_map(path, images)
     match _format(path):
         case ".zip":
-            found = submission.read_submission(path)
+            detections = submission.read_submission(path)
         case ".json":
-            found = coco_results.read_results(path, read_ids, ids_as_names)
+            detections = coco_results.read_results(path, read_ids, ids_as_names)
         case _:
-            found = task1.read_paths(path.glob("*"), path)
-    return found._replace(thresholds=read_thresholds(path))
+            detections = task1.read_paths(path.glob("*"), path)
+    return detections._replace(thresholds=read_thresholds(path))

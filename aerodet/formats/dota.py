@@ -33,7 +33,7 @@ def find(path: Path) -> list[Source]:
 
 
 def _holds_dota(pairing: Pairing) -> bool:
-    """Go by the first object. Files without any, broken ones too, are DOTA's by their place."""
+    """Decide by the first object or, if the files have none that can be read, by their path."""
     for text in pairing.samples():
         for line in text.split("\n"):
             fields = values.fields(line)
@@ -52,17 +52,17 @@ def _holds_dota(pairing: Pairing) -> bool:
 def read_labels(path: Path, classes: Sequence[str] | None = None) -> Objects:
     """Read one label file. With `classes`, any other class name is an error."""
     image = read_image(path.stem, path, path)
-    return image.objects if classes is None else renamed(image.objects, image.places, classes)[0]
+    return image.objects if classes is None else renamed(image.objects, image.locations, classes)[0]
 
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     rows = []
-    for place, line in values.lines(file):
+    for location, line in values.lines(file):
         if not _HEADER.match(line):
             try:
-                rows.append(Row(place, *parse_line(line)))
+                rows.append(Row(location, *parse_line(line)))
             except AerodetError as error:
-                problems.error(f"{place}: {error} {_LAYOUT}")
+                problems.error(f"{location}: {error} {_LAYOUT}")
     return labelled(name, image, file, rows)
 
 

@@ -14,8 +14,8 @@ from aerodet.scenes.raster import Raster
 _MIRRORS = {5: (False, False), 6: (True, False), 7: (True, True), 8: (False, True)}
 
 
-def turned_with_photo(image: LabelledImage) -> LabelledImage:
-    """Turn the labels upright with their JPEG, if the size that they state is the stored one."""
+def with_exif_orientation(image: LabelledImage) -> LabelledImage:
+    """Apply a JPEG's EXIF orientation to its labels, if they state the size before rotation."""
     size = image.stated_size
     if not size or size[0] == size[1] or image.path.suffix.lower() not in (".jpg", ".jpeg"):
         return image

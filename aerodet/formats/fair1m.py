@@ -10,7 +10,7 @@ from aerodet.formats import problems, values
 from aerodet.formats.folders import find_marked
 from aerodet.formats.records import LabelledImage, Row, Split, labelled
 from aerodet.formats.sources import ORIENTED, Source
-from aerodet.formats.xml_tree import place_of, read_xml
+from aerodet.formats.xml_tree import location_of, read_xml
 
 MARK = "<possibleresult"
 
@@ -18,12 +18,14 @@ MARK = "<possibleresult"
 def find(path: Path) -> list[Source]:
     # The train split is published in the folders part1 and part2.
     parts = {
-        part.name: found[0] for part in sorted(path.glob("part[0-9]/")) if (found := _in(part))
+        part.name: sources[0]
+        for part in sorted(path.glob("part[0-9]/"))
+        if (sources := _find_in(part))
     }
-    return [Source(path, ORIENTED, partial(_read_parts, parts))] if parts else _in(path)
+    return [Source(path, ORIENTED, partial(_read_parts, parts))] if parts else _find_in(path)
 
 
-def _in(path: Path) -> list[Source]:
+def _find_in(path: Path) -> list[Source]:
     return find_marked(path, ("labelXml", "labelXmls", "labels"), ".xml", [MARK], read_image)
 
 
@@ -35,13 +37,13 @@ def _read_parts(parts: Mapping[str, Source]) -> Split:
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     root, rows = read_xml(file, "annotation"), []
     for element in root.iter("object"):
-        with problems.skippable(place := place_of(element, file)):
+        with problems.skippable(location := location_of(element, file)):
             if (unit := element.findtext("coordinate", "pixel").strip()) != "pixel":
                 raise AerodetError(f"the coordinates are {values.shown(unit)}, not 'pixel'.")
             points = [values.fields(point.text or "") for point in element.findall("points/point")]
             if len(points) < 3:
                 raise AerodetError("the object needs three or more <point>s.")
             label = element.findtext("possibleresult/name", "")
-            rows.append(Row(place, values.pairs(points), label))
+            rows.append(Row(location, values.pairs(points), label))
     size = values.stated_size(root.findtext("size/width"), root.findtext("size/height"))
     return labelled(name, image, file, rows, size)

@@ -1,4 +1,4 @@
-"""The features of a GeoJSON, GeoPackage or Shapefile, and their way to other coordinates."""
+"""Reading the features of a GeoJSON, GeoPackage or Shapefile, and reprojecting them."""
 
 import json
 import re
@@ -23,7 +23,7 @@ from aerodet.geometry.boxes import Floats
 
 Shapes = NDArray[np.object_]
 
-# GDAL picks its driver by content, and some drivers open other files or addresses. They look for
+# GDAL picks its driver by content, and some drivers open other files or URLs. They look for
 # their text up to the first zero byte.
 _FIRST_BYTES = {".gpkg": b"SQLite format 3\0", ".shp": b"\0\0\x27\x0a"}
 SUFFIXES = (".geojson", *_FIRST_BYTES)
@@ -81,15 +81,15 @@ def _key(name: str, attributes: Collection[str] | None) -> str | None:
 def projected(shapes: Shapes, source: CRS, target: CRS) -> Shapes:
     """Return the shapes in `target`, with None for any that cannot be expressed in it.
 
-    Shapes without a coordinate system are taken to be in `target` already.
+    Shapes without a CRS are taken to be in `target` already.
     """
     if not source or source == target or not (points := shapely.get_coordinates(shapes)).size:
         return shapes
     try:
         transformer = _transformer(*(crs.to_wkt(version="WKT2_2019") for crs in (source, target)))
-    except pyproj.exceptions.ProjError:  # a site's own grid, or another planet
+    except pyproj.exceptions.ProjError:  # a local site grid, or another planet
         return np.full(len(shapes), None)
-    return moved(shapes, np.column_stack(transformer.transform(*points.T)))
+    return _with_vertices(shapes, np.column_stack(transformer.transform(*points.T)))
 
 
 @lru_cache(maxsize=128)
@@ -97,7 +97,7 @@ def _transformer(source: str, target: str) -> pyproj.Transformer:
     return pyproj.Transformer.from_crs(source, target, always_xy=True)
 
 
-def moved(shapes: Shapes, points: Floats) -> Shapes:
+def _with_vertices(shapes: Shapes, points: Floats) -> Shapes:
     """Return the shapes with new vertices, and None for any that is then out of range."""
     owners = np.arange(len(shapes)).repeat(shapely.get_num_coordinates(shapes))
     kept = np.ones(len(shapes), bool)
@@ -115,7 +115,7 @@ def _usable(layer: Features, kinds: tuple[int, ...], empty: bool) -> Features:
     parts, owners = shapely.get_parts(shapes[few], return_index=True)
     kept[few[owners[np.isin(shapely.get_num_coordinates(parts), (2, 3))]]] = False
     shapes[~(kept & (empty | ~shapely.is_empty(shapes)))] = None
-    shapes = moved(shapes, shapely.get_coordinates(shapes))
+    shapes = _with_vertices(shapes, shapely.get_coordinates(shapes))
     if not crs:
         in_range = (np.abs(shapely.get_coordinates(shapes)) <= (360, 90)).all(1)
         crs = CRS.from_epsg(4326) if 2 * in_range.sum() >= len(in_range) else crs
@@ -169,7 +169,7 @@ def _geometry_text(geometry: Any) -> str | None:
 
 
 def _geojson_crs(member: Any, file: Path) -> CRS:
-    """Return the system that the file names as QGIS does, or else an empty one."""
+    """Return the CRS that the file names as QGIS does, or else an empty one."""
     if member is None:
         return CRS()
     text = json.dumps(member)[:1000]
@@ -183,7 +183,7 @@ def _geojson_crs(member: Any, file: Path) -> CRS:
 
 
 def check_gdal_path(file: Path) -> None:
-    """Refuse a path that pyogrio would take for an address or for a file in an archive."""
+    """Refuse a path that pyogrio would take for a URL or for a file in an archive."""
     from pyogrio.util import vsi_path  # only here, as it is slow to import
 
     if vsi_path(str(file)) != str(file):
@@ -224,8 +224,8 @@ def _read_with_gdal(file: Path, attributes: Collection[str] | None) -> dict[str,
         return {name: _read_layer(file, name, info, attributes) for name, info in layers.items()}
 
 
-def _names_system(text: str | None) -> bool:
-    """A GeoPackage cannot be without a system, so it has two that are called undefined."""
+def _is_defined_crs(text: str | None) -> bool:
+    """Whether the text names a real CRS. A GeoPackage without one has one called Undefined."""
     return bool(text) and not re.match(r'\w+\["Undefined', str(text))
 
 
@@ -243,6 +243,6 @@ def _read_layer(
             shapes.astype(bool), shapely.from_wkb(shapes, on_invalid="ignore"), shapely.Polygon()
         ),
         {fields[field]: c.tolist() for field, c in zip(meta["fields"], columns, strict=True)},
-        CRS.from_user_input(info["crs"]) if _names_system(info["crs"]) else CRS(),
+        CRS.from_user_input(info["crs"]) if _is_defined_crs(info["crs"]) else CRS(),
         (info["layer_metadata"] or {}).get(FOOTPRINT, ""),
     )

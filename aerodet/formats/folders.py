@@ -21,9 +21,9 @@ IMAGE_FOLDERS = ("images", "JPEGImages", "AllImages", "imgs", "img")
 Parser = Callable[[str, Path, Path], LabelledImage]
 """Takes an image's id, the image's path and its label file."""
 
-# Files that lie among labels without being any: class lists, notes and GDAL's side files.
+# Files that lie among labels without being any: class lists, notes and GDAL's sidecar files.
 _NOT_LABELS = {"classes", "labels", "predefined_classes", "readme", "license", *SPLIT_NAMES}
-_SIDE_FILES = (".aux", ".tif", ".shp")
+_SIDECARS = (".aux", ".tif", ".shp")
 _SAMPLE_FILES, _SAMPLE_LENGTH = 30, 1 << 20
 
 
@@ -46,12 +46,12 @@ def child(folder: Path, *names: str) -> Path | None:
 
 def split_folders(folder: Path) -> dict[str, Path]:
     """Return the subfolders that are named after a split, by that split."""
-    found: dict[str, Path] = {}
+    folders: dict[str, Path] = {}
     for path in sorted(folder.glob("*/")):
         split = SPLIT_NAMES.get(path.name.lower())
-        if split and found.setdefault(split, path) != path:
-            raise AerodetError(f"Both {found[split]} and {path} are a {split} split. Rename one.")
-    return found
+        if split and folders.setdefault(split, path) != path:
+            raise AerodetError(f"Both {folders[split]} and {path} are a {split} split. Rename one.")
+    return folders
 
 
 class Pairing(NamedTuple):
@@ -68,7 +68,7 @@ class Pairing(NamedTuple):
         return (
             path
             for path in visible_files(self.labels, self.suffix)
-            if not (self.suffix == ".xml" and path.stem.lower().endswith(_SIDE_FILES))
+            if not (self.suffix == ".xml" and path.stem.lower().endswith(_SIDECARS))
         )
 
     def samples(self) -> Iterator[str]:
@@ -122,10 +122,10 @@ def find_pairings(path: Path, label_folders: Sequence[str], suffix: str) -> list
         images = images_beside(path.parent, label_folders)
         return [Pairing(path, suffix, images)] if path.suffix.lower() == suffix else []
     for labels in filter(None, (child(path, name) for name in (*label_folders, *IMAGE_FOLDERS))):
-        if found := _pairings_in(labels, label_folders, suffix):
-            return found
-    if found := _pairings_by_names(path, suffix):
-        return found
+        if pairings := _pairings_in(labels, label_folders, suffix):
+            return pairings
+    if pairings := _pairings_by_names(path, suffix):
+        return pairings
     if split_folders(path) and folded(path.name) not in map(folded, label_folders):
         return []  # each of these is a data set of its own, with its own folders
     return _pairings_in(path, label_folders, suffix)
@@ -134,7 +134,7 @@ def find_pairings(path: Path, label_folders: Sequence[str], suffix: str) -> list
 def find_marked(
     path: Path, label_folders: Sequence[str], suffix: str, marks: Sequence[str], parse: Parser
 ) -> list[Source]:
-    """Return the oriented labels of a format whose files are known by holding all of `marks`."""
+    """Return the oriented labels of a format whose files contain all the texts in `marks`."""
     return [
         Source(pairing.labels, ORIENTED, partial(pairing.read, parse), pairing.split)
         for pairing in find_pairings(path, label_folders, suffix)

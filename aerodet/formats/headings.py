@@ -15,52 +15,53 @@ from aerodet.geometry.fronts import angle_between, front_boxes, starting_at
 from aerodet.geometry.objects import Objects
 from aerodet.scenes.georeference import Georeference
 
-# Of a class's boxes that are this much longer than wide, at most this share may start at a long
-# side before the corners' order looks like chance.
+# A box starts sideways if its first side is this many times as long as the next. If more than this
+# fraction of a class does, the order of the corners looks random.
 _LONG, _MOST_SIDEWAYS = 2, 0.2
 _OR_WITHOUT = "Or train without headings: leave out --heading, or set MODEL.HEADING False."
 
 
 class HeadingAttribute:
-    """Applies a GIS file's attribute `heading`, which goes before the order of the corners.
+    """Applies a GIS file's attribute `heading`, which overrides the order of the corners.
 
-    A GIS shows the attribute and lets people edit it, whereas it may reorder a ring unasked.
+    A GIS shows the attribute and lets people edit it, whereas it may reorder a polygon's vertices
+    by itself.
     """
 
     def __init__(self, file: Path) -> None:
-        self.file, self._given, self._turned, self._largest = file, 0, 0, 0.0
+        self.file, self._given, self._reordered, self._largest = file, 0, 0, 0.0
 
-    def apply(self, objects: Objects, headings: Floats, place: Georeference) -> Objects:
+    def apply(self, objects: Objects, headings: Floats, georeference: Georeference) -> Objects:
         """Start each box at the side that faces nearest to its heading, unless that is NaN."""
-        gaps = angle_between(place.side_headings(objects.corners), headings[:, None])
+        gaps = angle_between(georeference.side_headings(objects.corners), headings[:, None])
         given = np.isfinite(gaps).all(1)
         sides = np.where(given, gaps.argmin(1), 0)
         self._given += int(given.sum())
-        self._turned += np.count_nonzero(sides)
+        self._reordered += np.count_nonzero(sides)
         self._largest = (headings[given] % 360).max(initial=self._largest)
         corners = starting_at(objects.corners, sides)
         return replace(objects, corners=corners, has_front=objects.has_front | given)
 
     def check(self) -> None:
-        """Once all are applied, refuse headings that are only axes, and tell of the others."""
-        if self._largest < 180 and self._turned > self._given / 2:
+        """After the last `apply`, refuse headings that give only an axis, and log reorderings."""
+        if self._largest < 180 and self._reordered > self._given / 2:
             raise AerodetError(
                 f"{self.file}: its headings are all under 180, as from a model that was trained "
                 "without --heading, so they give no front. Add 180 where an object faces the other "
                 "way, or clear the attribute to use each polygon's first side."
             )
-        if self._turned:
+        if self._reordered:
             problems.note(
-                f"{self.file}: for {self._turned} of {self._given} boxes the attribute 'heading' "
-                "names another front than the first side. The attribute is used."
+                f"{self.file}: for {self._reordered} of {self._given} boxes the attribute "
+                "'heading' names another front than the first side. The attribute is used."
             )
 
 
 def refuse_upright(corners: Sequence[Floats], source: object) -> None:
-    """Refuse labels, given as (N, 4, 2) corners in parts, that are all upright."""
+    """Refuse labels, given as (N, 4, 2) corners in parts, that are all horizontal boxes."""
     if all(are_upright(part).all() for part in corners):
         raise AerodetError(
-            f"{source}: the labels are upright boxes or points, which have no front. Headings "
+            f"{source}: the labels are horizontal boxes or points, which have no front. Headings "
             f"need oriented boxes whose first side is the front. {_OR_WITHOUT}"
         )
 
@@ -72,20 +73,20 @@ def check_fronts(split: Split, source: object) -> None:
     """
     refuse_upright([image.objects.corners for image in split.images], source)
     objects = Objects.concatenate(image.objects for image in split.images)
-    places = [place for image in split.images for place in image.places]
+    locations = [location for image in split.images for location in image.locations]
     if missing := np.count_nonzero(~objects.has_front):
         raise AerodetError(
-            f"{places[objects.has_front.argmin()]}: the label has no front, as it is not four "
+            f"{locations[objects.has_front.argmin()]}: the label has no front, as it is not four "
             f"corners in order ({missing} of {len(objects)} labels are not). Draw it as a box, "
             f"front side first, or in a GIS give it a 'heading'. {_OR_WITHOUT}"
         )
     width, length = front_boxes(objects.corners)[:, 2:4].T
     for name in np.unique(objects.classes).tolist():
-        own = objects.classes == name
-        sideways = own & (width > _LONG * length)
-        if sideways.sum() > _MOST_SIDEWAYS * own.sum():
+        in_class = objects.classes == name
+        sideways = in_class & (width > _LONG * length)
+        if sideways.sum() > _MOST_SIDEWAYS * in_class.sum():
             problems.warning(
-                f"{places[sideways.argmax()]}: the first side is a long one, as in "
-                f"{sideways.sum()} of {own.sum()} labels of '{name}'. It is learnt as the front. "
-                "Check that with `aerodet visualize --labels ... --heading`."
+                f"{locations[sideways.argmax()]}: the first side is a long one, as in "
+                f"{sideways.sum()} of {in_class.sum()} labels of '{name}'. It is learnt as the "
+                "front. Check that with `aerodet visualize --labels ... --heading`."
             )

@@ -9,7 +9,7 @@ from aerodet.formats import problems, values
 from aerodet.formats.folders import find_marked
 from aerodet.formats.records import LabelledImage, Row, labelled
 from aerodet.formats.sources import Source
-from aerodet.formats.xml_tree import child_numbers, place_of, read_xml
+from aerodet.formats.xml_tree import child_numbers, location_of, read_xml
 
 _BOX = ("mbox_cx", "mbox_cy", "mbox_w", "mbox_h", "mbox_ang")
 _BOW = ("header_x", "header_y")
@@ -22,9 +22,11 @@ def find(path: Path) -> list[Source]:
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     root, rows = read_xml(file, "HRSC_Image"), []
     for ship in root.iter("hrsc_object"):
-        with problems.skippable(place := place_of(ship, file)):
+        with problems.skippable(location := location_of(ship, file)):
             corners = _bow_first(values.rotated_by_radians(*child_numbers(ship, _BOX)), ship)
-            rows.append(Row(place, corners, "ship", values.difficulty(ship.findtext("difficult"))))
+            rows.append(
+                Row(location, corners, "ship", values.difficulty(ship.findtext("difficult")))
+            )
     size = values.stated_size(root.findtext("img_sizewidth"), root.findtext("img_sizeheight"))
     return labelled(name, image, file, rows, size)
 

@@ -9,12 +9,12 @@ from aerodet.files import checked_path
 from aerodet.formats.folders import IMAGE_FOLDERS, child, folded
 from aerodet.formats.sources import SPLIT_NAMES
 
-# The folders of an image's path that are compared, from its end.
+# How many parts of an image's path are compared, counted from its end.
 _PATH_DEPTH = 32
 
 
 class ImageFinder:
-    """Looks for images in some folders, the first ones first."""
+    """Looks for images in a list of folders, in order."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folders, self._listing = folders, cache(_listing)
@@ -65,6 +65,6 @@ def image_folders(file: Path, subset: str = "") -> list[Path]:
         *(n for n, s in SPLIT_NAMES.items() if s == split),
     ]
     shared = [folder for root in roots for folder in (child(root, *IMAGE_FOLDERS), root) if folder]
-    own = [child(folder, *names) for folder in shared]
-    own = [child(folder, *IMAGE_FOLDERS) or folder for folder in own if folder]
-    return [folder for folder in (*own, *shared, child(file.parent, "data")) if folder]
+    of_split = [child(folder, *names) for folder in shared]
+    of_split = [child(folder, *IMAGE_FOLDERS) or folder for folder in of_split if folder]
+    return [folder for folder in (*of_split, *shared, child(file.parent, "data")) if folder]

@@ -24,7 +24,7 @@ Entry = dict[str, Any]
 DIFFICULT = "difficult"
 """The choice that marks a region as difficult."""
 ORIGINAL = "original_image"
-"""The key of a task's own image, where the task shows a copy that browsers can open."""
+"""The key of a task's original image, where the task shows a copy that browsers can open."""
 
 _EXPORT = re.compile(r'\s*\[\s*\{(?s:.*)("original_width"|"result"\s*:\s*\[\s*\])')
 # An uploaded file gets a random prefix.
@@ -33,7 +33,7 @@ _UPLOAD_PREFIX = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+$)")
 
 def find(path: Path) -> list[Source]:
     files = [f for f in files_near(path, ".json") if any(map(_EXPORT.match, samples([f])))]
-    # The tasks that aerodet wrote give way to an export of them that is put beside them.
+    # An export from Label Studio takes priority over the tasks that aerodet wrote beside it.
     files = [file for file in files if not is_unchanged(file)] or files
     return [
         Source(file, ORIENTED, partial(read, file), split_of(file) if len(files) > 1 else "all")
@@ -47,23 +47,23 @@ def read(file: Path) -> Split:
     section = "annotations" if any(task.get("annotations") for _, task in tasks) else "predictions"
     finder, unlabelled = ImageFinder(image_folders(file)), {}
     images: dict[str, LabelledImage] = {}
-    for place, task in tasks:
+    for location, task in tasks:
         with problems.skippable():
-            with problems.at(place):
+            with problems.at(location):
                 name, path = _image(task, finder)
-            if (regions := _regions(task, section, place)) is None:
+            if (regions := _regions(task, section, location)) is None:
                 unlabelled[name] = path
                 continue
             if name in images:
-                raise AerodetError(f"{place}: the image '{name}' is listed twice.")
+                raise AerodetError(f"{location}: the image '{name}' is listed twice.")
             rows, size, points = [], None, PointBoxes(path)
-            for where, region in regions:
-                with problems.skippable(where):
+            for inner_location, region in regions:
+                with problems.skippable(inner_location):
                     size = values.stated_size(
                         *map(region.get, ("original_width", "original_height"))
                     )
                     flag = isinstance(c := region.get("choices"), list) and DIFFICULT in c
-                    row = Row(where, _corners(region, size, points), _class(region), flag)
+                    row = Row(inner_location, _corners(region, size, points), _class(region), flag)
                     rows.append(row._replace(score=values.label_score(region.get("score"))))
             images[name] = labelled(name, path, file, rows, size)
     if unlabelled:
@@ -86,26 +86,28 @@ def _image(task: Entry, finder: ImageFinder) -> tuple[str, Path]:
     raise AerodetError("the task names no image file.")
 
 
-def _regions(task: Entry, section: str, place: str) -> list[tuple[str, Entry]] | None:
+def _regions(task: Entry, section: str, location: str) -> list[tuple[str, Entry]] | None:
     """Return a task's regions as JSON-MIN has them, or None if nobody has labelled it."""
     if "data" not in task:
         lists = [key for key, value in task.items() if isinstance(value, list)]
-        found = [pair for key in lists for pair in values.entries(task, key, place)]
-        return found if found or task.get("annotation_id") else None
-    done = [
-        pair for pair in values.entries(task, section, place) if not pair[1].get("was_cancelled")
+        listed = [pair for key in lists for pair in values.entries(task, key, location)]
+        return listed if listed or task.get("annotation_id") else None
+    submitted = [
+        pair for pair in values.entries(task, section, location) if not pair[1].get("was_cancelled")
     ]
-    if not done:
+    if not submitted:
         return None
     # Of several people's work, that marked as the ground truth counts, or else the last.
-    where, annotation = max(reversed(done), key=lambda pair: bool(pair[1].get("ground_truth")))
+    inner_location, annotation = max(
+        reversed(submitted), key=lambda pair: bool(pair[1].get("ground_truth"))
+    )
     regions: dict[str, tuple[str, Entry]] = {}
-    for spot, result in values.entries(annotation, "result", where):
+    for result_location, result in values.entries(annotation, "result", inner_location):
         if isinstance(value := result.get("value"), dict):
             # A region's shape and its class can be two results with one id.
-            regions.setdefault(values.text(result.get("id")) or spot, (spot, {}))[1].update(
-                result | value
-            )
+            regions.setdefault(
+                values.text(result.get("id")) or result_location, (result_location, {})
+            )[1].update(result | value)
     return [pair for pair in regions.values() if {"x", "points", "rle"} & pair[1].keys()]
 
 
@@ -135,7 +137,7 @@ def _corners(region: Entry, size: tuple[float, float] | None, points: PointBoxes
         return values.rotated(x, y, 2 * rx, 2 * ry, -clockwise)
     if "height" in region:
         x, y, width, height = pixels("x", "y", "width", "height")
-        # The box turns about its first corner.
+        # The box rotates about its first corner.
         centre = complex(x, y) + complex(width, height) * cmath.rect(0.5, math.radians(clockwise))
         return values.rotated(centre.real, centre.imag, width, height, -clockwise)
     if "x" in region:

@@ -19,7 +19,7 @@ _OUTLINES = ("polygon", "rotation", "oriented_rectangle", "quadrilateral", "rect
 
 def find(path: Path) -> list[Source]:
     search = partial(find_marked, path, ("labels", "annotations"), ".json", parse=read_image)
-    # After thousands of shapes, the image's path lies beyond the part that is looked at.
+    # After thousands of shapes, the image's path lies beyond the sampled start of the file.
     return search(['"shapes"', '"imagePath"']) or search(['"shapes"', '"shape_type"'])
 
 
@@ -28,14 +28,14 @@ def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     if not isinstance(document, dict) or "shapes" not in document:
         raise AerodetError(f"{file}: a labelme file needs the list 'shapes'.")
     rows: dict[object, Row] = {}
-    for place, shape in values.entries(document, "shapes", file):
-        with problems.skippable(place):
+    for location, shape in values.entries(document, "shapes", file):
+        with problems.skippable(location):
             label, group = values.member(shape, "label"), values.text(shape.get("group_id"))
             flag = values.difficulty(shape.get("difficult"))
             score = values.label_score(shape.get("score"))
-            row = Row(place, _corners(shape, points), label, flag, score=score)
+            row = Row(location, _corners(shape, points), label, flag, score=score)
             # Polygons of one label and group are the pieces of one object.
-            key = (label, group) if group and shape.get("shape_type") == "polygon" else place
+            key = (label, group) if group and shape.get("shape_type") == "polygon" else location
             if key in rows:
                 row = rows[key]._replace(corners=[*rows[key].corners, *row.corners])
             if label != "__ignore__":  # labelme's mark for pixels that belong to no class

@@ -13,7 +13,7 @@ from rasterio.crs import CRS
 from aerodet.checksums import is_unchanged
 from aerodet.errors import AerodetError
 from aerodet.formats import outlines, problems, values
-from aerodet.formats.choices import chosen
+from aerodet.formats.choices import current_options
 from aerodet.formats.class_names import listing, name_key
 from aerodet.formats.features import Features, Shapes, projected, read_layers
 from aerodet.formats.folders import folded
@@ -31,17 +31,17 @@ _LIKELY_ATTRIBUTES = ("type", "name", "species", "class_id", "category_id", "typ
 _FEW = 10
 _AREA_NAME = re.compile(r"(areas?|(^|[\W_])(aois?|rois?|zones?|plots|boundary|extent|counts))$")
 _PART_OF_AREA_NAME = re.compile(r"area|(^|[\W_])(aoi|zones|plots)[\W\d_]")
-# `predict` writes one of these for each coordinate system.
+# `predict` writes one of these for each CRS.
 _OUR_LAYER = re.compile(r"detections_\d+")
-# The parts of one object that something covers are few, and closer than this share of its width.
+# A partly hidden object has at most this many pieces, closer than this fraction of its width.
 _MOST_PIECES, _PIECE_GAP = 3, 0.25
 
 
 class Labels(NamedTuple):
     """One point or outline for each row. The rows have no corners yet.
 
-    `images` has the id of the raster that `predict` found each object in, or "". `headings` has,
-    by a row's place, the attribute `heading`, if that was asked for and is filled in.
+    `images` has the id of the raster that `predict` detected each object in, or "". `headings` has,
+    by a row's location, the attribute `heading`, if that was asked for and is filled in.
     """
 
     shapes: Shapes
@@ -55,9 +55,10 @@ def label_files(files: Sequence[Path], rasters: Collection[str]) -> list[Path]:
     """Return the files that may be labels, without marked areas and aerodet's own outputs."""
     if len(files) == 1:
         return list(files)
-    options, stems = chosen(), set(map(folded, rasters))
+    options, stems = current_options(), set(map(folded, rasters))
 
     def doubt(file: Path) -> int:
+        """Rank a file: the higher, the less likely it is to hold the labels."""
         if options.layer and folded(options.layer) == folded(file.stem):
             return -1
         if options.area and options.area.resolve() == file.resolve():
@@ -68,7 +69,7 @@ def label_files(files: Sequence[Path], rasters: Collection[str]) -> list[Path]:
     doubts = {file: doubt(file) for file in files}
     least = min(doubts.values())
     if others := [file.name for file in files if doubts[file] > least]:
-        logger.info("%s: not taken for labels: %s.", files[0].parent, listing(others, len(others)))
+        logger.info("%s: not used as labels: %s.", files[0].parent, listing(others, len(others)))
     return [file for file in files if doubts[file] == least]
 
 
@@ -79,7 +80,7 @@ def area_likeness(name: str) -> int:
 
 def read_labels(file: Path) -> Labels:
     """Return the objects of a vector file."""
-    field = (chosen().class_field or "").lower()
+    field = (current_options().class_field or "").lower()
     # A Shapefile cuts its attributes' names to ten characters.
     field = field[:10] if file.suffix.lower() == ".shp" else field
     known = "difficult", "image", "heading", "score"
@@ -90,16 +91,16 @@ def read_labels(file: Path) -> Labels:
     for name, layer in layers.items():
         source = f"{file}, layer {name}" if len(layers) > 1 else str(file)
         classes = _classes(layer, source, field)
-        own_shapes, own_rows, own_images, own_headings = _objects(layer, classes, source)
-        shapes.append(projected(own_shapes, layer.crs, crs))
-        rows += own_rows
-        images += own_images
-        headings |= own_headings
+        layer_shapes, layer_rows, layer_images, layer_headings = _objects(layer, classes, source)
+        shapes.append(projected(layer_shapes, layer.crs, crs))
+        rows += layer_rows
+        images += layer_images
+        headings |= layer_headings
     return Labels(np.concatenate(shapes), rows, images, crs, headings)
 
 
 def _label_layers(file: Path, layers: dict[str, Features]) -> dict[str, Features]:
-    names, wanted = listing(layers, len(layers)), chosen().layer
+    names, wanted = listing(layers, len(layers)), current_options().layer
     if not layers:
         raise AerodetError(f"{file}: has no layer of shapes.")
     if wanted and (named := {n: f for n, f in layers.items() if folded(n) == folded(wanted)}):
@@ -157,28 +158,28 @@ def _objects(
         )
     flags = layer.attributes.get("difficult", [0] * len(classes))
     scores = layer.attributes.get("score", [None] * len(classes))
-    found_in = layer.attributes.get("image", [""] * len(classes))
-    written = layer.attributes.get("heading") if chosen().heading else None
+    image_ids = layer.attributes.get("image", [""] * len(classes))
+    written = layer.attributes.get("heading") if current_options().heading else None
     for index in np.flatnonzero(~empty).tolist():
-        place, shape = f"{source}, feature {index + 1}", layer.shapes[index]
-        with problems.skippable(place):
+        location, shape = f"{source}, feature {index + 1}", layer.shapes[index]
+        with problems.skippable(location):
             if shape is None:
                 raise AerodetError("expected a closed polygon or a point, of finite numbers.")
             if not classes[index]:
                 raise AerodetError("its class is empty, and the others have several. Fill it in.")
             flag, score = values.difficulty(flags[index]), values.label_score(scores[index])
-            row = Row(place, (), classes[index], flag, score=score)
+            row = Row(location, (), classes[index], flag, score=score)
             heading = written and values.optional_number(written[index])
             parts = _separate(shape) if counts[index] > 1 else [shape]
             shapes += parts
-            images += [values.text(found_in[index])] * len(parts)
+            images += [values.text(image_ids[index])] * len(parts)
             rows += (
                 [row]
                 if len(parts) == 1
-                else [row._replace(place=f"{place}, part {n + 1}") for n in range(len(parts))]
+                else [row._replace(location=f"{location}, part {n + 1}") for n in range(len(parts))]
             )
             if heading is not None:
-                headings |= {part.place: heading for part in rows[-len(parts) :]}
+                headings |= {part.location: heading for part in rows[-len(parts) :]}
     return np.array(shapes, object), rows, images, headings
 
 

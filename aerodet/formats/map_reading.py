@@ -15,7 +15,7 @@ from rasterio.crs import CRS
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, maps, problems, spreadsheets, values
 from aerodet.formats.areas import Area
-from aerodet.formats.choices import chosen
+from aerodet.formats.choices import current_options
 from aerodet.formats.class_names import checked_name, distinct_names, name_key
 from aerodet.formats.detection_set import Detections
 from aerodet.formats.features import Features, Shapes, projected, read_layers
@@ -36,12 +36,12 @@ _ATTRIBUTES = (*_TEXTS, "score", "heading")
 
 
 class MapLayer(NamedTuple):
-    """The objects of one coordinate system. The arrays have one entry per object.
+    """The objects in one CRS. The arrays have one entry per object.
 
     Attributes:
         shapes: polygons, or points where someone added an object with one click.
         scores: 1 for an object that someone added without a score.
-        images: the id of the raster that it was found in, or "".
+        images: the id of the raster that it was detected in, or "".
         mosaics: the mosaic that its raster was predicted in, or "".
         headings: the attribute, if the option `heading` asks for it, or else NaN.
     """
@@ -95,20 +95,24 @@ def class_spelling(path: Path, counts: Counter[str]) -> dict[str, str]:
     return {name: classes[name_key(name)] for name in counts} | {"": only}
 
 
-def _layer(path: Path, features: Features, place: Callable[[int], str]) -> MapLayer:
+def _layer(path: Path, features: Features, location: Callable[[int], str]) -> MapLayer:
     attributes, empty = features.attributes, [None] * len(features.shapes)
     if "class" not in attributes:
         raise AerodetError(f"{path}: has no attribute 'class', so it holds no detections.")
     if (damaged := shapely.is_missing(features.shapes)).any():
-        raise AerodetError(f"{place(int(damaged.argmax()))}: expected a closed polygon or a point.")
+        raise AerodetError(
+            f"{location(int(damaged.argmax()))}: expected a closed polygon or a point."
+        )
     # QGIS keeps the row when all of a feature's vertices are deleted.
     if blank := shapely.is_empty(features.shapes).sum():
         logger.info("%s: features without a geometry are left out: %d.", path, blank)
     shapes, rows = _parts(features.shapes)
     classes, images, mosaics = (_texts(attributes.get(name, empty))[rows] for name in _TEXTS)
-    scores = _numbers(attributes.get("score", empty), place)[rows]
+    scores = _numbers(attributes.get("score", empty), location)[rows]
     upright = all(value in (None, "") or value != value for value in attributes.get("heading", [0]))
-    headings = _numbers(attributes.get("heading", empty) if chosen().heading else empty, place)
+    headings = _numbers(
+        attributes.get("heading", empty) if current_options().heading else empty, location
+    )
     scores = np.nan_to_num(scores, nan=1)
     return MapLayer(shapes, features.crs, classes, scores, images, mosaics, upright, headings[rows])
 
@@ -126,7 +130,7 @@ def _texts(column: Sequence[Any]) -> NDArray[np.object_]:
     return np.array(["" if value is None else values.text(value) for value in column], object)
 
 
-def _numbers(column: Sequence[Any], place: Callable[[int], str]) -> Floats:
+def _numbers(column: Sequence[Any], location: Callable[[int], str]) -> Floats:
     """Return NaN where a value is missing."""
     numbers = np.full(len(column), np.nan)
     for row, value in enumerate(column):
@@ -134,7 +138,7 @@ def _numbers(column: Sequence[Any], place: Callable[[int], str]) -> Floats:
             if (number := values.optional_number(value)) is not None:
                 numbers[row] = number
         except AerodetError as error:
-            raise AerodetError(f"{place(row)}: {error}") from None
+            raise AerodetError(f"{location(row)}: {error}") from None
     return numbers
 
 
@@ -145,7 +149,7 @@ def _read_csv(path: Path) -> tuple[Features, Callable[[int], str]]:
     if "wkt" not in columns and not columns.keys() >= set(position):
         raise AerodetError(f"{path}: needs a column 'WKT', or 'longitude' and 'latitude'.")
 
-    def place(row: int) -> str:
+    def location(row: int) -> str:
         return f"{path}:{lines[row]}"
 
     empty = [""] * len(lines)
@@ -155,17 +159,19 @@ def _read_csv(path: Path) -> tuple[Features, Callable[[int], str]]:
     with np.errstate(all="ignore"):
         shapes = shapely.from_wkt(np.where(flat, texts, np.array(None)), on_invalid="ignore")
     if (blank := texts == "").any():
-        points = np.column_stack([_numbers(columns.get(name, empty), place) for name in position])
+        points = np.column_stack(
+            [_numbers(columns.get(name, empty), location) for name in position]
+        )
         shapes[blank] = shapely.points(points[blank])
     on_earth = (np.abs(shapely.bounds(shapes)) <= [360, 90, 360, 90]).all(1)
     if not (usable := on_earth & (shapely.get_dimensions(shapes) != 1)).all():
         raise AerodetError(
-            f"{place(int(usable.argmin()))}: expected a polygon or a point, in degrees of "
+            f"{location(int(usable.argmin()))}: expected a polygon or a point, in degrees of "
             "longitude and latitude."
         )
     for name in columns.keys() & set(_TEXTS):
         columns[name] = list(map(spreadsheets.as_written, columns[name]))
-    return Features(shapes, dict(columns), maps.LONLAT), place
+    return Features(shapes, dict(columns), maps.LONLAT), location
 
 
 def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
@@ -181,7 +187,7 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
     names = _names_in_map(path, mosaics.keys() - {""}, images)
     all_mosaics = set(mosaics.values()) - {""}
     attribute = HeadingAttribute(path)
-    indexes, found = [_Index(layer, attribute) for layer in layers], {}
+    indexes, detections = [_Index(layer, attribute) for layer in layers], {}
     for image, file in images.items():
         # An image that no box names may still be the empty edge of a mosaic.
         shared = {mosaics[name] for name in names[image]} - {""} if names[image] else all_mosaics
@@ -190,20 +196,22 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
             continue
         try:
             with Raster(file) as raster:
-                place, size = maps.check_place(path, raster), (raster.width, raster.height)
+                georeference, size = maps.check_place(path, raster), (raster.width, raster.height)
         except AerodetError:
             if image in mosaics:
                 raise
             continue
-        parts = (index.on(image, place, size, candidates, shared) for index in indexes)
+        parts = (index.on(image, georeference, size, candidates, shared) for index in indexes)
         with problems.at(path):
             if objects := Objects.concatenate(parts):
-                found[image] = objects
+                detections[image] = objects
     attribute.check()
     classes = tuple(dict.fromkeys(name for layer in layers for name in layer.classes))
     upright = any(layer.upright and len(layer.shapes) > 0 for layer in layers)
     footprint = ground and Area(path, [Features(shapely.get_parts(ground), {}, maps.LONLAT)])
-    return Detections(found, classes, upright, dict.fromkeys(classes, -np.inf), footprint or None)
+    return Detections(
+        detections, classes, upright, dict.fromkeys(classes, -np.inf), footprint or None
+    )
 
 
 def _names_in_map(path: Path, names: set[str], images: Iterable[str]) -> dict[str, Sequence[str]]:
@@ -218,13 +226,13 @@ def _names_in_map(path: Path, names: set[str], images: Iterable[str]) -> dict[st
         image: [image] if image in names else by_stem[image.rpartition("/")[2]] for image in images
     }
     if names and not any(known.values()):
-        logger.info("%s names other rasters, so its boxes are placed by their location.", path)
+        logger.info("%s names other rasters, so its boxes are assigned by their coordinates.", path)
         return dict.fromkeys(known, tuple(names))
     return known
 
 
 class _Index:
-    """Finds a layer's boxes by their image and by their location."""
+    """Finds a layer's boxes by their image and by their coordinates."""
 
     def __init__(self, layer: MapLayer, attribute: HeadingAttribute) -> None:
         self.layer, self._attribute, self._named = layer, attribute, defaultdict(list)
@@ -238,7 +246,7 @@ class _Index:
     def on(
         self,
         image: str,
-        place: Georeference,
+        georeference: Georeference,
         size: tuple[int, int],
         names: set[str],
         mosaics: set[str],
@@ -246,35 +254,35 @@ class _Index:
         """Return the boxes that name an image, and those of `names` or `mosaics` on it."""
         layer, rows = self.layer, set(self._named.get(image, ()))
         if mosaics or (names - {image}) & self._named.keys():
-            near = self._near(place, size)
+            near = self._near(georeference, size)
             rows.update(n for n in near if layer.images[n] in names or layer.mosaics[n] in mosaics)
         if not rows:
             return Objects.empty()
         order = sorted(rows)
-        shapes = projected(layer.shapes[order], layer.crs, place.crs)
+        shapes = projected(layer.shapes[order], layer.crs, georeference.crs)
         if shapely.is_missing(shapes).any():
-            raise AerodetError(f"a box has no place in the coordinate system of '{image}'.")
-        corners = _corners(shapes, place)
+            raise AerodetError(f"a box cannot be projected to the coordinate system of '{image}'.")
+        corners = _corners(shapes, georeference)
         objects = Objects.from_corners(corners, layer.classes[order], layer.scores[order])
         if np.isfinite(headings := layer.headings[order]).any():
-            return self._attribute.apply(objects, headings, place)
+            return self._attribute.apply(objects, headings, georeference)
         return objects
 
-    def _near(self, place: Georeference, size: tuple[int, int]) -> list[int]:
-        if place.wkt not in self._trees:
-            self._trees[place.wkt] = shapely.STRtree(
-                projected(self._boxes, self.layer.crs, place.crs)
+    def _near(self, georeference: Georeference, size: tuple[int, int]) -> list[int]:
+        if georeference.wkt not in self._trees:
+            self._trees[georeference.wkt] = shapely.STRtree(
+                projected(self._boxes, self.layer.crs, georeference.crs)
             )
         frame = shapely.segmentize(shapely.box(0, 0, *size), max(size) / 8)
-        footprint = shapely.transform(frame, place.to_map)
-        turns = (0, 360, -360) if place.crs.is_geographic else (0,)
-        footprints = [shapely.affinity.translate(footprint, turn) for turn in turns]
-        return self._trees[place.wkt].query(footprints, "intersects")[1].tolist()
+        footprint = shapely.transform(frame, georeference.to_map)
+        shifts = (0, 360, -360) if georeference.crs.is_geographic else (0,)
+        footprints = [shapely.affinity.translate(footprint, shift) for shift in shifts]
+        return self._trees[georeference.wkt].query(footprints, "intersects")[1].tolist()
 
 
-def _corners(shapes: Shapes, place: Georeference) -> Floats:
-    """Return a quadrilateral's own corners, and any other polygon's minimum-area rectangle."""
-    points = place.to_pixels(shapely.get_coordinates(shapes))
+def _corners(shapes: Shapes, georeference: Georeference) -> Floats:
+    """Return a quadrilateral's corners, and any other polygon's minimum-area rectangle."""
+    points = georeference.to_pixels(shapely.get_coordinates(shapes))
     counts = shapely.get_num_coordinates(shapes)
     corners = points[(counts.cumsum() - counts)[:, None] + np.arange(4)]
     other = counts != 5

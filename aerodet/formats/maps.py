@@ -1,6 +1,6 @@
 """Writing detections as a map.
 
-A GeoPackage or Shapefile is in the rasters' own coordinates. GeoJSON (by RFC 7946) and CSV are in
+A GeoPackage or Shapefile is in the rasters' CRS. GeoJSON (by RFC 7946) and CSV are in
 longitude and latitude. If the detections have fronts, each polygon's first side is the front.
 """
 
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 SUFFIXES = (".gpkg", ".geojson", ".shp", ".csv")
 LONLAT = CRS.from_epsg(4326)
 LAYER_NAME = re.compile(r"detections(_\d+)?")
-"""Of the layers that `write_map` writes into a GeoPackage."""
+"""The names of the layers that `write_map` writes into a GeoPackage."""
 
 Columns = dict[str, NDArray[Any]]
 Places = Mapping[str, Georeference]
@@ -49,16 +49,16 @@ _Images = Iterable[tuple[str, Floats, Columns]]
 
 _LAYER = "detections"
 _ATTRIBUTES = ("class", "score", "length_m", "width_m", "heading", "image")
-# Travels with the attributes as far as the writers, which take it out.
+# A temporary column among the attributes, which the writers remove.
 _FRONT = "has_front"
 _DBF_BYTES = 254
 _HEADER = '{"type": "FeatureCollection", "features": ['
-# Opening a GeoPackage takes as long as writing a thousand rows, so small images wait for others.
+# Opening a GeoPackage takes as long as writing a thousand rows, so rows are written in batches.
 _ROWS_PER_WRITE = 20_000
 
 
 def check_place(path: Path, raster: Raster | ArrayRaster) -> Georeference:
-    """Return the georeference by which a raster can go on the map `path`, or say why it cannot."""
+    """Return a raster's georeference. Raise if it has none that suits the map `path`."""
     if raster.georeference is None:
         raise AerodetError(
             f"{raster.path}: has no georeference, so its objects cannot go on a map. Give it one, "
@@ -116,8 +116,8 @@ def write_map(
             f"{path}: a Shapefile cannot hold a name as long as '{long[0]}'. Write a .gpkg file."
         )
     images = (
-        (image, found.corners, _attributes(image, found, places[image], upright, mosaics))
-        for image, found in detections
+        (image, objects.corners, _attributes(image, objects, places[image], upright, mosaics))
+        for image, objects in detections
     )
     with writing(path, overwrite=overwrite) as partial:
         if suffix == ".geojson":
@@ -149,7 +149,7 @@ def write_layer(
     import pyogrio.raw  # only here, as it is slow to import
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # about wider fields and a missing system
+        with warnings.catch_warnings(action="ignore"):  # about wider fields and a missing CRS
             pyogrio.raw.write(
                 path,
                 None if shapes is None else shapely.to_wkb(shapes),
@@ -169,9 +169,9 @@ def write_layer(
         raise AerodetError(f"{path.name}: could not be written: {error}") from None
 
 
-def front_headings(objects: Objects, place: Georeference) -> Floats:
+def front_headings(objects: Objects, georeference: Georeference) -> Floats:
     """Return the attribute `heading` of objects that have a front, and NaN for any others."""
-    headings = place.side_headings(objects.corners)[:, 0].round(2) % 360
+    headings = georeference.side_headings(objects.corners)[:, 0].round(2) % 360
     return np.where(objects.has_front, headings, np.nan)
 
 
@@ -179,34 +179,34 @@ def _polygons(points: Floats, fronts: NDArray[np.bool_], clockwise: bool = False
     """Return (N, 4, 2) map points as rings of one winding. Those with a front still start there."""
     shapes = shapely.orient_polygons(shapely.polygons(points))
     if fronts.any():
-        own = points[fronts]
-        wrong = shapely.is_ccw(shapely.linearrings(own)) == clockwise
-        own[wrong] = own[wrong][:, [1, 0, 3, 2]]
-        shapes[fronts] = shapely.polygons(own)
+        with_front = points[fronts]
+        wrong = shapely.is_ccw(shapely.linearrings(with_front)) == clockwise
+        with_front[wrong] = with_front[wrong][:, [1, 0, 3, 2]]
+        shapes[fronts] = shapely.polygons(with_front)
     return shapes
 
 
 def _attributes(
     image: str,
-    found: Objects,
-    place: Georeference,
+    objects: Objects,
+    georeference: Georeference,
     upright: bool,
     mosaics: Mapping[str, str] | None,
 ) -> Columns:
-    length, width, axis = place.measure(found.corners)
-    # An upright box says nothing about where its object points.
-    heading = np.full(len(found), np.nan) if upright else axis.round(2) % 180
-    if found.has_front.any():
-        heading = np.where(found.has_front, front_headings(found, place), heading)
+    length, width, axis = georeference.measure(objects.corners)
+    # A horizontal box says nothing about where its object points.
+    heading = np.full(len(objects), np.nan) if upright else axis.round(2) % 180
+    if objects.has_front.any():
+        heading = np.where(objects.has_front, front_headings(objects, georeference), heading)
     return {
-        "class": found.classes.astype(object),
-        "score": found.scores.round(6),
+        "class": objects.classes.astype(object),
+        "score": objects.scores.round(6),
         "length_m": length.round(3),
         "width_m": width.round(3),
         "heading": heading,
-        "image": np.full(len(found), image, object),
-        _FRONT: found.has_front,
-    } | ({"mosaic": np.full(len(found), mosaics.get(image), object)} if mosaics else {})
+        "image": np.full(len(objects), image, object),
+        _FRONT: objects.has_front,
+    } | ({"mosaic": np.full(len(objects), mosaics.get(image), object)} if mosaics else {})
 
 
 def _metadata(footprints: Footprints) -> dict[str, str]:
@@ -215,7 +215,7 @@ def _metadata(footprints: Footprints) -> dict[str, str]:
 
 
 def _write_layers(path: Path, images: _Images, places: Places, footprints: Footprints) -> int:
-    systems = list(dict.fromkeys(place.crs for place in places.values()))
+    systems = list(dict.fromkeys(georeference.crs for georeference in places.values()))
     is_shapefile = path.suffix == ".shp"
     to_lonlat = is_shapefile and len(systems) > 1
     if len(systems) > 1:
@@ -236,10 +236,10 @@ def _write_layers(path: Path, images: _Images, places: Places, footprints: Footp
             begun.add(crs)
         waiting.clear()
 
-    in_own_systems = ((places[n].crs, places[n].to_map(corners), c) for n, corners, c in images)
+    in_raster_crs = ((places[n].crs, places[n].to_map(corners), c) for n, corners, c in images)
     in_lonlat = ((LONLAT, *part) for part in _in_lonlat(images, places))
     count = written = 0
-    for crs, points, columns in in_lonlat if to_lonlat else in_own_systems:
+    for crs, points, columns in in_lonlat if to_lonlat else in_raster_crs:
         if count - written >= _ROWS_PER_WRITE:
             flush()
             written = count
@@ -257,7 +257,7 @@ def _in_lonlat(images: _Images, places: Places) -> Iterator[tuple[Floats, Column
     """Yield each image's corners and attributes. A box on the antimeridian reaches past ±180°."""
     for image, corners, columns in images:
         points = places[image].to_lonlat(corners)
-        # A view from space has corners that miss the Earth.
+        # A view from space can have corners beyond the Earth's edge.
         if not (on_earth := np.isfinite(points).all((1, 2))).all():
             logger.warning(
                 "%s: boxes without a longitude and latitude are left out: %d. A .gpkg keeps them.",
@@ -311,10 +311,10 @@ def _on_the_globe(points: Floats, fronts: NDArray[np.bool_]) -> NDArray[np.objec
     """Return counter-clockwise polygons within ±180°, cut in two where they cross that meridian."""
     shapes = _polygons(points, fronts)
     for row in np.flatnonzero(np.abs(points[..., 0]).max(1, initial=0) > 180):
-        turns = (
+        copies = (
             shapely.transform(shapes[row], lambda p, x=x: p + x)
             for x in ([0, 0], [360, 0], [-360, 0])
         )
-        parts = (shapely.clip_by_rect(shape, -180, -90, 180, 90) for shape in turns)
+        parts = (shapely.clip_by_rect(shape, -180, -90, 180, 90) for shape in copies)
         shapes[row] = shapely.orient_polygons(shapely.multipolygons([p for p in parts if p.area]))
     return shapes

@@ -1,4 +1,4 @@
-"""The outlines of run-length encoded masks, found without building the masks."""
+"""The outlines of run-length encoded masks, computed without building the masks."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def unpacked(text: str) -> list[float]:
         value, shift = value + ((code % 32) << shift), shift + 5
         if code < 32:  # the number's last character, whose top bit is its sign
             value -= (code >= 16) << shift
-            # From the fourth on, each is stored as its difference from the last but one.
+            # From the fourth on, each is stored as its difference from the run two before it.
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))
             value = shift = 0
     return runs
@@ -29,7 +29,7 @@ def unpacked(text: str) -> list[float]:
 def hull(runs: Sequence[float], length: float) -> Floats:
     """Return the (K, 2) convex outline of a mask, as (position along a line, line).
 
-    The runs are of background and object in turn, along lines of `length` pixels.
+    The runs alternate between background and object, along lines of `length` pixels.
     """
     if length < 1 or min(runs, default=0) < 0 or not any(runs[1::2]):
         raise AerodetError("the mask is empty, or has a negative size.")

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def repeated_images(images: Iterable[Path]) -> set[Path]:
-    """Return the images to pass over: sources that a VRT shows whole, or a VRT that crops them."""
+    """Return the images to skip: sources that a VRT shows whole, or a VRT that crops them."""
     given = {_normal(path): path for path in images}
     repeated: set[Path] = set()
     for path in [path for path in given if path.suffix.lower() == ".vrt"]:
@@ -27,14 +27,14 @@ def repeated_images(images: Iterable[Path]) -> set[Path]:
             whole = {source for source in sources if _shows_whole(mosaic, source)}
             elsewhere = any(is_image(file) for file in files - sources)
             if whole != sources and not elsewhere:
-                logger.info("%s shows only a part of the other images, so it is passed over.", path)
+                logger.info("%s shows only a part of the other images, so it is skipped.", path)
                 repeated.add(path)
             elif whole and whole <= repeated:
-                logger.info("%s shows the same images as another VRT, so it is passed over.", path)
+                logger.info("%s shows the same images as another VRT, so it is skipped.", path)
                 repeated.add(path)
             elif whole:
                 logger.info(
-                    "%s covers %d of the other images, so they are passed over.", path, len(whole)
+                    "%s covers %d of the other images, so they are skipped.", path, len(whole)
                 )
                 repeated |= whole
     return {given[path] for path in repeated}
@@ -50,7 +50,7 @@ def _shows_whole(mosaic: Raster, path: Path) -> bool:
         inner, outer = source.georeference, mosaic.georeference
     if inner and outer:
         outline = np.array([shapely.multipoints(inner.to_map(corners))])
-        placed = shapely.get_coordinates(projected(outline, inner.crs, outer.crs))
-        corners = outer.to_pixels(placed)
+        points = shapely.get_coordinates(projected(outline, inner.crs, outer.crs))
+        corners = outer.to_pixels(points)
     # Within the pixel or two that building or warping a mosaic rounds away.
     return bool(((corners >= -2) & (corners <= (mosaic.width + 2, mosaic.height + 2))).all())

@@ -1,4 +1,4 @@
-"""From outlines to boxes: the minimum-area rectangle, or an upright box for a round shape."""
+"""From outlines to boxes: the minimum-area rectangle, or a horizontal box for a round shape."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,23 +11,23 @@ from aerodet.geometry.boxes import Floats, envelopes, envelopes_to_corners
 
 Flags = NDArray[np.bool_]
 
-# A shape's *gain* is the area of its box when turned by 45° from the best angle, over the least
-# area: 1 for a circle, 1.25 for an ellipse of 2:1, and at least 2 for a rectangle.
+# A shape's *gain* is the area of its box when rotated by 45° from the best angle, divided by the
+# minimum area: 1 for a circle, 1.25 for an ellipse of 2:1, and at least 2 for a rectangle.
 _CIRCLE_GAIN, _ROUND_GAIN, _ORIENTED_GAIN = 1.15, 1.35, 1.6
 _ROUND_ASPECT = 1.6
 # A class with more clearly oriented shapes than this is a mixture, such as tanks and ships.
 _MOST_ORIENTED = 0.2
-# The slope of a side that counts as upright, about half a degree.
-_UPRIGHT_SLOPE = 0.01
+# The slope of a side that counts as parallel to an axis, about half a degree.
+_AXIS_SLOPE = 0.01
 
 
 class Outlines(NamedTuple):
-    """What is kept of N shapes until all of their class are known."""
+    """Measurements of N shapes, kept until all the shapes of their class have been read."""
 
     bounds: Floats
     """(N, 4): x0, y0, x1, y1."""
     gain: Floats
-    """NaN for an upright box, which says nothing about its object's shape."""
+    """NaN for a horizontal box, which says nothing about its object's shape."""
     aspect: Floats
 
     def take(self, rows: Flags) -> "Outlines":
@@ -42,10 +42,11 @@ def is_quadrilateral(shape: Sequence[float]) -> bool:
 def fit(
     shapes: Sequence[Sequence[float]], squaring: Floats | None = None
 ) -> tuple[Floats, Outlines | None]:
-    """Return (N, 4, 2) corners for shapes given as x1 y1 x2 y2 ..., and `Outlines` if any is one.
+    """Return (N, 4, 2) corners for shapes given as x1 y1 x2 y2 ..., and their `Outlines`.
 
-    Four corners stay as they are. Any other shape gets its minimum-area rectangle, on the ground if
-    `squaring` gives the matrix that makes the pixels square there.
+    Four corners stay as they are, and if all shapes have four there are no `Outlines`. Any other
+    shape gets its minimum-area rectangle, on the ground if `squaring` gives the matrix that makes
+    the pixels square there.
     """
     shapes = [s[:8] if len(s) == 10 and is_quadrilateral(s) else s for s in shapes]
     other = np.array([len(shape) != 8 for shape in shapes], bool)
@@ -63,8 +64,8 @@ def fit(
     corners[other] = fitted @ np.linalg.inv(squaring).T
 
     sides = np.diff(fitted[:, :3], axis=1) @ [1, 1j]
-    turned = (points @ [1, 1j]) * np.exp(1j * (np.pi / 4 - np.angle(sides[owners, 0])))
-    xy, starts = np.column_stack([turned.real, turned.imag]), counts.cumsum() - counts
+    rotated = (points @ [1, 1j]) * np.exp(1j * (np.pi / 4 - np.angle(sides[owners, 0])))
+    xy, starts = np.column_stack([rotated.real, rotated.imag]), counts.cumsum() - counts
     extent = np.maximum.reduceat(xy, starts) - np.minimum.reduceat(xy, starts)
     lengths = np.abs(sides).clip(1e-9)
     gain[other], aspect[other] = extent.prod(1) / lengths.prod(1), lengths.max(1) / lengths.min(1)
@@ -73,7 +74,7 @@ def fit(
 
 def rectangles(shapes: NDArray[np.object_]) -> Floats:
     """Return the (N, 4, 2) corners of Shapely shapes' minimum-area rectangles."""
-    # GEOS, because `corners_to_boxes` would cost the cube of an outline's length.
+    # GEOS, because `corners_to_boxes` takes cubic time in the number of vertices.
     boxes = shapely.oriented_envelope(shapes)
     counts, points = shapely.get_num_coordinates(boxes), shapely.get_coordinates(boxes)
     # A shape without area has become a line or a point, whose ends are repeated.
@@ -87,7 +88,7 @@ def of_boxes(corners: Floats) -> Outlines:
 
 
 def are_round(outlines: Outlines, classes: NDArray[np.str_]) -> Flags:
-    """Return which shapes get an upright box: all of a round class, and circles in any class."""
+    """Return which shapes get a horizontal box: all of a round class, and circles in any class."""
     _, owners = np.unique(classes, return_inverse=True)
     gain, compact = outlines.gain, outlines.aspect < _ROUND_ASPECT
     voters = np.bincount(owners, ~np.isnan(gain))
@@ -100,13 +101,13 @@ def are_round(outlines: Outlines, classes: NDArray[np.str_]) -> Flags:
 def are_upright(corners: Floats) -> Flags:
     """Return which of (N, 4, 2) corners have every side along an axis."""
     sides = np.abs(corners - np.roll(corners, 1, 1))
-    return (sides.min(2) <= _UPRIGHT_SLOPE * sides.max(2)).all(1)
+    return (sides.min(2) <= _AXIS_SLOPE * sides.max(2)).all(1)
 
 
 def straightened(corners: Floats) -> Floats:
-    """Return upright boxes around the ellipses that fit into (N, 4, 2) rectangles.
+    """Return horizontal boxes around the ellipses that fit into (N, 4, 2) rectangles.
 
-    Unlike its envelope, this does not enlarge a box that was turned a little.
+    Unlike its envelope, this does not enlarge a box that was rotated a little.
     """
     half = np.hypot(corners[:, 1] - corners[:, 0], corners[:, 2] - corners[:, 1]) / 2
     centres = corners.mean(1)

@@ -1,4 +1,4 @@
-"""Laying the labels of a vector file over rasters, in each raster's pixels."""
+"""Projecting the labels of a vector file into each raster's pixels."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ from rasterio.crs import CRS
 
 from aerodet.errors import AerodetError
 from aerodet.formats import outlines, problems
-from aerodet.formats.choices import chosen
+from aerodet.formats.choices import current_options
 from aerodet.formats.features import Shapes, projected
 from aerodet.formats.headings import HeadingAttribute
 from aerodet.formats.layers import Labels, read_labels
@@ -26,7 +26,7 @@ from aerodet.scenes.neighbours import group_scenes
 from aerodet.scenes.raster import Raster
 from aerodet.scenes.scene import Header
 
-# Boxes count as drawn upright if this share of them is, in one coordinate system or another.
+# Boxes count as drawn horizontal if this fraction of them is horizontal in some CRS.
 _NEARLY_ALL = 0.9
 # So do this many at one angle that grid convergence can explain, within half a degree.
 _MANY, _CONVERGENCE = 5, np.radians(4)
@@ -40,10 +40,10 @@ class _Grid(NamedTuple):
 
 
 def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
-    """Return the rasters that can be placed, each with the labels that lie on it."""
+    """Return the georeferenced rasters, each with the labels that lie on it."""
     labels = read_labels(file)
     if (points := shapely.get_dimensions(labels.shapes) == 0).any():
-        with problems.at(labels.rows[points.argmax()].place):
+        with problems.at(labels.rows[points.argmax()].location):
             point_size()
     images, seen = [], np.zeros(len(labels.rows), bool)
     trees: dict[CRS, shapely.STRtree] = {}
@@ -58,8 +58,10 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
         near, pixels = _on_grid(trees[crs], grid)
         if scene_of:
             scene = scene_of[name]
-            own = np.array([scene_of.get(labels.images[n], scene) == scene for n in near], bool)
-            near, pixels = near[own], pixels[own]
+            in_scene = np.array(
+                [scene_of.get(labels.images[n], scene) == scene for n in near], bool
+            )
+            near, pixels = near[in_scene], pixels[in_scene]
         shapes = _corners(labels.shapes[near], pixels, grid)
         # A map of the world holds every label, each in less than a pixel.
         if shapes and len(grids) > 1 and not any(map(_fills_a_pixel, shapes)):
@@ -69,7 +71,9 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
         squaring = grid.georeference.squaring(grid.width, grid.height)
         image = labelled(name, rasters[name], file, rows, squaring=squaring)
         if labels.headings:
-            headings = np.array([labels.headings.get(place, np.nan) for place in image.places])
+            headings = np.array(
+                [labels.headings.get(location, np.nan) for location in image.locations]
+            )
             objects = attribute.apply(image.objects, headings, grid.georeference)
             image = replace(image, objects=objects)
         images.append(image)
@@ -88,7 +92,7 @@ def lay_over(file: Path, rasters: Mapping[str, Path]) -> list[LabelledImage]:
     if not seen.all():
         problems.note(
             f"{file}: {(~seen).sum()} of {len(seen)} labels lie off these rasters and are left "
-            f"out, such as {labels.rows[seen.argmin()].place.removeprefix(f'{file}, ')}."
+            f"out, such as {labels.rows[seen.argmin()].location.removeprefix(f'{file}, ')}."
         )
     return images
 
@@ -102,7 +106,7 @@ def _advice(labels: Labels) -> str:
 def _scenes(rasters: Mapping[str, Path], labels: Labels) -> dict[str, int]:
     """Number the scenes, by raster id, if the labels name their rasters as our maps do.
 
-    What was found on one date is no label of the same ground on another.
+    A detection on one date is not a label for the same ground on another date.
     """
     stems = Counter(PurePosixPath(name).name for name in rasters)
     ids = {
@@ -121,7 +125,7 @@ def _fills_a_pixel(shape: list[float]) -> bool:
 
 
 def _grids(rasters: Mapping[str, Path], labels: Labels, file: Path) -> dict[str, _Grid]:
-    """Return each raster's georeference and size, less any that has none."""
+    """Return each raster's georeference and size, and skip any that has no georeference."""
     grids, faults = {}, []
     for name, path in rasters.items():
         try:
@@ -130,7 +134,7 @@ def _grids(rasters: Mapping[str, Path], labels: Labels, file: Path) -> dict[str,
                     _in_pixels(labels.shapes, raster) if len(rasters) == 1 else None
                 )
                 if georeference is None:
-                    raise AerodetError(f"{path}: has no georeference to place {file.name} by.")
+                    raise AerodetError(f"{path}: has no georeference, which {file.name} needs.")
                 grids[name] = _Grid(georeference, raster.width, raster.height)
         except AerodetError as error:
             faults.append(error)
@@ -146,7 +150,7 @@ def _grids(rasters: Mapping[str, Path], labels: Labels, file: Path) -> dict[str,
 
 
 def _in_pixels(shapes: Shapes, raster: Raster) -> Georeference | None:
-    """Place labels that are in a plain image's pixels. QGIS draws such an image below y = 0."""
+    """Return a georeference for labels in a plain image's pixels, which QGIS draws at y < 0."""
     points = shapely.get_coordinates(shapes)
     if not len(points):
         return Georeference(_PIXELS, Affine.identity())
@@ -160,14 +164,14 @@ def _in_pixels(shapes: Shapes, raster: Raster) -> Georeference | None:
 
 def _on_grid(tree: shapely.STRtree, grid: _Grid) -> tuple[Indices, Shapes]:
     """Return the indices of the shapes that lie on a raster, and those shapes in its pixels."""
-    place = grid.georeference
+    georeference = grid.georeference
     frame = shapely.box(0, 0, grid.width, grid.height).segmentize(max(grid[1:]) / 8)
-    footprint = shapely.transform(frame, place.to_map)
+    footprint = shapely.transform(frame, georeference.to_map)
     # Longitudes that are 360° apart are the same.
-    turns = np.array([[0, 0], [360, 0], [-360, 0]])[: 3 if place.crs.is_geographic else 1]
-    footprints = [shapely.transform(footprint, turn.__add__) for turn in turns]
+    shifts = np.array([[0, 0], [360, 0], [-360, 0]])[: 3 if georeference.crs.is_geographic else 1]
+    footprints = [shapely.transform(footprint, shift.__add__) for shift in shifts]
     near = np.unique(tree.query(footprints, "intersects")[1])
-    return near, shapely.transform(tree.geometries[near], place.to_pixels)
+    return near, shapely.transform(tree.geometries[near], georeference.to_pixels)
 
 
 def _corners(written: Shapes, pixels: Shapes, grid: _Grid) -> list[list[float]]:
@@ -176,7 +180,7 @@ def _corners(written: Shapes, pixels: Shapes, grid: _Grid) -> list[list[float]]:
     boxes = (counts == 5).repeat(counts)
     if boxes.any():
         drawn = shapely.get_coordinates(written[counts == 5]).reshape(-1, 5, 2)[:, :4]
-        corners = _unturned(points[boxes].reshape(-1, 5, 2)[:, :4], drawn, grid.georeference)
+        corners = _straighten(points[boxes].reshape(-1, 5, 2)[:, :4], drawn, grid.georeference)
         points[boxes] = corners[:, [0, 1, 2, 3, 0]].reshape(-1, 2)
     flat, ends = points.ravel().tolist(), (2 * counts.cumsum()).tolist()
     shapes = [flat[end - 2 * count : end] for count, end in zip(counts.tolist(), ends, strict=True)]
@@ -187,25 +191,25 @@ def _corners(written: Shapes, pixels: Shapes, grid: _Grid) -> list[list[float]]:
     return shapes
 
 
-def _unturned(corners: Floats, drawn: Floats, place: Georeference) -> Floats:
-    """Straighten boxes that were drawn upright in a system whose north is not the raster's."""
-    pixel = place.to_map(np.array([[[0, 0], [1, 0], [1, 1], [0, 1.0]]]))
+def _straighten(corners: Floats, drawn: Floats, georeference: Georeference) -> Floats:
+    """Straighten boxes that were drawn horizontal in a CRS whose north is not the raster's."""
+    pixel = georeference.to_map(np.array([[[0, 0], [1, 0], [1, 1], [0, 1.0]]]))
     if not outlines.are_upright(pixel).all():
-        return corners  # the raster itself is turned
+        return corners  # the raster itself is rotated
     sides = (np.roll(corners, -1, 1) - corners) @ [1, 1j]
     angles = (np.angle(sides) + np.pi / 4) % (np.pi / 2) - np.pi / 4
     slanted = (np.abs(angles) > 1e-6).any(1)
     if not slanted.any():
         return corners
     usual = np.median(angles)
-    upright = (np.abs(angles - usual) < np.radians(0.5)).all(1)
-    upright &= len(corners) >= _MANY and abs(usual) < _CONVERGENCE
-    for points in corners, drawn, place.to_lonlat(corners):
-        with np.errstate(invalid="ignore"):  # a corner may miss the Earth
-            upright |= outlines.are_upright(points)
-    # A box that is upright already keeps the order of its corners.
-    turned = upright & slanted & (upright.mean() >= _NEARLY_ALL)
+    horizontal = (np.abs(angles - usual) < np.radians(0.5)).all(1)
+    horizontal &= len(corners) >= _MANY and abs(usual) < _CONVERGENCE
+    for points in corners, drawn, georeference.to_lonlat(corners):
+        with np.errstate(invalid="ignore"):  # a corner may lie beyond the Earth's edge
+            horizontal |= outlines.are_upright(points)
+    # A box that is horizontal already keeps the order of its corners.
+    to_straighten = horizontal & slanted & (horizontal.mean() >= _NEARLY_ALL)
     straight = outlines.straightened(corners)
-    if chosen().heading:
+    if current_options().heading:
         straight = facing(straight, front_angles(corners))
-    return np.where(turned[:, None, None], straight, corners)
+    return np.where(to_straighten[:, None, None], straight, corners)

@@ -48,7 +48,7 @@ def patch_name(scene: str, size: int, x: int, y: int) -> str:
 
 
 def patches_from_names(ids: Iterable[str], naming: str) -> dict[str, Patch]:
-    """Place patches that the user has declared as cut by `devkit` or by `mmrotate`."""
+    """Read patches' positions from their names, as written by `devkit` or by `mmrotate`."""
     if naming not in ("devkit", "mmrotate"):
         raise AerodetError(f"Unknown naming '{naming}'. Choose from: devkit, mmrotate.")
     patches = {}

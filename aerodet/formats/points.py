@@ -1,4 +1,4 @@
-"""Labels that are points, which become upright boxes of the size that `--point-size` gives."""
+"""Labels that are points, which become horizontal boxes of the size that `--point-size` gives."""
 
 from functools import cached_property
 from pathlib import Path
@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from aerodet.errors import AerodetError
-from aerodet.formats.choices import chosen
+from aerodet.formats.choices import current_options
 from aerodet.geometry.boxes import Floats, envelopes_to_corners
 from aerodet.scenes.georeference import Georeference
 from aerodet.scenes.raster import Raster
 
 
 def point_size() -> float:
-    if (size := chosen().point_size) is None:
+    if (size := current_options().point_size) is None:
         raise AerodetError(
             "is a point. Give the objects' size with --point-size, in metres on a georeferenced "
             "raster and else in pixels."
@@ -29,14 +29,16 @@ def boxes_around(centres: Floats, georeference: Georeference | None) -> list[lis
     return envelopes_to_corners(np.hstack([centres - half, centres + half])).reshape(-1, 8).tolist()
 
 
-def _pixel_sizes(centres: Floats, place: Georeference) -> Floats:
+def _pixel_sizes(centres: Floats, georeference: Georeference) -> Floats:
     """Return the (N, 2) width and height of a pixel on the ground."""
     sizes = []
     for stretch in (1, 1e-3), (1e-3, 1):
         sliver = np.array([[0, 0], [1, 0], [1, 1], [0, 1]]) * stretch
-        metres = place.measure(centres[:, None] + sliver)[0]
-        # A site's own grid has no place on the Earth, so its units are taken for metres.
-        units = np.hypot(*(place.to_map(centres + np.floor(stretch)) - place.to_map(centres)).T)
+        metres = georeference.measure(centres[:, None] + sliver)[0]
+        # A local site grid is not tied to the Earth, so its units are assumed to be metres.
+        units = np.hypot(
+            *(georeference.to_map(centres + np.floor(stretch)) - georeference.to_map(centres)).T
+        )
         sizes.append(np.where(np.isfinite(metres), metres, units))
     return np.column_stack(sizes)
 

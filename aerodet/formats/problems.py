@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class Problem(NamedTuple):
-    """An `error` or a `warning`. The message starts with the place, such as `labels/a.txt:3`."""
+    """An `error` or a `warning`. The message starts with a location such as `labels/a.txt:3`."""
 
     level: str
     message: str
@@ -23,47 +23,47 @@ _collected: ContextVar[list[Problem] | None] = ContextVar("problems", default=No
 
 @contextmanager
 def collecting() -> Iterator[list[Problem]]:
-    """Yield a list that takes the block's problems, while readers skip what they cannot read."""
-    found: list[Problem] = []
-    token = _collected.set(found)
+    """Yield a list that collects the block's problems, while readers skip what they cannot read."""
+    collected: list[Problem] = []
+    token = _collected.set(collected)
     try:
-        yield found
+        yield collected
     finally:
         _collected.reset(token)
 
 
 def error(message: str) -> None:
     """Raise an `AerodetError`, or return if problems are being collected."""
-    if (found := _collected.get()) is None:
+    if (collected := _collected.get()) is None:
         raise AerodetError(message) from None
-    found.append(Problem("error", message))
+    collected.append(Problem("error", message))
 
 
 def warning(message: str) -> None:
-    if (found := _collected.get()) is None:
+    if (collected := _collected.get()) is None:
         logger.warning("%s", message)
     else:
-        found.append(Problem("warning", message))
+        collected.append(Problem("warning", message))
 
 
 def note(message: str) -> None:
-    """Say how something was read that is not a fault."""
+    """Log a remark on how a file was read. It is not a problem."""
     logger.info("%s", message)
 
 
 @contextmanager
-def at(place: object) -> Iterator[None]:
-    """Put `place` before the message of the block's error, which ends the reading of the file."""
+def at(location: object) -> Iterator[None]:
+    """Put `location` before the message of the block's error, which ends reading the file."""
     try:
         yield
     except AerodetError as cause:
-        raise AerodetError(f"{place}: {cause}") from None
+        raise AerodetError(f"{location}: {cause}") from None
 
 
 @contextmanager
-def skippable(place: str = "") -> Iterator[None]:
-    """Mark a block that reads one line, object or file. Its error is reported at `place`."""
+def skippable(location: str = "") -> Iterator[None]:
+    """Mark a block that reads one line, object or file. Its error is reported at `location`."""
     try:
         yield
     except AerodetError as cause:
-        error(f"{place}: {cause}" if place else str(cause))
+        error(f"{location}: {cause}" if location else str(cause))

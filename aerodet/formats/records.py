@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, problems
-from aerodet.formats.choices import chosen
+from aerodet.formats.choices import current_options
 from aerodet.formats.class_names import KnownClasses, tidy
 from aerodet.formats.mosaics import repeated_images
 from aerodet.formats.outlines import Outlines, fit, is_quadrilateral
@@ -36,17 +36,17 @@ class LabelledImage:
     Attributes:
         id: unique in its split; it names the image in detection files.
         origin: the file that labels the image, if any does.
-        places: where each object was written, such as `labels/a.txt:3`.
+        locations: where each object was written, such as `labels/a.txt:3`.
         stated_size: the image's width and height according to its labels.
         area: where its labels are complete, in pixels; None for the whole image.
-        outlines: the shapes behind its boxes, until `with_classes` has found the round ones.
+        outlines: the shapes behind its boxes, until `with_classes` has picked out the round ones.
     """
 
     id: str
     path: Path
     objects: Objects
     origin: Path | None = None
-    places: Sequence[str] = ()
+    locations: Sequence[str] = ()
     stated_size: tuple[float, float] | None = None
     area: shapely.Geometry | None = None
     outlines: Outlines | None = None
@@ -56,7 +56,7 @@ class LabelledImage:
 class Split:
     """The images of one split, with the class names in the order that a model would learn.
 
-    `image_ids` and `class_ids` give a COCO file's own ids, by our image id and class name.
+    `image_ids` and `class_ids` give the ids in a COCO file, by our image id and class name.
     `unlabelled` has, by id, the rasters that were left out because no label lies on them.
     """
 
@@ -72,13 +72,13 @@ class Split:
 
 
 class Row(NamedTuple):
-    """One object as a reader found it: where it is written, its corners and its class.
+    """One object as it was read: where it is written, its corners and its class.
 
     The corners are x1 y1 x2 y2 ..., of a box or of any outline. A score below 1 says that a model
-    drew it.
+    made it.
     """
 
-    place: str
+    location: str
     corners: Sequence[float]
     name: str
     difficult: int = 0
@@ -96,19 +96,19 @@ def labelled(
 ) -> LabelledImage:
     """Build an image's record from its rows, with tidy class names and `checked` boxes."""
     limits.check(origin, len(rows), limits.OBJECTS, "objects in one image")
-    names = _spellings(((row.place, row.name) for row in rows), tidy)
+    names = _spellings(((row.location, row.name) for row in rows), tidy)
     if not names:
         return LabelledImage(name, path, Objects.empty(), origin, (), stated_size)
-    places, shapes, written, difficult, stated_areas, scores = zip(
+    locations, shapes, written, difficult, stated_areas, scores = zip(
         *(row for row in rows if row.name in names), strict=True
     )
     classes = [names[name] for name in written]
     corners, outlines = fit(shapes, squaring)
-    fronts = chosen().heading and list(map(is_quadrilateral, shapes))
+    fronts = current_options().heading and list(map(is_quadrilateral, shapes))
     objects = Objects.from_corners(corners, classes, scores, difficult, stated_areas, fronts)
-    objects, kept = _with_area(objects, places)
-    places, outlines = tuple(compress(places, kept)), outlines and outlines.take(kept)
-    return LabelledImage(name, path, objects, origin, places, stated_size, outlines=outlines)
+    objects, kept = _with_area(objects, locations)
+    locations, outlines = tuple(compress(locations, kept)), outlines and outlines.take(kept)
+    return LabelledImage(name, path, objects, origin, locations, stated_size, outlines=outlines)
 
 
 def visible_files(folder: Path, suffix: str = "") -> Iterator[Path]:
@@ -158,19 +158,19 @@ def _collect_files(inputs: Sequence[Path]) -> dict[str, Path]:
 
     If two would share an id, every id becomes the path from the folder that they all are in.
     """
-    found: dict[Path, str] = {}
+    ids: dict[Path, str] = {}
     for path in inputs:
         if not path.exists():
             raise AerodetError(f"{path}: no such file or folder.")
         images = find_images(path) if path.is_dir() else {path.stem: path}
         if not images:
             raise AerodetError(f"{path}: no images found.")
-        found |= {Path(os.path.normpath(file.absolute())): name for name, file in images.items()}
-    repeated = repeated_images(found)
-    found = {path: name for path, name in found.items() if path not in repeated}
-    if len(set(found.values())) == len(found):
-        return {name: file for file, name in found.items()}
-    return by_id(found, Path(os.path.commonpath(list(found))))
+        ids |= {Path(os.path.normpath(file.absolute())): name for name, file in images.items()}
+    repeated = repeated_images(ids)
+    ids = {path: name for path, name in ids.items() if path not in repeated}
+    if len(set(ids.values())) == len(ids):
+        return {name: file for file, name in ids.items()}
+    return by_id(ids, Path(os.path.commonpath(list(ids))))
 
 
 def by_id(paths: Iterable[Path], folder: Path) -> dict[str, Path]:
@@ -184,47 +184,49 @@ def by_id(paths: Iterable[Path], folder: Path) -> dict[str, Path]:
     return files
 
 
-def checked(objects: Objects, places: Sequence[str]) -> Objects:
+def checked(objects: Objects, locations: Sequence[str]) -> Objects:
     """Refuse corners that are not finite, reorder crossed ones and drop objects without area.
 
-    `places` says where each object was written, such as `labels/a.txt:3`.
+    `locations` says where each object was written, such as `labels/a.txt:3`.
     """
-    return _with_area(objects, places)[0]
+    return _with_area(objects, locations)[0]
 
 
 def renamed(
-    objects: Objects, places: Sequence[str], classes: Sequence[str] | KnownClasses
+    objects: Objects, locations: Sequence[str], classes: Sequence[str] | KnownClasses
 ) -> tuple[Objects, Sequence[str]]:
     """Spell the objects' classes as in `classes`. Any other class is an error."""
     known = classes if isinstance(classes, KnownClasses) else KnownClasses(classes)
     written = objects.classes.tolist()
     if set(written) <= known.names:
-        return objects, places
-    spelling = _spellings(zip(places, written, strict=True), known.spelling)
+        return objects, locations
+    spelling = _spellings(zip(locations, written, strict=True), known.spelling)
     kept = np.array([name in spelling for name in written])
     names = np.array([spelling[name] for name in compress(written, kept)], str)
-    return replace(objects[kept], classes=names), tuple(compress(places, kept))
+    return replace(objects[kept], classes=names), tuple(compress(locations, kept))
 
 
 def _spellings(written: Iterable[tuple[str, str]], spell: Callable[[str], str]) -> dict[str, str]:
     """Return `spell` of each name. One that it refuses is reported at each of its places."""
     spelling: dict[str, str] = {}
-    for place, name in written:
+    for location, name in written:
         if name not in spelling:
-            with problems.skippable(place):
+            with problems.skippable(location):
                 spelling[name] = spell(name)
     return spelling
 
 
-def _with_area(objects: Objects, places: Sequence[str]) -> tuple[Objects, NDArray[np.bool_]]:
+def _with_area(objects: Objects, locations: Sequence[str]) -> tuple[Objects, NDArray[np.bool_]]:
     if not (finite := np.isfinite(objects.corners).all((1, 2))).all():
-        raise AerodetError(f"{places[int(finite.argmin())]}: a coordinate is not a finite number.")
+        raise AerodetError(
+            f"{locations[int(finite.argmin())]}: a coordinate is not a finite number."
+        )
     corners, crossed = untangle(objects.corners)
     flat = areas(corners) < _MIN_AREA
     for row in np.flatnonzero(crossed | flat).tolist():
         problems.warning(
-            f"{places[row]}: the box has no area and is left out."
+            f"{locations[row]}: the box has no area and is left out."
             if flat[row]
-            else f"{places[row]}: the sides cross, so the corners were put in order."
+            else f"{locations[row]}: the sides cross, so the corners were put in order."
         )
     return replace(objects, corners=corners, has_front=objects.has_front & ~crossed)[~flat], ~flat

@@ -11,7 +11,7 @@ import numpy as np
 from aerodet.errors import AerodetError
 from aerodet.formats import limits, outlines, problems
 from aerodet.formats.class_names import KnownClasses, distinct_names, name_key
-from aerodet.formats.exif import turned_with_photo
+from aerodet.formats.exif import with_exif_orientation
 from aerodet.formats.records import LabelledImage, Split, renamed
 from aerodet.geometry.boxes import envelopes_to_corners
 from aerodet.scenes.raster import Raster
@@ -26,7 +26,9 @@ SPLIT_NAMES = {
     "validation": "val",
     "test": "test",
 }
-_TURNED = " The sides are swapped, so the labelling tool may have ignored its EXIF orientation."
+_SIDES_SWAPPED = (
+    " The sides are swapped, so the labelling tool may have ignored its EXIF orientation."
+)
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,12 @@ class Source:
     def read(self, classes: Sequence[str] | None = None) -> Split:
         """Read the labels, and make sure that they belong to the images."""
         split = with_images(self.read_labels(classes), self.path)
-        return replace(split, images=[image for image in split.images if _fits(image)])
+        return replace(split, images=[image for image in split.images if _has_stated_size(image)])
 
     def read_labels(self, classes: Sequence[str] | None = None) -> Split:
         """Read the labels, whether or not their images are present."""
         split = with_classes(self.parse(), classes)
-        return replace(split, images=list(map(turned_with_photo, split.images)))
+        return replace(split, images=list(map(with_exif_orientation, split.images)))
 
 
 def with_classes(split: Split, classes: Sequence[str] | None = None) -> Split:
@@ -62,9 +64,9 @@ def with_classes(split: Split, classes: Sequence[str] | None = None) -> Split:
     if classes is None:
         classes = split.classes or _used_classes(split)
     known, images = KnownClasses(classes), []
-    for image in _upright_where_round(split.images):
-        objects, places = renamed(image.objects, image.places, known)
-        images.append(replace(image, objects=objects, places=places))
+    for image in _horizontal_if_round(split.images):
+        objects, locations = renamed(image.objects, image.locations, known)
+        images.append(replace(image, objects=objects, locations=locations))
     class_ids = {}
     for name, number in split.class_ids.items():
         with suppress(AerodetError):  # a listed class without objects need not be known
@@ -72,8 +74,8 @@ def with_classes(split: Split, classes: Sequence[str] | None = None) -> Split:
     return replace(split, images=images, classes=tuple(classes), class_ids=class_ids)
 
 
-def _upright_where_round(images: list[LabelledImage]) -> list[LabelledImage]:
-    """Give round outlines upright boxes. The angle of their minimum-area rectangle is chance."""
+def _horizontal_if_round(images: list[LabelledImage]) -> list[LabelledImage]:
+    """Give round outlines horizontal boxes, since their minimum-area rectangle has any angle."""
     if not any(image.outlines for image in images):
         return images
     parts = [image.outlines or outlines.of_boxes(image.objects.corners) for image in images]
@@ -81,9 +83,9 @@ def _upright_where_round(images: list[LabelledImage]) -> list[LabelledImage]:
     names = [name_key(name) for image in images for name in image.objects.classes.tolist()]
     ends = np.cumsum([len(image.objects) for image in images])
     flags, result = np.split(outlines.are_round(shapes, np.array(names, str)), ends[:-1]), []
-    for image, part, upright in zip(images, parts, flags, strict=True):
-        corners, upright = image.objects.corners.copy(), upright & ~image.objects.has_front
-        corners[upright] = envelopes_to_corners(part.bounds[upright])
+    for image, part, is_round in zip(images, parts, flags, strict=True):
+        corners, is_round = image.objects.corners.copy(), is_round & ~image.objects.has_front
+        corners[is_round] = envelopes_to_corners(part.bounds[is_round])
         result.append(replace(image, objects=image.objects.with_corners(corners), outlines=None))
     return result
 
@@ -96,7 +98,7 @@ def _used_classes(split: Split) -> tuple[str, ...]:
     return distinct_names(counts)
 
 
-def with_images(split: Split, place: Path) -> Split:
+def with_images(split: Split, location: Path) -> Split:
     """Refuse labels whose image is missing, and point out images that have no labels."""
     images = []
     for image in split.images:
@@ -104,16 +106,16 @@ def with_images(split: Split, place: Path) -> Split:
             images.append(image)
         else:
             problems.error(
-                f"{image.origin or place}: the image '{image.path.name}' is missing from "
+                f"{image.origin or location}: the image '{image.path.name}' is missing from "
                 f"{image.path.parent}."
             )
     if not split.images:
-        problems.error(f"{place}: no images found.")
-    bare = [image for image in images if image.origin is None]
-    if 0 < len(bare) < len(images):
+        problems.error(f"{location}: no images found.")
+    without_file = [image for image in images if image.origin is None]
+    if 0 < len(without_file) < len(images):
         problems.warning(
-            f"{place}: {len(bare)} of {len(images)} images have no label file, "
-            f"such as {bare[0].path.name}."
+            f"{location}: {len(without_file)} of {len(images)} images have no label file, "
+            f"such as {without_file[0].path.name}."
         )
     return replace(split, images=images)
 
@@ -123,19 +125,20 @@ def without_unlabelled(split: Split) -> Split:
 
     A few such images are background by convention. Many mean that labelling is unfinished.
     """
-    bare = {image.id: image.path for image in split.images if image.origin is None}
-    if not len(split.images) / 2 < len(bare) < len(split.images):
+    without_file = {image.id: image.path for image in split.images if image.origin is None}
+    if not len(split.images) / 2 < len(without_file) < len(split.images):
         return split
     problems.note(
-        f"{len(bare)} of {len(split.images)} images have no label file, so they are taken for "
-        "unlabelled and not trained on. An empty label file marks an image as background."
+        f"{len(without_file)} of {len(split.images)} images have no label file, so they are "
+        "treated as unlabelled and not trained on. An empty label file marks an image as "
+        "background."
     )
-    images = [image for image in split.images if image.id not in bare]
-    return replace(split, images=images, unlabelled={**split.unlabelled, **bare})
+    images = [image for image in split.images if image.id not in without_file]
+    return replace(split, images=images, unlabelled={**split.unlabelled, **without_file})
 
 
-def _fits(image: LabelledImage) -> bool:
-    """Whether an image can be the one that was labelled, going by the size its labels state."""
+def _has_stated_size(image: LabelledImage) -> bool:
+    """Whether an image can be the one that was labelled, judging by the size its labels state."""
     if not image.stated_size or not len(image.objects):
         return True
     width, height = image.stated_size
@@ -144,7 +147,8 @@ def _fits(image: LabelledImage) -> bool:
             raise AerodetError(
                 f"{image.origin}: labels for a {width:g}x{height:g} image, but {image.path} "
                 f"is {raster.width}x{raster.height}. Use the image that was labelled, or correct "
-                "the size." + (_TURNED if (raster.height, raster.width) == (width, height) else "")
+                "the size."
+                + (_SIDES_SWAPPED if (raster.height, raster.width) == (width, height) else "")
             )
         return True
     return False

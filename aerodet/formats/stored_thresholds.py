@@ -1,7 +1,7 @@
 """The confidence thresholds that go with detections in a pixel format.
 
-Those formats hold faint detections too, and have no room for anything else. So the thresholds are
-in a hidden JSON file beside the output, with a digest that ties them to its content.
+Those formats hold low-confidence detections too, and have no room for anything else. So the
+thresholds are in a hidden JSON file beside the output, with a digest that ties them to its content.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ def write_thresholds(output: Path, thresholds: Mapping[str, float] | None) -> No
 
 
 def read_thresholds(output: Path) -> dict[str, float]:
-    """Return each class's threshold, or nothing if none were stored for just these detections."""
+    """Return each class's threshold, or nothing if none were stored for these detections."""
     with suppress(AerodetError):
         match read_json(_sidecar(output)):
             case {"sha256": digest, "thresholds": dict(stored)} if digest == _digest(output):

@@ -22,8 +22,8 @@ from aerodet.outputs import writing
 
 logger = logging.getLogger(__name__)
 
-# The server fails on an empty file. This box, with the lowest score and outside every image, finds
-# nothing, so its class gets the AP of 0 that it has earned.
+# The server fails on an empty file. This box, with the lowest score and outside every image,
+# matches nothing, so its class still gets an AP of 0.
 _FILLER = Objects.from_corners([-9, -9, -8, -9, -8, -8, -9, -8], "", 0.0)
 # What `zipfile` raises for a damaged archive.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, RuntimeError, ValueError, EOFError, OSError, UserWarning)
@@ -72,12 +72,12 @@ def _texts(
     spelling, required = _server_classes(classes)
     texts = {name: bytearray() for name in required}
     count, image = 0, None
-    for image, found in detections:
+    for image, objects in detections:
         check_ids(path, [image])
-        if not (np.isfinite(found.corners).all() and np.isfinite(found.scores).all()):
+        if not (np.isfinite(objects.corners).all() and np.isfinite(objects.scores).all()):
             raise AerodetError(f"{path}: a detection in '{image}' is not finite.")
-        count += len(found)
-        for name, line in task1.format_lines(image, found, upright):
+        count += len(objects)
+        for name, line in task1.format_lines(image, objects, upright):
             texts[spelling[name]] += line.encode()
     if image is None:
         raise AerodetError(f"{path}: there are no detections to submit.")
@@ -97,8 +97,8 @@ def _server_classes(classes: Sequence[str]) -> tuple[dict[str, str], Sequence[st
         official = {name_key(name): name for name in version}
         if all(name_key(name) in official for name in classes):
             return {name: official[name_key(name)] for name in classes}, version
-    foreign = [name for name in classes if name_key(name) not in official]
-    logger.warning("DOTA's own server does not know the classes %s.", ", ".join(foreign))
+    unknown = [name for name in classes if name_key(name) not in official]
+    logger.warning("DOTA's own server does not know the classes %s.", ", ".join(unknown))
     return {name: name for name in classes}, classes
 
 
@@ -111,7 +111,7 @@ def _open(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
 
 
 def read_submission(path: Path) -> Detections:
-    """Read the results files anywhere in a zip, less the boxes that only fill an empty class."""
+    """Read the results files anywhere in a zip, without the boxes that only fill an empty class."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = (
@@ -123,7 +123,7 @@ def read_submission(path: Path) -> Detections:
     except _DAMAGE as error:
         raise AerodetError(f"{path}: cannot be read as a zip: {error!s:.200}") from None
     real = {
-        image: found[(found.scores != 0) | (found.corners != _FILLER.corners).any((1, 2))]
-        for image, found in read.images.items()
+        image: objects[(objects.scores != 0) | (objects.corners != _FILLER.corners).any((1, 2))]
+        for image, objects in read.images.items()
     }
-    return read._replace(images={image: found for image, found in real.items() if found})
+    return read._replace(images={image: objects for image, objects in real.items() if objects})

@@ -1,6 +1,6 @@
 """DOTA's results: one text file per class.
 
-`Task1_<class>.txt` has `id score x1 y1 ... x4 y4` on each line. `Task2_<class>.txt`, for upright
+`Task1_<class>.txt` has `id score x1 y1 ... x4 y4` on each line. `Task2_<class>.txt`, for horizontal
 boxes, has `id score xmin ymin xmax ymax`.
 """
 
@@ -49,11 +49,11 @@ def file_name(class_name: str, upright: bool = False) -> str:
     return f"Task{2 if upright else 1}_{class_name.translate(_ESCAPES)}.txt"
 
 
-def format_lines(image: str, found: Objects, upright: bool) -> Iterator[tuple[str, str]]:
+def format_lines(image: str, objects: Objects, upright: bool) -> Iterator[tuple[str, str]]:
     """Yield each detection's class and line. Scores are not rounded, so that their order holds."""
-    values = envelopes(found.corners) if upright else found.corners.reshape(-1, 8)
+    values = envelopes(objects.corners) if upright else objects.corners.reshape(-1, 8)
     layout = "%s %r" + " %.2f" * values.shape[1] + "\n"
-    rows = zip(found.classes.tolist(), found.scores.tolist(), values.tolist(), strict=True)
+    rows = zip(objects.classes.tolist(), objects.scores.tolist(), values.tolist(), strict=True)
     return ((name, layout % (image, score, *row)) for name, score, row in rows)
 
 
@@ -86,9 +86,9 @@ def write_detections(
                     file.writelines(waiting[name])
                 waiting[name].clear()
 
-        for image, found in detections:
-            count += len(found)
-            for name, line in format_lines(image, found, upright):
+        for image, objects in detections:
+            count += len(objects)
+            for name, line in format_lines(image, objects, upright):
                 waiting[name].append(line)
             if count - written >= _LINES_PER_WRITE:
                 flush()
@@ -135,9 +135,9 @@ def read_files(files: Iterable[File], source: Path) -> Detections:
             )
             parts.append(Objects.from_corners(corners, name, table[:, 0]))
             ids += map(intern, images)
-    found = Objects.concatenate(parts)
+    objects = Objects.concatenate(parts)
     parts.clear()  # makes room for the sorted copy
-    return Detections(by_image(ids, found), tuple(tasks[upright]), upright)
+    return Detections(by_image(ids, objects), tuple(tasks[upright]), upright)
 
 
 def _blocks(file: File) -> Iterator[tuple[int, list[str]]]:

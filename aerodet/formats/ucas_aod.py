@@ -32,12 +32,12 @@ def is_ucas_aod(fields: Sequence[str]) -> bool:
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     # The original release has no names, but the folders CAR and PLANE.
     folder = file.absolute().parent.name.lower()
-    rows, usual = [], folder if folder in ("car", "plane") else "object"
-    for place, line in values.lines(file):
-        with problems.skippable(place):
+    rows, default_class = [], folder if folder in ("car", "plane") else "object"
+    for location, line in values.lines(file):
+        with problems.skippable(location):
             fields = values.fields(line) or ["?"]
-            label = fields.pop(0) if fields[0][0].isalpha() else usual
+            label = fields.pop(0) if fields[0][0].isalpha() else default_class
             if len(fields) not in (8, 13):
                 raise AerodetError("expected 'class x1 y1 ... x4 y4 theta x y w h'.")
-            rows.append(Row(place, values.numbers(fields)[:8], label))
+            rows.append(Row(location, values.numbers(fields)[:8], label))
     return labelled(name, image, file, rows)

@@ -16,7 +16,7 @@ _FLAGS = {"": 0, "0": 0, "1": 1, "2": 2, "false": 0, "true": 1, "no": 0, "yes": 
 
 
 def lines(path: Path) -> Iterator[tuple[str, str]]:
-    """Yield the place, such as `a.txt:3`, and the text of each line that is not blank."""
+    """Yield the location, such as `a.txt:3`, and the text of each line that is not blank."""
     content = read_text(path, limits.LABEL_BYTES)
     limits.check(path, content.count("\n"), limits.OBJECTS, "lines")
     for index, written in enumerate(content.split("\n"), 1):
@@ -81,16 +81,16 @@ def member(entry: Mapping[str, Any], key: str) -> str:
 def entries(
     document: Mapping[str, Any], key: str, file: object
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the place and the content of each JSON object in a list, which may be missing."""
+    """Yield the location and the content of each JSON object in a list, which may be missing."""
     items = document.get(key) or []
     if not isinstance(items, list):
         raise AerodetError(f"{file}: '{key}' must be a list.")
     for index, entry in enumerate(items):
-        place = f"{file}, {key}[{index}]"
+        location = f"{file}, {key}[{index}]"
         if isinstance(entry, dict):
-            yield place, entry
+            yield location, entry
         else:
-            problems.error(f"{place}: expected an object with keys.")
+            problems.error(f"{location}: expected an object with keys.")
 
 
 def difficulty(value: Any) -> int:
@@ -133,21 +133,21 @@ def upright(x0: float, y0: float, w: float, h: float) -> list[float]:
 
 
 def rotated(cx: float, cy: float, w: float, h: float, degrees: float) -> list[float]:
-    """Return the eight coordinates of a box that is turned counter-clockwise."""
+    """Return the eight coordinates of a box that is rotated counter-clockwise."""
     _check_sides(w, h)
     return boxes_to_corners([cx, cy, w, h, degrees]).ravel().tolist()
 
 
-def turned_as_in_cvat(x0: float, y0: float, w: float, h: float, clockwise: Any) -> list[float]:
-    """CVAT exports a turned box upright, with an attribute `rotation` about its centre."""
+def rotated_as_in_cvat(x0: float, y0: float, w: float, h: float, clockwise: Any) -> list[float]:
+    """CVAT exports an oriented box as a horizontal one and a `rotation` about its centre."""
     degrees = number(clockwise or 0)
     return rotated(x0 + w / 2, y0 + h / 2, w, h, -degrees) if degrees else upright(x0, y0, w, h)
 
 
 def between(corners: Sequence[float], clockwise: Any = 0) -> list[float]:
-    """Return the box with two opposite corners x0 y0 x1 y1, then `turned_as_in_cvat`."""
+    """Return the box with two opposite corners x0 y0 x1 y1, then `rotated_as_in_cvat`."""
     x0, y0, x1, y1 = corners
-    return turned_as_in_cvat(min(x0, x1), min(y0, y1), abs(x1 - x0), abs(y1 - y0), clockwise)
+    return rotated_as_in_cvat(min(x0, x1), min(y0, y1), abs(x1 - x0), abs(y1 - y0), clockwise)
 
 
 def rotated_by_radians(cx: float, cy: float, w: float, h: float, clockwise: float) -> list[float]:
@@ -162,7 +162,7 @@ def _check_sides(width: float, height: float) -> None:
 
 
 def label_score(value: Any) -> float:
-    """Return the confidence that a model left on a label, or 1 for any other value, or none."""
+    """Return a model-made label's confidence, or 1 if the value is not between 0 and 1."""
     with suppress(TypeError, ValueError, OverflowError):
         if 0 < float(value) < 1:
             return float(value)

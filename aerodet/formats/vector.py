@@ -1,4 +1,4 @@
-"""GIS labels: polygons or points in any coordinate system, and the rasters that they belong to."""
+"""GIS labels: polygons or points in any CRS, and the rasters that they belong to."""
 
 import sqlite3
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from aerodet.checksums import open_unchanging
 from aerodet.errors import AerodetError
 from aerodet.formats import problems
 from aerodet.formats.areas import Area
-from aerodet.formats.choices import chosen
+from aerodet.formats.choices import current_options
 from aerodet.formats.features import is_vector_file
 from aerodet.formats.folders import child, folded, images_beside, read_pairs, split_folders
 from aerodet.formats.layers import label_files
@@ -22,7 +22,7 @@ from aerodet.formats.sources import ORIENTED, SPLIT_NAMES, Source
 from aerodet.scenes.raster import Raster, is_image
 
 BACKGROUND = "background"
-"""A GeoPackage's table of the rasters that were looked at and have no objects."""
+"""A GeoPackage's table of the rasters that were checked and have no objects."""
 
 _LABEL_FOLDERS = ("labels", "annotations")
 
@@ -58,7 +58,7 @@ def _rasters(folder: Path, below: bool = True) -> dict[str, Path]:
 
 
 def _by_split(whole: Split, folder: Path) -> list[Source]:
-    """Share out rasters in train/ and val/ that have one label file between them."""
+    """Assign the rasters in train/ and val/ to their splits, where they share one label file."""
     splits: dict[str, list[LabelledImage]] = {}
     for image in whole.images:
         top, _, rest = image.id.partition("/")
@@ -71,18 +71,18 @@ def _read_file(file: Path) -> Split:
     """Read a file over the raster of its name, or else over those beside it or below."""
     folder = images_beside(file.parent, _LABEL_FOLDERS)
     near = find_images(folder, below=False)
-    own = {name: path for name, path in near.items() if folded(name) == folded(file.stem)}
-    return _over_all(file, own or _rasters(folder, below=not near or folder != file.parent))
+    same_name = {name: path for name, path in near.items() if folded(name) == folded(file.stem)}
+    return _over_all(file, same_name or _rasters(folder, below=not near or folder != file.parent))
 
 
 def _read_folder(files: Sequence[Path], rasters: Mapping[str, Path], images: Path) -> Split:
     """Read one file over all the rasters, or several, each over the raster of its name."""
-    strays = {folded(file.stem) for file in files} - set(map(folded, rasters))
-    if len(files) == 1 and strays:
+    unmatched = {folded(file.stem) for file in files} - set(map(folded, rasters))
+    if len(files) == 1 and unmatched:
         return _over_all(files[0], rasters)
-    if strays:
+    if unmatched:
         raise AerodetError(
-            f"{files[0].parent}: of its {len(files)} vector files, '{min(strays)}' is not named "
+            f"{files[0].parent}: of its {len(files)} vector files, '{min(unmatched)}' is not named "
             "after a raster. Give the path of the right one or its name as --layer, or name each "
             "after its raster."
         )
@@ -90,15 +90,15 @@ def _read_folder(files: Sequence[Path], rasters: Mapping[str, Path], images: Pat
     if len(named) < len(files):
         raise AerodetError(f"{files[0].parent}: two vector files share a name. Keep one.")
     split = read_pairs(rasters, named, lambda n, path, file: lay_over(file, {n: path})[0], images)
-    return _without(split.images, [i for i in split.images if not i.origin], files[0].parent)
+    return _without_empty(split.images, [i for i in split.images if not i.origin], files[0].parent)
 
 
 def _over_all(file: Path, rasters: Mapping[str, Path]) -> Split:
     images = lay_over(file, rasters)
-    bare = [image for image in images if not len(image.objects)]
-    background = _background(file) if bare else set()
-    unlabelled = [image for image in bare if image.id not in background]
-    return _without(images, unlabelled if len(bare) < len(images) else [], file)
+    empty = [image for image in images if not len(image.objects)]
+    background = _background(file) if empty else set()
+    unlabelled = [image for image in empty if image.id not in background]
+    return _without_empty(images, unlabelled if len(empty) < len(images) else [], file)
 
 
 def _background(file: Path) -> set[str]:
@@ -110,17 +110,17 @@ def _background(file: Path) -> set[str]:
     return set()
 
 
-def _without(images: list[LabelledImage], bare: list[LabelledImage], source: Path) -> Split:
-    """Leave out the rasters without labels. Nobody may have looked at them, unless in the area."""
-    if bare and (path := chosen().area):
+def _without_empty(images: list[LabelledImage], empty: list[LabelledImage], source: Path) -> Split:
+    """Leave out rasters without labels, unless the area covers them: they may be unchecked."""
+    if empty and (path := current_options().area):
         area = Area(path)
-        bare = [image for image in bare if not _is_in(area, image)]
-    if bare:
+        empty = [image for image in empty if not _is_in(area, image)]
+    if empty:
         problems.note(
-            f"{source}: {len(bare)} of {len(images)} rasters have no label and are left out, such "
-            f"as {bare[0].path.name}. To use them as background, cover them with --area."
+            f"{source}: {len(empty)} of {len(images)} rasters have no label and are left out, such "
+            f"as {empty[0].path.name}. To use them as background, cover them with --area."
         )
-    ids = {image.id: image.path for image in bare}
+    ids = {image.id: image.path for image in empty}
     return Split([image for image in images if image.id not in ids], unlabelled=ids)
 
 

@@ -36,17 +36,19 @@ def find(path: Path) -> list[Source]:
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     rows, ignored = [], []
-    for place, line in values.lines(file):
-        with problems.skippable(place):
+    for location, line in values.lines(file):
+        with problems.skippable(location):
             numbers = values.numbers(values.fields(line))
             if len(numbers) != 8 or numbers[5] not in range(12):
                 raise AerodetError(
                     "expected x,y,w,h,score,category (0 to 11),truncation,occlusion."
                 )
-            x, y, width, height, counts, category = numbers[:6]
+            x, y, width, height, is_scored, category = numbers[:6]
             if 0 < category <= len(_CLASSES):
                 label = _CLASSES[int(category) - 1]
-                rows.append(Row(place, values.upright(x, y, width, height), label, int(not counts)))
+                rows.append(
+                    Row(location, values.upright(x, y, width, height), label, int(not is_scored))
+                )
             elif category == 0:
                 ignored.append(shapely.box(x, y, x + width, y + height))
     result = labelled(name, image, file, rows)

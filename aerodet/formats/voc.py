@@ -10,7 +10,7 @@ from aerodet.formats import fair1m, problems, values
 from aerodet.formats.folders import IMAGE_FOLDERS, Pairing, child, find_pairings, read_pairs
 from aerodet.formats.records import LabelledImage, Row, Split, by_id, find_images, labelled
 from aerodet.formats.sources import HORIZONTAL, ORIENTED, SPLIT_NAMES, Source
-from aerodet.formats.xml_tree import child_numbers, place_of, read_xml
+from aerodet.formats.xml_tree import child_numbers, location_of, read_xml
 
 DIOR_FOLDERS = {ORIENTED: "Oriented Bounding Boxes", HORIZONTAL: "Horizontal Bounding Boxes"}
 
@@ -21,7 +21,7 @@ _DIOR_CORNERS = [
     for axis in "xy"
 ]
 _ROOT = re.compile(r"<annotation[\s>/]", re.IGNORECASE)
-_TURNED = re.compile(
+_ORIENTED_SHAPE = re.compile(
     r"<(robndbox|rotated_bndbox|polygon|x3)\b|>rotation</name>\s*+<value>[-0.]*+[1-9]",
     re.IGNORECASE,
 )
@@ -42,7 +42,7 @@ def find(path: Path) -> list[Source]:
             fair1m.MARK in text for text in texts
         ):
             continue
-        kind = ORIENTED if any(map(_TURNED.search, texts)) else HORIZONTAL
+        kind = ORIENTED if any(map(_ORIENTED_SHAPE.search, texts)) else HORIZONTAL
         lists = image_sets(path) if pairing.split == "all" else {}
         sources += [
             Source(pairing.labels, kind, partial(read_listed, path, pairing.labels, file), split)
@@ -69,29 +69,29 @@ def read_listed(root: Path, labels: Path, listing: Path) -> Split:
     folder = child(root, part, *IMAGE_FOLDERS) or root / part
     images, files = find_images(folder), by_id(Pairing(labels, ".xml", folder).files(), labels)
     listed = {}
-    for place, name in values.lines(listing):
+    for location, name in values.lines(listing):
         if name in files:
             listed[name] = files[name]
         else:
-            problems.error(f"{place}: {labels} has no {name:.255}.xml.")
+            problems.error(f"{location}: {labels} has no {name:.255}.xml.")
     return read_pairs({n: images[n] for n in listed if n in images}, listed, read_image, folder)
 
 
 def read_image(name: str, image: Path, file: Path) -> LabelledImage:
     root, rows = read_xml(file, "annotation"), []
     for element in root.iter("object"):
-        place = place_of(element, file)
-        with problems.skippable(place):
+        location = location_of(element, file)
+        with problems.skippable(location):
             if not (label := element.findtext("name", "").strip()):
                 raise AerodetError("the object has no <name>.")
             difficult = values.difficulty(element.findtext("difficult", ""))
-            rows.append(Row(place, _corners(element), label, difficult))
+            rows.append(Row(location, _corners(element), label, difficult))
     size = values.stated_size(root.findtext("size/width"), root.findtext("size/height"))
     return labelled(name, image, file, rows, size)
 
 
 def _corners(element: Element) -> list[float]:
-    """Return the object's most exact shape. Many files have an upright box beside another."""
+    """Return the object's most exact shape. Many files have a horizontal box beside another."""
     for shape in (shape for tag in _SHAPES for shape in element.findall(tag) if len(shape)):
         if points := _points(shape):
             return points

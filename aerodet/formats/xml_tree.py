@@ -59,5 +59,5 @@ def child_numbers(box: Element, tags: Sequence[str]) -> list[float]:
     return [values.number(texts[tag]) for tag in tags]
 
 
-def place_of(element: Element, file: Path) -> str:
+def location_of(element: Element, file: Path) -> str:
     return f"{file}:{element.get(_LINE)}"

@@ -28,14 +28,14 @@ _SETTING = re.compile(r"^[ \t]*(\w+)[ \t]*=(.*)$", re.MULTILINE)
 def find(path: Path) -> list[Source]:
     if file := data_file(path):
         document = load(file)
-        if sources := _described(file, document, listed_names(document, file)):
+        if sources := _listed_splits(file, document, listed_names(document, file)):
             return sources
     if sources := _darknet_splits(path):
         return sources
     pairings = find_pairings(path, ("labels",), ".txt")
     if not any(is_yolo(line) for p in pairings for line in sample_lines(p.samples())):
         return []
-    return [Source(p.labels, _kind([p]), partial(_read_undescribed, p), p.split) for p in pairings]
+    return [Source(p.labels, _kind([p]), partial(_read_without_yaml, p), p.split) for p in pairings]
 
 
 def _kind(pairings: Sequence[Pairing], keypoint_values: int = 0) -> str:
@@ -49,7 +49,7 @@ def _darknet_splits(path: Path) -> list[Source]:
         settings = _SETTING.findall(read_text(file, MAX_YAML_BYTES))
         document = {key.lower(): value.strip() for key, value in settings}
         if len(document.keys() & SPLIT_NAMES) > 1:
-            return _described(file, document, names_near(path.absolute()))
+            return _listed_splits(file, document, names_near(path.absolute()))
     return []
 
 
@@ -60,7 +60,7 @@ def _keypoint_values(document: dict[str, Any], file: Path) -> int:
     return max(0, int(math.prod(shape[:2])))
 
 
-def _described(file: Path, document: dict[str, Any], names: Names) -> list[Source]:
+def _listed_splits(file: Path, document: dict[str, Any], names: Names) -> list[Source]:
     """Return the splits that a `data.yaml` lists."""
     sources, extra = [], _keypoint_values(document, file)
     for key in filter(document.get, SPLIT_NAMES):
@@ -75,7 +75,7 @@ def _described(file: Path, document: dict[str, Any], names: Names) -> list[Sourc
             paths = [_locate(file, root, entry) for entry in dict.fromkeys(entries)]
         if key != "test" or paths[0].exists():  # exports list a test split even without one
             kind = _kind([_pairing(path) for path in paths if path.is_dir()], extra)
-            read = partial(_read_described, file, paths, names, extra)
+            read = partial(_read_listed_split, file, paths, names, extra)
             sources.append(Source(file, kind, read, SPLIT_NAMES[key]))
     return sources
 
@@ -95,7 +95,7 @@ def _locate(file: Path, root: str, entry: str) -> Path:
 
 
 def _shortened(folder: Path, written: str) -> list[Path]:
-    """Return where a path may be in `folder`, without ever more of its first names."""
+    """Return candidates for a path in `folder`, dropping its leading folders one by one."""
     parts = [part for part in written.split("/") if part not in ("", ".", "..")]
     return [folder.joinpath(*parts[start:]) for start in range(len(parts))]
 
@@ -108,16 +108,16 @@ def _pairing(images: Path) -> Pairing:
     return Pairing(child(images, "labels") or images, ".txt", child(images, "images") or images)
 
 
-def _read_described(file: Path, paths: Sequence[Path], names: Names, extra: int) -> Split:
+def _read_listed_split(file: Path, paths: Sequence[Path], names: Names, extra: int) -> Split:
     for path in paths:
         if not path.exists():
             raise AerodetError(f"{file}: it lists {path}, which does not exist.")
     if len(paths) == 1 and paths[0].is_dir():
         return _read_pairing(_pairing(paths[0]), names, extra)
     inputs = [
-        found
+        image_path
         for path in paths
-        for found in ([_pairing(path).images] if path.is_dir() else _listed(path, file))
+        for image_path in ([_pairing(path).images] if path.is_dir() else _listed(path, file))
     ]
     images = collect_images(inputs)
     labels = {folder: _pairing(folder).labels for folder in {p.parent for p in images.values()}}
@@ -129,8 +129,8 @@ def _read_described(file: Path, paths: Sequence[Path], names: Names, extra: int)
 
 def _listed(list_file: Path, file: Path) -> list[Path]:
     images = []
-    for place, line in values.lines(list_file):
-        with problems.skippable(place):
+    for location, line in values.lines(list_file):
+        with problems.skippable(location):
             bases = list_file.parent, file.parent
             paths = [base / _path(line) for base in bases]
             paths += [path for base in bases for path in _shortened(base, _path(line))]
@@ -140,7 +140,7 @@ def _listed(list_file: Path, file: Path) -> list[Path]:
     return images
 
 
-def _read_undescribed(pairing: Pairing) -> Split:
+def _read_without_yaml(pairing: Pairing) -> Split:
     return _read_pairing(pairing, names_near(pairing.labels.absolute()))
 
 
@@ -164,10 +164,10 @@ def _read_image(names: Names, form: LineForm, name: str, image: Path, file: Path
     with Raster(image) as raster:
         size = raster.width, raster.height
     rows: dict[tuple[float, ...], Row] = {}
-    for place, line in lines:
-        with problems.skippable(place):
+    for location, line in lines:
+        with problems.skippable(location):
             numbers = tuple(values.numbers(values.fields(line)))
-            row = Row(place, form.corners(numbers[1:], size), _class(numbers[0], names))
+            row = Row(location, form.corners(numbers[1:], size), _class(numbers[0], names))
             rows.setdefault(numbers, row)  # as in YOLO, a repeated line is one object
     return labelled(name, image, file, list(rows.values()))
 

@@ -18,7 +18,7 @@ class LineForm(NamedTuple):
     """What a data set's lines hold.
 
     Attributes:
-        upright: they hold upright boxes.
+        upright: they hold horizontal boxes.
         extra: the numbers at the end of each that are no part of the shape.
         refusal: why lines of six numbers cannot be read as triangles, if they cannot.
     """

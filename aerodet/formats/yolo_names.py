@@ -1,4 +1,4 @@
-"""The files that give YOLO's class numbers their names: `data.yaml` and the lists before it."""
+"""The files that give YOLO's class numbers their names: `data.yaml` and older class lists."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ Names = dict[int, str]
 
 _NAMES_KEY = re.compile(r"""^[ \t"']*+(names|nc)["']?[ \t]*:""", re.MULTILINE | re.IGNORECASE)
 _INDEX = r"\d{1,18}"
-# Of labelImg, Darknet and Roboflow.
+# The class lists of labelImg, Darknet and Roboflow.
 _LISTS = re.compile(r"classes\.txt|[^.].*\.names|_darknet\.labels", re.IGNORECASE)
 _INNER = re.compile(r"labels|obj(_.*_data)?$", re.IGNORECASE)
 
@@ -82,7 +82,7 @@ def names_near(labels: Path) -> Names:
 
 
 def _label_studio_names(file: Path) -> Names:
-    """Label Studio's `classes.txt` lists the classes in another order if they have own ids."""
+    """Label Studio's `classes.txt` lists the classes in another order if they have custom ids."""
     match read_json(file) if file.is_file() else None:
         case {"categories": list(entries)} if all(isinstance(entry, dict) for entry in entries):
             with problems.at(file):
@@ -93,8 +93,8 @@ def _label_studio_names(file: Path) -> Names:
 
 def _numbered(file: Path) -> Names:
     names = {}
-    for index, (place, line) in enumerate(values.lines(file)):
-        if place != f"{file}:{index + 1}":
+    for index, (location, line) in enumerate(values.lines(file)):
+        if location != f"{file}:{index + 1}":
             raise AerodetError(
                 f"{file}:{index + 1}: the line is blank, and tools disagree whether it counts as "
                 f"class {index}. Write a name there if it does, or else delete the line."

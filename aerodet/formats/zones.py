@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 
 _NAME_ATTRIBUTES = ("zone", "name", "label", "id")
 _EARTH = pyproj.Geod(ellps="WGS84")
-# An edge is straight in the zones' own system. For its area, an outline is cut into this many.
+# An edge is straight in the zones' CRS. To measure its area, an outline is cut into this many
+# segments.
 _PIECES = 100
 # A point is tested about 0.1 mm off, in directions that borders are unlikely to have.
 _NUDGE_METRES, _NUDGE_DEGREES = 1e-4, 1e-9
@@ -74,7 +75,7 @@ class Zones:
             )
 
     def hectares(self, footprint: shapely.Geometry | None = None) -> Floats:
-        """Return the areas on the WGS 84 ellipsoid, or NaN where a zone has no place on it.
+        """Return the areas on the WGS 84 ellipsoid, or NaN where a zone cannot be projected to it.
 
         With a `footprint` in WGS 84 degrees, only each zone's part within it counts.
         """
@@ -98,8 +99,8 @@ class Zones:
         parts = shapely.segmentize(parts, shapely.length(parts) / _PIECES)
         parts = projected(parts, maps.LONLAT, self.crs or maps.LONLAT)
         parts = _repaired(parts[~shapely.is_missing(parts)], self.crs.is_geographic)
-        turns = (0, 360, -360) if self.crs.is_geographic else (0,)
-        copies = [shapely.transform(parts, np.array([turn, 0]).__add__) for turn in turns]
+        shifts = (0, 360, -360) if self.crs.is_geographic else (0,)
+        copies = [shapely.transform(parts, np.array([shift, 0]).__add__) for shift in shifts]
         shapely.prepare(ground := shapely.union_all(np.concatenate(copies)))
         shapes, cut = self.shapes.copy(), ~shapely.contains(ground, self.shapes)
         shapes[cut] = shapely.intersection(shapes[cut], ground)
@@ -108,38 +109,38 @@ class Zones:
     def members(self, points: Floats) -> list[NDArray[np.intp]]:
         """Return the indices of the (N, 2) points, given in `crs`, that lie in each zone.
 
-        Moved by a hair, a point on a shared border lies in exactly one zone, even if the two
-        outlines differ by rounding. If it then lies in none, it is moved another way, so a point
-        on an outer border counts too.
+        Each point is moved very slightly, so that one on a shared border lies in exactly one zone,
+        even if the two outlines differ by rounding. If it then lies in none, it is moved another
+        way, so a point on an outer border counts too.
         """
         nudge = _NUDGE_DEGREES if self.crs.is_geographic else _NUDGE_METRES
-        found: list[list[NDArray[np.intp]]] = [[] for _ in self.shapes]
+        members: list[list[NDArray[np.intp]]] = [[] for _ in self.shapes]
         owners = np.flatnonzero(np.isfinite(points).all(1))
         if self.crs.is_geographic:  # either file may count longitudes past 180°
             west, _, east, _ = shapely.total_bounds(self.shapes)
-            turned = np.concatenate([points[owners] + (turn, 0) for turn in (0, 360, -360)])
-            near = (west - nudge <= turned[:, 0]) & (turned[:, 0] <= east + nudge)
-            places, owners = turned[near], np.tile(owners, 3)[near]
+            shifted = np.concatenate([points[owners] + (shift, 0) for shift in (0, 360, -360)])
+            near = (west - nudge <= shifted[:, 0]) & (shifted[:, 0] <= east + nudge)
+            positions, owners = shifted[near], np.tile(owners, 3)[near]
         else:
-            places = points[owners]
-        tree, outside = shapely.STRtree(shapely.points(places)), np.ones(len(points), bool)
+            positions = points[owners]
+        tree, outside = shapely.STRtree(shapely.points(positions)), np.ones(len(points), bool)
         frames = shapely.box(*(shapely.bounds(self.shapes) + np.array([-1, -1, 1, 1]) * nudge).T)
         shapely.prepare(self.shapes)
         for direction in _DIRECTIONS:
             waiting = outside[owners]
             if not waiting.any():
                 break
-            for shape, frame, inside in zip(self.shapes, frames, found, strict=True):
+            for shape, frame, inside in zip(self.shapes, frames, members, strict=True):
                 rows = tree.query(frame)
                 rows = rows[waiting[rows]]
-                hits = shapely.contains_xy(shape, places[rows] + nudge * direction)
+                hits = shapely.contains_xy(shape, positions[rows] + nudge * direction)
                 inside.append(owners[rows[hits]])
                 outside[inside[-1]] = False
-        return [np.concatenate([owners[:0], *inside]) for inside in found]
+        return [np.concatenate([owners[:0], *inside]) for inside in members]
 
 
 def _repaired(shapes: Shapes, geographic: bool) -> Shapes:
-    """Mend outlines that cross themselves, and those drawn across the antimeridian."""
+    """Repair outlines that cross themselves, and those drawn across the antimeridian."""
     if geographic:
         west, _, east, _ = shapely.bounds(shapes).T
         for row in np.flatnonzero((east - west > 180) & (east - west < 360) & (east <= 180)):

@@ -11,7 +11,7 @@ from aerodet.geometry.boxes import Floats, Indices, corners_to_boxes
 
 
 def front_angles(corners: Floats) -> Floats:
-    """Return the direction that (N, 4, 2) corners face, in degrees counter-clockwise from straight up."""
+    """Return the direction that (N, 4, 2) corners face, in degrees counter-clockwise from up."""
     a, b, c, d = (corners @ [1, 1j]).T
     forward, normal = a + b - c - d, (b - a + c - d) * 1j
     normal = np.where((normal * forward.conj()).real < 0, -normal, normal)

@@ -79,7 +79,7 @@ class Objects:
 
     @property
     def headings(self) -> Floats:
-        """The direction that each faces, in degrees clockwise from the image's top; NaN without a front."""
+        """Each one's direction, in degrees clockwise from the image's top; NaN without a front."""
         return np.where(self.has_front, -front_angles(self.corners).round(9) % 360, np.nan)
 
     def with_fronts(self) -> "Objects":

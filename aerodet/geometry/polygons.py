@@ -131,7 +131,7 @@ def overlapping_pairs(
 
 
 def visible_fractions(corners: Floats, bounds: ArrayLike) -> Floats:
-    """Return the fraction of each polygon's area inside `bounds`: x0, y0, x1, y1, once or per row."""
+    """Return each polygon's fraction of area inside `bounds`: x0, y0, x1, y1, once or per row."""
     limits, extent = np.broadcast_arrays(np.asarray(bounds, np.float64), envelopes(corners))
     inner = np.hstack(
         [np.maximum(limits[:, :2], extent[:, :2]), np.minimum(limits[:, 2:], extent[:, 2:])]

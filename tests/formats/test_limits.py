@@ -123,7 +123,7 @@ def test_the_length_of_a_class_name(tmp_path, target, name):
         ("task1", "Task1_a.txt", None, b"\xff", "not UTF-8"),
         ("coco-results", "a.json", "60", "1e308", r"limit of 1e\+39"),
         ("geojson-results", "a.geojson", "0.9", '"high"', "'high' is not a number"),
-        ("geojson-results", "a.geojson", "36.1445", "136", "has no place"),
+        ("geojson-results", "a.geojson", "36.1445", "136", "cannot be projected"),
         ("manifest", "manifest.json", "60", "NaN", "nan is not a number"),
         ("manifest", "manifest.json", "1.0", "0", "bad offset or scale"),
         ("manifest", "manifest.json", '"car"', '["car"]', "damaged"),
