@@ -9,6 +9,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from aerodet.torch_private import compiler_error, compiler_settings
+
 logger = logging.getLogger(__name__)
 
 Arguments = ParamSpec("Arguments")
@@ -28,18 +30,6 @@ def compiled(backend: Any = "inductor") -> Iterator[None]:
         _backend.reset(token)
 
 
-@contextmanager
-def _settings() -> Iterator[None]:
-    from torch._functorch import config
-
-    # Compile the backward pass at once, so that its failure is caught too, and as it will run.
-    wanted = {"force_non_lazy_backward_lowering": True, "backward_pass_autocast": "off"}
-    known = {name: value for name, value in wanted.items() if hasattr(config, name)}
-    # Regions are small already; cutting them up for DDP fails on varying shapes.
-    with config.patch(known), torch._dynamo.config.patch(optimize_ddp=False):
-        yield
-
-
 def region(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Mark a function without side effects as worth compiling. If that fails, it runs as it is.
 
@@ -55,9 +45,9 @@ def region(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
         if torch.compiler.is_compiling() or not _backend.get() or function in _failed:
             return function(*args, **kwargs)
         try:
-            with _settings():
+            with compiler_settings():
                 return compiled_by(_backend.get())(*args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except compiler_error() as error:
             cause = str(error).strip().partition("\n")[0]
             logger.warning("%s runs uncompiled: %s", function.__qualname__, cause)
             _failed.add(function)

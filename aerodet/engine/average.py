@@ -1,21 +1,20 @@
 """An exponential moving average (EMA) of the weights, which is steadier than any one step's."""
 
-from copy import deepcopy
+from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
+
+from aerodet.torch_private import foreach_lerp_
 
 
-class WeightAverage:
-    """Keeps `model`, a copy whose weights average about the last `share` of the steps so far."""
+def build_ema(model: nn.Module, share: float) -> AveragedModel:
+    """Return an EMA whose decay grows, so that it spans about the last `share` of the steps."""
 
-    def __init__(self, trained: nn.Module, share: float) -> None:
-        self.model, self.share = deepcopy(trained), share
-        self._own, self._trained = _numbers(self.model), _numbers(trained)
+    def update(averages: Any, values: Any, _: Tensor | int) -> None:
+        if averages[0].is_floating_point():  # a norm's batch counter is not
+            # The last argument is this count on the device, where reading it would wait.
+            foreach_lerp_(averages, values, 1 / (1 + share * int(ema.n_averaged)))
 
-    def update(self, steps_before: int) -> None:
-        torch._foreach_lerp_(self._own, self._trained, 1 / (1 + self.share * steps_before))
-
-
-def _numbers(model: nn.Module) -> list[Tensor]:
-    return [value for value in model.state_dict().values() if value.is_floating_point()]
+    ema = AveragedModel(model, multi_avg_fn=update, use_buffers=True)
+    return ema

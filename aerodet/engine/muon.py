@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from aerodet.modeling.precision import number_type
+from aerodet.torch_private import foreach_lerp, foreach_lerp_, foreach_mul_, foreach_sub_
 
 _MOMENTUM = 0.95
 # The root mean square of a typical AdamW step, in rates. With it, one rate suits both.
@@ -104,10 +105,10 @@ class Muon(torch.optim.AdamW):
             taken = self.found_inf == 0
             gradients = list(torch.stack(gradients).where(taken, torch.stack(momenta)))
             scales, decay = scales * taken, decay * taken
-        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-        wanted = torch.stack(torch._foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
+        foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        wanted = torch.stack(foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
         in_bf16 = number_type(wanted.device) == torch.bfloat16
         steps = _direction(wanted.flatten(2).bfloat16() if in_bf16 else wanted.flatten(2))
         steps = (steps * scales[:, None, None]).reshape(wanted.shape).movedim(-1, 2)
-        torch._foreach_mul_(parameters, 1 - decay)
-        torch._foreach_sub_(parameters, steps.unbind(), alpha=group["lr"] * _STEP_SIZE)
+        foreach_mul_(parameters, 1 - decay)
+        foreach_sub_(parameters, steps.unbind(), alpha=group["lr"] * _STEP_SIZE)

@@ -19,6 +19,7 @@ from aerodet.errors import AerodetError
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.precision import number_type, read_precision
 from aerodet.modeling.structures import Step
+from aerodet.torch_private import step_unless
 
 logger = logging.getLogger(__name__)
 
@@ -63,9 +64,7 @@ class Stepper:
             limit = self.solver.CLIP_NORM or torch.inf
             norm = nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
             if self.optimizer.defaults.get("fused"):
-                # It skips its step on this flag, and the host need not wait to know.
-                self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
-                self.optimizer.step()
+                step_unless(~norm.isfinite(), self.optimizer)
             elif norm.isfinite():
                 self.optimizer.step()
         self.scaler.update()

@@ -32,7 +32,7 @@ from aerodet.data.loader import (
 )
 from aerodet.data.mapper import TileMapper
 from aerodet.engine import solver, stock, testing
-from aerodet.engine.average import WeightAverage
+from aerodet.engine.average import build_ema
 from aerodet.engine.devices import build_model, compiler_for, model_from_file
 from aerodet.engine.interrupt import SaveOnInterrupt
 from aerodet.engine.model_file import ModelFile, save_model
@@ -116,15 +116,16 @@ class Trainer(TrainerBase):
             self.model = self.build_model(cfg)
         self.optimizer = self.build_optimizer(cfg, self.model)
         share = fraction("SOLVER.AVERAGE_OVER", cfg.SOLVER.AVERAGE_OVER)
-        self.average = WeightAverage(self.model, share) if share > 0 else None
-        self.result = self.average.model if self.average else self.model
+        self.average = build_ema(self.model, share) if share > 0 else None
+        self.result = self.average.module if self.average else self.model
         self.stepper = Stepper(cfg, self.model, self.optimizer)
         self.max_iter = cfg.SOLVER.MAX_ITER
         if checkpoint and checkpoint.training:
             solver.load_optimizer_state(self.optimizer, self.model, checkpoint.tensors("optimizer"))
             self.start_iter = checkpoint.training["steps"]
             if self.average:
-                self.average.model.load_state_dict(checkpoint.tensors("average"))
+                self.average.module.load_state_dict(checkpoint.tensors("average"))
+                self.average.n_averaged.fill_(self.start_iter)
             if scale := checkpoint.training.get("scaler"):
                 self.stepper.scaler.load_state_dict(scale)
         self.scheduler = self.build_lr_scheduler(cfg, self.optimizer)
@@ -253,7 +254,7 @@ class Trainer(TrainerBase):
         with compiled(self._compiler):
             self.stepper.step(batch)
         if self.average:
-            self.average.update(self.iter)
+            self.average.update_parameters(self.model)
         self._steps_done = done = self.iter + 1
         if done % _LOG_PERIOD == 0 or done in (self.start_iter + 1, self.max_iter):
             self.stepper.log()
@@ -389,7 +390,7 @@ class Trainer(TrainerBase):
             training["state"] = self.state
             training["scaler"] = self.stepper.scaler.state_dict()
             state = {"optimizer": solver.optimizer_state(self.optimizer, self.model)}
-            state["average"] = self.average.model.state_dict() if self.average else {}
+            state["average"] = self.average.module.state_dict() if self.average else {}
             save_model(self.folder.checkpoint, self.model, self.cfg, self.classes, training, state)
 
 

@@ -16,11 +16,12 @@ from torchvision.ops import FrozenBatchNorm2d
 from aerodet.compiling import region
 from aerodet.modeling.replay import hold, may_keep
 from aerodet.ops.convolution import convolve
+from aerodet.torch_private import version
 
 
 def versions(tensors: Iterable[Tensor]) -> tuple[tuple[int, int], ...]:
     """Return what changes when any of the tensors is moved or written to, but by an optimiser."""
-    return tuple((t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors)
+    return tuple((t.data_ptr(), version(t)) for t in tensors)
 
 
 class FoldedNorm(FrozenBatchNorm2d):

@@ -6,6 +6,7 @@ import torch
 from detectron2.config import CfgNode
 
 from aerodet.config import choice
+from aerodet.torch_private import cpu_has_bf16
 
 _TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The GTX 16 series and the cards with its chips, whose convolutions give NaN in fp16.
@@ -27,7 +28,7 @@ def number_type(device: torch.device, precision: str = "auto") -> torch.dtype:
         if major == 7 and not _WITHOUT_TENSOR_CORES.search(torch.cuda.get_device_name(device)):
             return torch.float16
         return torch.bfloat16 if major >= 8 else torch.float32
-    native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    native = device.type == "cpu" and cpu_has_bf16()
     return torch.bfloat16 if native else torch.float32
 
 

@@ -14,7 +14,6 @@ from detectron2.modeling.proposal_generator.rrpn import RRPN
 from detectron2.structures import Instances, RotatedBoxes
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import tree_map
 
 from aerodet.geometry.box_iou import iou, nearest_upright
 from aerodet.modeling.default_engine import check_default_engine
@@ -107,7 +106,7 @@ class RotatedRCNN(GeneralizedRCNN):
         self.precision = precision
         # Detectron2 decodes boxes in the type of their deltas, which in bf16 is pixels off.
         for head in self.proposal_generator.rpn_head, self.roi_heads.box_predictor:
-            head.register_forward_hook(lambda _, __, outputs: tree_map(Tensor.float, outputs))
+            head.register_forward_hook(lambda _, __, outputs: _in_fp32(outputs))
         if not isinstance(pooler := self.roi_heads.box_pooler, GatherPooler):
             # Its own pooling takes only fp32.
             pooler.register_forward_pre_hook(lambda _, x: ([m.float() for m in x[0]], x[1]))
@@ -138,3 +137,8 @@ def _respelled(item: dict[str, Any]) -> dict[str, Any]:
     return item | {
         "instances": Instances(labels.image_size, gt_boxes=boxes, gt_classes=labels.gt_classes)
     }
+
+
+def _in_fp32(outputs: Any) -> Any:
+    """Cast a tensor, or nested lists and tuples of them."""
+    return outputs.float() if isinstance(outputs, Tensor) else type(outputs)(map(_in_fp32, outputs))

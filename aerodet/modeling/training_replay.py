@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from aerodet.modeling.replay import Function, Replay, capture
+from aerodet.torch_private import foreach_mul
 
 
 class TrainingReplay(Replay):
@@ -102,5 +103,5 @@ class _Replayed(torch.autograd.Function):
             own.copy_(incoming[number])
         passes.backward.replay()
         # Copies, as autograd would keep these tensors, and the next pass would overwrite them.
-        copies = iter(torch._foreach_mul([grad for grad in passes.grads if grad is not None], 1))
+        copies = iter(foreach_mul([grad for grad in passes.grads if grad is not None], 1))
         return None, *(None if grad is None else next(copies) for grad in passes.grads)

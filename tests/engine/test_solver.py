@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from aerodet.engine import solver
-from aerodet.engine.average import WeightAverage
+from aerodet.engine.average import build_ema
 from aerodet.engine.muon import Muon
 from tests.models import tiny_config
 
@@ -71,12 +71,12 @@ def test_relative_steps_follow_the_weights_size_and_a_zero_gradient_moves_nothin
 
 def test_the_average_by_hand():
     model = nn.Linear(1, 1, bias=False)
-    average = WeightAverage(model, share=0.5)
-    for step, value in enumerate([3.0, 6.0, 9.0]):
+    average = build_ema(model, share=0.5)
+    for value in 3.0, 6.0, 9.0:
         nn.init.constant_(model.weight, value)
-        average.update(step)
+        average.update_parameters(model)
     # 3, then 2/3 of the way to 6, then 1/2 of the way to 9.
-    assert average.model.weight.item() == pytest.approx(7)
+    assert average.module.weight.item() == pytest.approx(7)
     assert model.weight.item() == 9
 
 
