@@ -1,1 +1,1 @@
-"""Data sets in Detectron2's catalog, and the way from them to training batches."""
+"""Data sets: finding, checking and registering them, and loading training batches."""

@@ -1,4 +1,4 @@
-"""Augmentations for aerial tiles, as Detectron2's. Corners go through their `apply_coords`."""
+"""Detectron2 augmentations for aerial tiles. Corners go through their `apply_coords`."""
 
 from typing import Any
 
@@ -31,19 +31,19 @@ class OneFlip(T.Augmentation):
         return T.TransformList(steps.get(flip, []))
 
 
-class Turn(T.Augmentation):
-    """A turn about the centre, by a multiple of 90° with the canvas or by any angle without."""
+class Rotate(T.Augmentation):
+    """A rotation about the centre: by a multiple of 90°, or by any angle at the same image size."""
 
     def __init__(self, any_angle: bool) -> None:
         self.any_angle = any_angle
 
     def get_transform(self, image: Pixels) -> T.Transform:
-        degrees = _draw_angle("any" if self.any_angle else "quarter")
+        degrees = _random_angle("any" if self.any_angle else "quarter")
         return T.RotationTransform(*image.shape[:2], degrees, expand=not self.any_angle)
 
 
 class _Resize(T.ResizeTransform):
-    """Detectron2's, to within one grey level, at four times the speed of its Pillow."""
+    """Detectron2's resize, to within one grey level, and four times as fast as its Pillow code."""
 
     def apply_image(self, img: Pixels, interp: int | None = None) -> Pixels:
         if interp is not None or img.ndim != 3:
@@ -54,13 +54,13 @@ class _Resize(T.ResizeTransform):
 
 
 class Rescale(T.Augmentation):
-    """Resizing by one factor for both axes, drawn evenly on a log scale."""
+    """Resizing by one factor for both axes, sampled uniformly on a log scale."""
 
     def __init__(self, low: float, high: float) -> None:
         self.low, self.high = low, high
 
     def get_transform(self, image: Pixels) -> T.Transform:
-        factor, size = _draw_factor(self.low, self.high), image.shape[:2]
+        factor, size = _random_factor(self.low, self.high), image.shape[:2]
         return _Resize(*size, *(max(1, round(side * factor)) for side in size))
 
 
@@ -86,7 +86,7 @@ class Warp(T.Augmentation):
         self.size, self.scales, self.turns = size, scales, turns
 
     def get_transform(self, image: Pixels, boxes: Floats | None) -> T.Transform:
-        factor, extent = _draw_factor(*self.scales), np.array(image.shape[1::-1])
+        factor, extent = _random_factor(*self.scales), np.array(image.shape[1::-1])
         reach = self.size / factor / 2
         if boxes is not None and len(boxes):
             box = boxes[np.random.randint(len(boxes))]
@@ -97,7 +97,7 @@ class Warp(T.Augmentation):
         inside = centre.clip(margin, extent - margin)
         # Staying inside avoids black borders, but a rotated crop would then miss the corners.
         centre = (centre + inside) / 2 if self.turns == "any" else inside
-        linear = factor * box_axes(np.array(_draw_angle(self.turns), float))
+        linear = factor * box_axes(np.array(_random_angle(self.turns), float))
         return _Affine(np.column_stack([linear, self.size / 2 - linear @ centre]), self.size)
 
 
@@ -122,11 +122,11 @@ class ColorJitter(T.Augmentation):
         return T.ColorTransform(jitter)
 
 
-def _draw_factor(low: float, high: float) -> float:
+def _random_factor(low: float, high: float) -> float:
     return np.exp(np.random.uniform(np.log(low), np.log(high)))
 
 
-def _draw_angle(turns: str) -> float:
+def _random_angle(turns: str) -> float:
     if turns == "none":
         return 0
     return np.random.uniform(0, 360) if turns == "any" else 90 * np.random.randint(4)
@@ -147,7 +147,7 @@ def build_augmentations(cfg: CfgNode) -> list[T.Augmentation]:
         steps.append(Warp(cfg.TILES.SIZE, scales, turns))
     else:
         steps += [Rescale(*scales)] if scales != (1, 1) else []
-        steps += [Turn(any_angle=turns == "any")] if turns != "none" else []
+        steps += [Rotate(any_angle=turns == "any")] if turns != "none" else []
     if fraction("INPUT.COLOR_JITTER", cfg.INPUT.COLOR_JITTER):
         steps.append(ColorJitter(cfg.INPUT.COLOR_JITTER))
     flips = tuple(choice("Each of INPUT.FLIPS", flip, _FLIPS) for flip in cfg.INPUT.FLIPS)

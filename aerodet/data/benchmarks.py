@@ -32,7 +32,7 @@ AI_TOD_CLASSES = (
     "wind-mill",
 )
 
-# How the folders end whose horizontal labels unpack beside the oriented ones.
+# The name endings of the folders of horizontal labels, which unpack beside the oriented ones.
 _TASK_2 = ("_hbb", "_Task2_gt")
 
 
@@ -84,14 +84,18 @@ def _first(what: str, candidates: Sequence[Path]) -> Path:
 
 
 def _dota(version: str, split: str, root: Path) -> Source:
-    own, shared = root / f"DOTA-{version}", root / "DOTA"
+    versioned, shared = root / f"DOTA-{version}", root / "DOTA"
     if split == "test":
         # Versions 1.0 and 1.5 have the same images.
-        folders = [own / "test-dev", own / "test"] if version == "v2.0" else [own / "test"]
+        folders = (
+            [versioned / "test-dev", versioned / "test"]
+            if version == "v2.0"
+            else [versioned / "test"]
+        )
         folders += [shared / "test"] if version != "v2.0" else []
         images = _first("images", [folder / "images" for folder in folders])
         return Source(images, ORIENTED, partial(_read_dota, images, None), split)
-    candidates = [own / split / f"labelTxt-{version}", own / split / "labelTxt"]
+    candidates = [versioned / split / f"labelTxt-{version}", versioned / split / "labelTxt"]
     candidates += [shared / split / f"labelTxt-{version}"] if version != "v2.0" else []
     candidates += [shared / split / "labelTxt"] if version == "v1.0" else []
     labels = _first("labels", candidates)
@@ -131,7 +135,7 @@ def _dior(kind: str, split: str, root: Path) -> Source:
 
 
 def _read_dior(base: Path, labels: Path, listing: Path) -> Split:
-    """As the reference loaders do, heed neither the difficult flags nor the stated sizes."""
+    """As the reference loaders do, ignore the difficult flags and the stated sizes."""
     images = []
     for image in voc.read_listed(base, labels, listing).images:
         objects = replace(image.objects, difficult=np.zeros_like(image.objects.difficult))
@@ -140,21 +144,21 @@ def _read_dior(base: Path, labels: Path, listing: Path) -> Split:
 
 
 def _ai_tod(version: str, split: str, root: Path) -> Source:
-    own, shared = root / f"AI-TOD-{version}", root / "AI-TOD"
+    versioned, shared = root / f"AI-TOD-{version}", root / "AI-TOD"
     usual = f"aitod_{split}_v1.json" if version == "v1" else f"aitodv2_{split}.json"
-    for base in own, shared:
+    for base in versioned, shared:
         files = [
             file
             for file in sorted(base.glob("annotations/[!.]*.json"))
             if split_of(file) == split
-            and (base == own or ("v2" in file.name.lower()) == (version == "v2"))
+            and (base == versioned or ("v2" in file.name.lower()) == (version == "v2"))
         ]
         files = [file for file in files if file.name == usual] or files
         if len(files) > 1:
             raise AerodetError(f"both {files[0]} and {files[1]} fit. Name the right one {usual}.")
         if files:
             break
-    file = _first("labels", files or [base / "annotations" / usual for base in (own, shared)])
+    file = _first("labels", files or [base / "annotations" / usual for base in (versioned, shared)])
     images = child(base, "images") or shared / "images"
     parts = {"trainval": ("trainval", "train", "val"), "test": ("test",)}
     folders = [images / part for part in parts.get(split, (split, "trainval"))]

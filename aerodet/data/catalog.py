@@ -1,4 +1,4 @@
-"""Between aerodet's records and Detectron2's dataset dicts and `Instances`."""
+"""Converting between aerodet's records and Detectron2's dataset dicts and `Instances`."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -27,7 +27,7 @@ Record = dict[str, Any]
 def register(name: str, read: Callable[[], Split], **metadata: Any) -> None:
     """Put a split in Detectron2's catalogs, in place of any of that name. It is read on first use.
 
-    Each annotation has a rotated `bbox` and, as `corners`, the quadrilateral as it was labelled.
+    Each annotation has an oriented `bbox` and, as `corners`, the quadrilateral as it was labelled.
     Metadata that aerodet reads: `protocol`, the name of the rules to score by.
     """
     for catalog in (DatasetCatalog, MetadataCatalog):
@@ -112,11 +112,11 @@ def _to_record(image: LabelledImage, numbers: dict[str, int]) -> Record:
 def record_objects(record: Record, classes: Sequence[str]) -> Objects:
     """Return a record's labels, whichever of Detectron2's box modes they use."""
     annotations = record.get("annotations", [])
-    places = [f"{record['file_name']}, object {n + 1}" for n in range(len(annotations))]
-    for place, annotation in zip(places, annotations, strict=True):
+    locations = [f"{record['file_name']}, object {n + 1}" for n in range(len(annotations))]
+    for location, annotation in zip(locations, annotations, strict=True):
         if not 0 <= annotation["category_id"] < len(classes):
             raise AerodetError(
-                f"{place}: category_id {annotation['category_id']} is not one of the "
+                f"{location}: category_id {annotation['category_id']} is not one of the "
                 f"{len(classes)} classes."
             )
     objects = Objects.from_corners(
@@ -126,7 +126,7 @@ def record_objects(record: Record, classes: Sequence[str]) -> Objects:
         difficult=[a.get("difficult", 0) or a.get("iscrowd", 0) for a in annotations],
         stated_areas=[annotation.get("area", np.nan) for annotation in annotations],
     )
-    return checked(objects, places)
+    return checked(objects, locations)
 
 
 def _annotation_corners(annotation: Record) -> Any:
@@ -145,7 +145,7 @@ def to_instances(
     oriented: bool = True,
     heading: bool = False,
 ) -> Instances:
-    """Return labels as rotated or as enclosing upright boxes. `size` is (height, width).
+    """Return labels as oriented boxes or as their envelopes. `size` is (height, width).
 
     With `heading`, a box's angle runs over the full circle, and its top side is the first side.
     """
@@ -166,7 +166,7 @@ def to_instances(
 def predicted_objects(
     instances: Instances, classes: Sequence[str], heading: bool = False
 ) -> Objects:
-    """Return a model's rotated or upright detections, less any that are not finite."""
+    """Return a model's oriented or horizontal detections, without any that are not finite."""
     instances = instances.to("cpu")
     boxes, scores = instances.pred_boxes.tensor.numpy(), instances.scores.float().numpy()
     kept = np.isfinite(boxes).all(1) & np.isfinite(scores)

@@ -24,7 +24,7 @@ _CHUNK = 1 << 14
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a model looks at a scene. The defaults are those of `igoformer`."""
+    """How a model tiles a scene. The defaults are those of `igoformer`."""
 
     size: int = 1024
     overlap: int = 200
@@ -35,7 +35,8 @@ class Tiling:
 class Findings:
     """A data set's readable part and its problems.
 
-    `fullest` is a tile's count and its image. `plan` is the training plan, if there is one.
+    `fullest` is the most objects in one tile, and its image. `plan` is the training plan, if there
+    is one.
     """
 
     splits: dict[str, Split]
@@ -81,17 +82,17 @@ class Findings:
         write_output(path, text, overwrite=overwrite, kind="check")
 
     def __str__(self) -> str:
-        found, tiling = self.summary, self.tiling
-        splits = found["splits"].values()
+        summary, tiling = self.summary, self.tiling
+        splits = summary["splits"].values()
         rows = [
             [name, *(split["classes"][name] for split in splits), "-" if size is None else size]
-            for name, size in found["median_size_per_class"].items()
+            for name, size in summary["median_size_per_class"].items()
         ]
-        rows.append(["(objects)", *(s["objects"] for s in splits), found["median_size"] or "-"])
+        rows.append(["(objects)", *(s["objects"] for s in splits), summary["median_size"] or "-"])
         rows.append(["(images)", *(s["images"] for s in splits), ""])
         titles = ["class", *self.splits, "median size"]
         align = ["left"] + ["right"] * (len(titles) - 1)
-        bands = ", ".join(f"{count} {band}" for band, count in found["size_bands"].items())
+        bands = ", ".join(f"{count} {band}" for band, count in summary["size_bands"].items())
         lines = [
             tabulate(rows, titles, colalign=align, disable_numparse=True),
             "",
@@ -99,13 +100,13 @@ class Findings:
             f"Fullest {tiling.size} px tile: {self.fullest[0]} objects, "
             f"for {tiling.queries} queries.",
             f"Longer than the {tiling.overlap} px overlap, so a tile may show only a piece: "
-            f"{found['longer_than_overlap']} objects.",
-            f"Images without a label file: {len(found['images_without_labels'])}.",
+            f"{summary['longer_than_overlap']} objects.",
+            f"Images without a label file: {len(summary['images_without_labels'])}.",
             "",
             *([str(self.plan), ""] if self.plan else []),
-            *(f"Warning: {message}" for message in found["warnings"]),
-            *(f"Error: {message}" for message in found["errors"]),
-            f"Errors: {len(found['errors'])}. Warnings: {len(found['warnings'])}.",
+            *(f"Warning: {message}" for message in summary["warnings"]),
+            *(f"Error: {message}" for message in summary["errors"]),
+            f"Errors: {len(summary['errors'])}. Warnings: {len(summary['warnings'])}.",
         ]
         return "\n".join(lines)
 

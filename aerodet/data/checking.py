@@ -1,4 +1,4 @@
-"""Going through a data set for everything that would stop training or spoil a score."""
+"""Checking a data set for everything that would stop training or spoil a score."""
 
 import hashlib
 from collections import defaultdict
@@ -23,7 +23,7 @@ from aerodet.geometry.polygons import touching_pairs, visible_fractions
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.raster import Raster
 
-# The corner of a turned box often leaves the image, so only a larger loss is worth a line.
+# The corner of an oriented box often leaves the image, so only a larger loss gets a warning.
 _MOSTLY_INSIDE = 0.75
 
 
@@ -41,7 +41,7 @@ def check(
     `tiling` may be a function that chooses the tiles for the splits.
     """
     splits, fullest = {}, (0, "")
-    with problems.collecting() as found:
+    with problems.collecting() as collected:
         if benchmark := get_benchmark(data):
             source = benchmark.source()
             sources, classes = {source.split: source}, benchmark.classes
@@ -74,7 +74,7 @@ def check(
                 f"{fullest[1]}: a tile has {fullest[0]} objects, but the model has only "
                 f"{tiling.queries} queries. Lower TILES.SIZE or raise MODEL.NUM_QUERIES."
             )
-    return Findings(splits, tiling, fullest, list(dict.fromkeys(found)))
+    return Findings(splits, tiling, fullest, list(dict.fromkeys(collected)))
 
 
 def _readable(split: Split, bands: Sequence[int], job: str, progress: Progress) -> Split:
@@ -106,13 +106,13 @@ def _check_image(image: LabelledImage, tiling: Tiling) -> int:
         share = f"{1 - shown[row]:.0%} of the box" if shown[row] else "the whole box"
         problems.warning(f"{image.locations[row]}: {share} is outside the {width}x{height} image.")
     first: dict[tuple[bytes, str], str] = {}
-    for place, points, name in zip(image.locations, corners, image.objects.classes, strict=True):
-        if (earlier := first.setdefault((points.tobytes(), name), place)) != place:
-            problems.warning(f"{place}: repeats the object at {earlier}.")
+    for location, points, name in zip(image.locations, corners, image.objects.classes, strict=True):
+        if (earlier := first.setdefault((points.tobytes(), name), location)) != location:
+            problems.warning(f"{location}: repeats the object at {earlier}.")
 
     if max(width, height) <= tiling.size:
         return int((shown > 0).sum())
-    # Only tiles at labels are laid, however large the raster is.
+    # Only the tiles near labels are considered, however large the raster is.
     step, last = tiling.size - tiling.overlap, np.subtract((width, height), tiling.size).clip(0)
     cells = np.unique(corners.mean(1) // step, axis=0)
     origins = np.unique(
@@ -145,5 +145,5 @@ def _check_leaks(splits: Mapping[str, Split]) -> None:
             if len(group) > 1:
                 problems.warning(
                     f"{' and '.join(map(str, group.values()))}: {what} in {' and '.join(group)}, "
-                    "which flatters the score."
+                    "which inflates the score."
                 )

@@ -16,13 +16,13 @@ from aerodet.scenes.tiles import Window, tile_grid
 
 RULES = ("clip", "mmrotate")
 
-# A piece is worth learning if it is this share of its object, or this many square pixels.
-_MIN_SHARE, _LARGE_PIECE = 0.2, 24**2
-_MMROTATE_SHARE = 0.7
+# A piece is worth learning if it is this fraction of its object, or this many square pixels.
+_MIN_VISIBLE, _LARGE_PIECE = 0.2, 24**2
+_MMROTATE_VISIBLE = 0.7
 
 
 class Tile(NamedTuple):
-    """A window of an image file, with its labels in the window's own pixels.
+    """A window of an image file, with its labels in the window's pixels.
 
     The loader adds `partners` when the sample is to be a mosaic. If only a part of the window may
     be trained on, `area` is that part, in the same pixels.
@@ -38,16 +38,16 @@ class Tile(NamedTuple):
 def keep_visible(objects: Objects, bounds: ArrayLike, rule: str) -> Objects:
     """Return the objects that show inside `bounds`: x0, y0, x1, y1, once or per object.
 
-    `clip` refits a cut object to its piece, at its own angle. `mmrotate` keeps the whole box if
+    `clip` refits a cut object to its piece, at the same angle. `mmrotate` keeps the whole box if
     70% of it shows, and flags it with difficulty 2.
     """
     if rule == "mmrotate":
         shown = visible_fractions(objects.corners, bounds)
         flags = np.where(shown < 1, 2, objects.difficult).astype(np.uint8)
-        return replace(objects, difficult=flags)[shown >= _MMROTATE_SHARE]
+        return replace(objects, difficult=flags)[shown >= _MMROTATE_VISIBLE]
     corners, shown = clip(objects.corners, bounds)
     large = shown * areas(objects.corners) >= _LARGE_PIECE
-    return objects.with_corners(corners)[(shown >= _MIN_SHARE) | large]
+    return objects.with_corners(corners)[(shown >= _MIN_VISIBLE) | large]
 
 
 def cut_scene(
@@ -81,11 +81,11 @@ def cut_scene(
     order = np.lexsort((rows, owners))
     nearby = np.split(rows[order], np.searchsorted(owners[order], np.arange(1, len(windows))))
     if rule == "clip":
-        # Where a label leaves the scene itself, it stays as its maker drew it.
+        # Where a label leaves the scene itself, it is not clipped.
         frames = np.where(frames == (0, 0, width, height), [-1e9, -1e9, 1e9, 1e9], frames)
     tiles = []
-    for window, frame, own in zip(windows, frames, nearby, strict=True):
-        shown = keep_visible(objects[own], frame, rule) if len(own) else objects[own]
+    for window, frame, near in zip(windows, frames, nearby, strict=True):
+        shown = keep_visible(objects[near], frame, rule) if len(near) else objects[near]
         shown = shown.with_corners(shown.corners - window[:2])
         tiles.append(
             Tile(file_name, window, shown, area=None if area is None else _part_in(parts, window))
@@ -111,7 +111,9 @@ def _windows_over(
 
 
 def _part_in(parts: shapely.STRtree, window: Window) -> shapely.Geometry | None:
-    """Return an area in a window's own pixels, or None if it covers the window."""
+    """Return an area in a window's pixels, or None if it covers the window."""
     frame = shapely.box(*window)
-    own = shapely.union_all(shapely.intersection(parts.geometries[parts.query(frame)], frame))
-    return None if own.covers(frame) else shapely.transform(own, lambda points: points - window[:2])
+    part = shapely.union_all(shapely.intersection(parts.geometries[parts.query(frame)], frame))
+    return (
+        None if part.covers(frame) else shapely.transform(part, lambda points: points - window[:2])
+    )

@@ -1,4 +1,4 @@
-"""Setting whole scenes aside for scoring, where a data set has no val split."""
+"""Holding out whole scenes for validation, where a data set has no val split."""
 
 import logging
 import re
@@ -25,7 +25,7 @@ def scene_of(image: LabelledImage) -> str:
 
 
 def fingerprint(images: Iterable[LabelledImage]) -> str:
-    """Return a digest that recognises a set of images wherever it lies, and says nothing of it."""
+    """Return a digest that identifies a set of images in any folder, without revealing them."""
     files = sorted(f"{image.id}:{image.path.stat().st_size}" for image in images)
     return "sha256:" + sha256("\n".join(files).encode()).hexdigest()
 
@@ -57,7 +57,7 @@ def _choose(classes_in: dict[str, set[str]]) -> set[str]:
     wanted, held, scored = max(1, round(_HELD_OUT * len(classes_in))), set[str](), False
     for scene in sorted(classes_in, key=lambda scene: (zlib.crc32(scene.encode()), scene)):
         names = classes_in[scene]
-        # The last place is kept for a scene with objects, or there would be nothing to score.
+        # The last slot is kept for a scene with objects, or there would be nothing to score.
         room = wanted - len(held) - (not scored and not names)
         if room > 0 and all(left[name] > 1 for name in names):
             held.add(scene)

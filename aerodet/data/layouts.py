@@ -1,7 +1,7 @@
 """Finding the splits of a data set in a folder. Nothing here needs Detectron2.
 
-Where a folder holds several sets of labels, `kind` (`oriented` or `horizontal`) says which suit
-best, and `options` can allow only those of one format.
+Where a folder holds several sets of labels, `kind` (`oriented` or `horizontal`) says which to
+prefer, and `options` can allow only those of one format.
 """
 
 import logging
@@ -46,27 +46,27 @@ def find_splits(
         raise AerodetError(f"{root}: no such file or folder, and no registered data set.")
     options = options or LabelOptions()
     formats = [options.format.lower()] if options.format else list(FORMATS)
-    found = _sources(root, formats, options)
-    described = {name for name, source in found if source.split != "all"}
-    at_root = bool(found)
+    candidates = _sources(root, formats, options)
+    described = {name for name, source in candidates if source.split != "all"}
+    at_root = bool(candidates)
     for split, folder in split_folders(root).items():
         inside = _sources(folder, [name for name in formats if name not in described], options)
         if split != "test" and not inside and not at_root:
             problems.warning(f"{folder}: no labels found, so it is not used.")
-        found += [(name, replace(source, split=split)) for name, source in inside]
-    if not found:
+        candidates += [(name, replace(source, split=split)) for name, source in inside]
+    if not candidates:
         wanted = f" of the format {options.format}" if options.format else ""
         raise NoLabelsError(
             f"{root}: no labels found{wanted}. {_contents(root)}"
             "Expected, for example, images/ and labelTxt/ in it, or in its train/ and val/ folders."
             + (f" Try {root.parent}." if root.name.lower() == "images" else "")
         )
-    if any(source.split == "train" for _, source in found):
-        for path in dict.fromkeys(source.path for _, source in found if source.split == "all"):
+    if any(source.split == "train" for _, source in candidates):
+        for path in dict.fromkeys(source.path for _, source in candidates if source.split == "all"):
             if path != root:
                 logger.info("%s: belongs to no split, so it is not used.", path)
-        found = [pair for pair in found if pair[1].split not in ("all", "trainval")]
-    return _choose(root, found, kind)
+        candidates = [pair for pair in candidates if pair[1].split not in ("all", "trainval")]
+    return _choose(root, candidates, kind)
 
 
 def _contents(root: Path) -> str:
@@ -87,27 +87,27 @@ def _contents(root: Path) -> str:
 
 
 def _sources(path: Path, formats: Sequence[str], options: LabelOptions) -> list[tuple[str, Source]]:
-    """Return each format's labels. A file that cannot be made out matters if there are none."""
-    found, errors = [], []
+    """Return each format's labels. An unreadable file is an error only if there are none."""
+    candidates, errors = [], []
     for name in formats:
         try:
-            found += [(name, source) for source in find_sources(name, path, options)]
+            candidates += [(name, source) for source in find_sources(name, path, options)]
         except AerodetError as error:
             errors.append(error)
-    if errors and not found:
+    if errors and not candidates:
         raise errors[0]
     for unread in errors:
-        problems.warning(f"{unread} It is passed over.")
-    return found
+        problems.warning(f"{unread} It is skipped.")
+    return candidates
 
 
-def _choose(root: Path, found: list[tuple[str, Source]], kind: str) -> dict[str, Source]:
+def _choose(root: Path, candidates: list[tuple[str, Source]], kind: str) -> dict[str, Source]:
     def rank(pair: tuple[str, Source]) -> tuple[bool, int]:
         return pair[1].kind != kind, FORMATS.index(pair[0])
 
-    found = sorted(found, key=rank)
+    candidates = sorted(candidates, key=rank)
     chosen: dict[str, tuple[str, Source]] = {}
-    for pair in found:
+    for pair in candidates:
         best = chosen.setdefault(pair[1].split, pair)
         if best is not pair and rank(best) == rank(pair):
             raise AerodetError(
@@ -116,7 +116,7 @@ def _choose(root: Path, found: list[tuple[str, Source]], kind: str) -> dict[str,
             )
     taken = dict.fromkeys(f"{source.kind} {name}" for name, source in chosen.values())
     others = dict.fromkeys(
-        f"{s.kind} {name}" for name, s in found if f"{s.kind} {name}" not in taken
+        f"{s.kind} {name}" for name, s in candidates if f"{s.kind} {name}" not in taken
     )
     if others:
         logger.info(

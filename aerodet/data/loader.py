@@ -25,8 +25,8 @@ from aerodet.scenes.scene import Scene
 from aerodet.scenes.tiles import check_tiling
 from aerodet.scenes.training_range import learn_value_range
 
-# A run ends on whole tiles, so that its scores suit the scenes that it will meet.
-_MOSAIC_SHARE = 0.85
+# Mosaics stop after this fraction of a run, so that its confidences suit whole scenes.
+_MOSAIC_FRACTION = 0.85
 # With INPUT.WARP, samples are cropped from windows this many times as wide as a tile.
 WARP_CONTEXT = 1.5
 
@@ -93,7 +93,7 @@ class _Samples(Dataset):
     ) -> None:
         self.tiles, self.mapper, self.seed = tiles, mapper, cfg.SEED
         self.mosaic_chance = cfg.INPUT.MOSAIC
-        self.mosaics_end = _MOSAIC_SHARE * cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
+        self.mosaics_end = _MOSAIC_FRACTION * cfg.SOLVER.MAX_ITER * cfg.SOLVER.IMS_PER_BATCH
         # With INPUT.WARP, at most half of the samples start from a tile without objects.
         empty = sum(not len(tile.objects) for tile in tiles) / len(tiles) if cfg.INPUT.WARP else 0
         self.skip_chance = 1 - 0.5 / empty if empty > 0.5 else 0
@@ -105,9 +105,9 @@ class _Samples(Dataset):
                 mapper.cache = TileCache(often, mapper.scale, channel_count(cfg.INPUT.BANDS))
 
     def __getitem__(self, number: int) -> Record | AerodetError:
-        epoch, place = divmod(number, len(self.tiles))
+        epoch, position = divmod(number, len(self.tiles))
         np.random.seed([self.seed, number])  # Detectron2's augmentations draw from this generator
-        tile = self.tiles[_epoch_order(self.seed, epoch, len(self.tiles))[place]]
+        tile = self.tiles[_epoch_order(self.seed, epoch, len(self.tiles))[position]]
         if self.skip_chance and not len(tile.objects) and np.random.rand() < self.skip_chance:
             tile = self.tiles[np.random.choice(len(self.tiles), p=self.partner_chances)]
         if (

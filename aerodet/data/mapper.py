@@ -119,7 +119,7 @@ class TileMapper:
 
 
 def _around_ellipses(corners: Floats) -> Floats:
-    """Return the upright boxes around the ellipses that fill rotated boxes."""
+    """Return the horizontal boxes around the ellipses that fill oriented boxes."""
     centres = corners.mean(1)
     reach = np.hypot(corners[:, 1] - corners[:, 0], corners[:, 3] - corners[:, 0]) / 2
     return envelopes_to_corners(np.hstack([centres - reach, centres + reach]))

@@ -1,4 +1,4 @@
-"""Pieces of several tiles in one sample.
+"""Mosaic augmentation: pieces of several tiles in one sample.
 
 Aerial tiles are mostly empty. A mosaic of the parts with objects teaches more for the same pixels.
 """
@@ -20,7 +20,7 @@ MAX_PIECES = _MAX_PARTS**2
 
 
 def partner_chances(tiles: Sequence[Tile]) -> Floats:
-    """Return how often each tile gives a piece: more with more objects, and with rarer classes."""
+    """Return each tile's sampling probability, which rises with more objects and rarer classes."""
     counts = Counter(name for tile in tiles for name in tile.objects.classes.tolist())
     weights = np.sqrt([sum(1 / counts[n] for n in t.objects.classes.tolist()) for t in tiles])
     return weights / weights.sum() if counts else np.full(len(tiles), 1 / len(tiles))
@@ -54,7 +54,7 @@ def _parts(side: int) -> list[tuple[int, int]]:
 
 
 def _origin(objects: Objects, whole: np.ndarray, extent: np.ndarray) -> np.ndarray:
-    """Draw the corner of a piece so that an object shows whole, or as much of it as fits."""
+    """Pick a random corner for a piece, so that an object shows whole, or as much of it as fits."""
     low, high = np.zeros(2), whole - extent
     if len(objects):
         corners = objects.corners[np.random.randint(len(objects))]

@@ -31,7 +31,8 @@ from aerodet.scenes.tiles import Window, check_tiling
 logger = logging.getLogger(__name__)
 
 _PADDING_BGR = (104, 116, 124)
-# A window needs this share of image in it, unless no window of the scene has that much.
+# A window must have this fraction covered by the image, unless no window of the scene has that
+# much.
 _MIN_COVER, _NEARLY_BEST = 0.6, 0.01
 # A scene is shared among workers only in runs this long, as each must decode a PNG from its top.
 _SHORTEST_RUN = 32
@@ -93,7 +94,7 @@ def split_scenes(
 
     out.resolve().mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(".partial", ".", out))
-    # Threads suffice, as decoding and encoding release the interpreter's lock.
+    # Threads suffice, as decoding and encoding release the GIL.
     pool = ThreadPoolExecutor(workers)
     # Each `Raster` silences this warning while it opens, which holds only within one thread.
     with warnings.catch_warnings(action="ignore", category=NotGeoreferencedWarning):

@@ -1,7 +1,8 @@
 """What a model was trained on, so that `evaluate` can tell training data from new data.
 
 The config key TEST.PROVENANCE is JSON. `trained` and `held_out` each map an image's digest to the
-part that was used, as WKT in pixels, or to "" for all of it. They hold no name and no place.
+part that was used, as WKT in pixels, or to "" for all of it. They hold no file names or map
+coordinates.
 """
 
 import json
@@ -70,7 +71,7 @@ def labels_digest(images: Iterable[LabelledImage]) -> str:
 
 
 def unseen_part(split: Split, provenance: str, held_out_from: str) -> Split:
-    """Return what to score: of the very data that a model was trained on, the held-out part.
+    """Return what to score: only the held-out part, if a model was trained on this split.
 
     Any other split is returned whole, with a warning if the model was trained on some of it.
     """

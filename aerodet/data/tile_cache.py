@@ -1,6 +1,6 @@
-"""Decoded tiles in a temporary file, which forked loading processes share.
+"""Decoded tiles in a temporary file, which the data loader's forked workers share.
 
-A mosaic reads up to nine tiles, and a window of a large PNG or JPEG takes a decoding from its top.
+A mosaic reads up to nine tiles, and a window of a large PNG or JPEG must be decoded from the top.
 """
 
 import mmap
@@ -20,26 +20,26 @@ _MAX_BYTES, _SHARE_OF_FREE_SPACE = 50 << 30, 0.25
 
 
 class TileCache:
-    """Keeps the first of `tiles` that fit, once read. The file has no name, so none is left."""
+    """Caches as many of `tiles` as fit, in their order. The file is deleted on exit."""
 
     def __init__(self, tiles: Iterable[Tile], scale: float = 1, channels: int = 3) -> None:
         self._shrink, self._channels = 1 / scale, channels
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         room = min(_MAX_BYTES, _SHARE_OF_FREE_SPACE * shutil.disk_usage(tempfile.gettempdir()).free)
-        self._places: dict[tuple[str, Window], tuple[int, int]] = {}
+        self._slots: dict[tuple[str, Window], tuple[int, int]] = {}
         end, page = 0, mmap.ALLOCATIONGRANULARITY
         for number, (name, window, *_) in enumerate(tiles):
             height, width = window.shape(self._shrink)
             start, end = end, end + -(-channels * width * height // page) * page
             if end > room:
                 break
-            self._places[name, window] = number, start
-        self._ready = mmap.mmap(-1, max((n for n, _ in self._places.values()), default=0) + 1)
+            self._slots[name, window] = number, start
+        self._ready = mmap.mmap(-1, max((n for n, _ in self._slots.values()), default=0) + 1)
 
     def get(self, tile: Tile, read: Callable[[Tile], Pixels]) -> Pixels:
-        if (place := self._places.get((tile.file_name, tile.window))) is None:
+        if (slot := self._slots.get((tile.file_name, tile.window))) is None:
             return read(tile)
-        (number, start), (height, width) = place, tile.window.shape(self._shrink)
+        (number, start), (height, width) = slot, tile.window.shape(self._shrink)
         if self._ready[number]:
             size = self._channels * height * width
             kept = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_COPY, offset=start)

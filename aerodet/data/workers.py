@@ -16,7 +16,7 @@ from aerodet.scenes.bands import channel_count
 logger = logging.getLogger(__name__)
 
 _SHARED_MEMORY = Path("/dev/shm")
-# Two that a worker has made ahead, and the one that the trainer is taking.
+# Two that a worker has prefetched, and the one that the trainer is taking.
 _BATCHES_PER_WORKER = 3
 _GRACE_SECONDS = 60
 
@@ -25,7 +25,7 @@ def prepare_workers(cfg: CfgNode) -> int:
     """Return how many of DATALOADER.NUM_WORKERS this process has room for.
 
     Every tensor on its way from a worker takes shared memory and a file descriptor. A container has
-    64 MiB of the first by default, and a shell's 1,024 descriptors do not last for a batch of 32.
+    64 MiB of the first by default, and a shell's 1,024 descriptors are too few for a batch of 32.
     """
     wanted, processes = cfg.DATALOADER.NUM_WORKERS, comm.get_world_size()
     if not (wanted and _SHARED_MEMORY.is_dir()):

@@ -1,4 +1,4 @@
-"""What lies behind a score: curves, the best score threshold, and the errors that remain at it."""
+"""Error analysis: precision-recall curves, the threshold with the best F1, and the errors at it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,12 +15,12 @@ from aerodet.geometry.boxes import Floats, Indices
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas
 
-# A false alarm that overlaps no label by this IoU is on the background.
-_NEAR = 0.1
+# A false alarm whose IoU with every label is below this is on the background.
+_BACKGROUND_IOU = 0.1
 
 
 class Curve(NamedTuple):
-    """The precision and recall of the detections that reach each of the falling `scores`."""
+    """The precision and recall of the detections that reach each of the descending `scores`."""
 
     scores: Floats
     precision: Floats
@@ -29,10 +29,12 @@ class Curve(NamedTuple):
     @classmethod
     def of(cls, scores: Floats, hits: Flags, objects: int) -> "Curve":
         order = np.argsort(-scores, kind="stable")
-        # No threshold can part equal scores, so only the last of them is a point.
+        # No threshold can separate equal scores, so only the last of them is a point.
         ends = np.flatnonzero(np.diff(scores[order], append=-np.inf))
-        found = hits[order].cumsum()[ends]
-        return cls(scores[order][ends], found / (ends + 1), found / max(objects, 1))
+        true_positives = hits[order].cumsum()[ends]
+        return cls(
+            scores[order][ends], true_positives / (ends + 1), true_positives / max(objects, 1)
+        )
 
     @property
     def f1(self) -> Floats:
@@ -40,12 +42,12 @@ class Curve(NamedTuple):
 
     @property
     def best(self) -> int | None:
-        """The point with the highest F1, if anything is found at all."""
+        """The point with the highest F1, or None if there is no hit."""
         return int(self.f1.argmax()) if self.recall.any() else None
 
 
 class Verdicts(NamedTuple):
-    """Rows of a matcher's `found` (hits and false alarms) and of its `truth` (misses)."""
+    """Rows of a matcher's `detections` (hits, false positives) and of its `truth` (misses)."""
 
     hits: Indices
     false_alarms: Indices
@@ -55,7 +57,7 @@ class Verdicts(NamedTuple):
     def of(
         cls, matcher: Matcher, outcome: Outcome, min_score: float | Floats = -np.inf
     ) -> "Verdicts":
-        """Better detections choose first, so leaving out the fainter ones changes no match."""
+        """Matching goes by descending confidence, so a threshold changes no match above it."""
         kept = outcome.counted & (matcher.found.scores >= min_score)
         hits, missed = np.flatnonzero(kept & outcome.hit), matcher.wanted()
         missed[outcome.target[hits]] = False
@@ -63,7 +65,7 @@ class Verdicts(NamedTuple):
 
 
 class SizeScore(NamedTuple):
-    """How many objects a band of sizes has, and each class's AP on them."""
+    """How many objects a size band has, and each class's AP on them."""
 
     band: SizeBand
     objects: int
@@ -88,7 +90,7 @@ class Diagnosis:
 
     Attributes:
         curves, overall: for each class, and for all classes' detections together.
-        threshold: the score at which `overall` has its best F1; -inf if nothing is found.
+        threshold: the confidence at which `overall` has its best F1; -inf if there is no hit.
         verdicts: of the detections that reach `threshold`.
     """
 
@@ -135,10 +137,10 @@ class Diagnosis:
 
     def sizes(self) -> list[SizeScore]:
         """Return the report's AP by size. A protocol without bands borrows those of `default`."""
-        own, scores = self.report.protocol.sizes, []
-        for band in own or PROTOCOLS["default"].sizes:
+        protocol_bands, scores = self.report.protocol.sizes, []
+        for band in protocol_bands or PROTOCOLS["default"].sizes:
             counts = object_counts(self.matcher, band)
-            if own:
+            if protocol_bands:
                 aps = [row.more[f"AP_{band.name}"] for row in self.report.classes.values()]
             else:
                 aps = figures_at(self.matcher, self.iou, band)["AP"]
@@ -153,7 +155,7 @@ class Diagnosis:
         for row in _varied(rows, matcher.found_classes, matcher.found_images, among, count):
             image, box = int(matcher.found_images[row]), matcher.found[row]
             labels = matcher.truth[matcher.truth_images == image]
-            _, _, (target,), (iou,) = self._match_across_classes([labels], [box], _NEAR)
+            _, _, (target,), (iou,) = self._match_across_classes([labels], [box], _BACKGROUND_IOU)
             if target < 0:
                 reason = "nothing is labelled here"
             elif labels.classes[target] != box.classes[0]:
@@ -164,17 +166,17 @@ class Diagnosis:
         return mistakes
 
     def worst_misses(self, among: Flags, count: int) -> list[Mistake]:
-        """Return those that no score would find, largest first, and then the most faintly found."""
+        """Return those missed at any threshold, largest first, then the least confident others."""
         matcher, rows, (hit, _, target, _) = self.matcher, self.verdicts.misses, self._outcome
-        found_at = np.full(len(matcher.truth), -np.inf)
-        found_at[target[hit]] = matcher.found.scores[hit]
-        rows = rows[np.lexsort((-areas(matcher.truth.corners[rows]), found_at[rows]))]
+        hit_scores = np.full(len(matcher.truth), -np.inf)
+        hit_scores[target[hit]] = matcher.found.scores[hit]
+        rows = rows[np.lexsort((-areas(matcher.truth.corners[rows]), hit_scores[rows]))]
         return [
             Mistake(
                 int(matcher.truth_images[row]),
                 matcher.truth[row],
-                f"found only at score {found_at[row]:.2g}"
-                if np.isfinite(found_at[row])
+                f"found only at score {hit_scores[row]:.2g}"
+                if np.isfinite(hit_scores[row])
                 else "not found at any score",
             )
             for row in _varied(rows, matcher.truth_classes, matcher.truth_images, among, count)
@@ -186,18 +188,18 @@ class Diagnosis:
         return [objects[part] for part in np.split(rows, cuts)]
 
     def _match_across_classes(
-        self, labels: Sequence[Objects], found: Sequence[Objects], iou: float
+        self, labels: Sequence[Objects], detections: Sequence[Objects], iou: float
     ) -> Outcome:
         def nameless(parts: Sequence[Objects]) -> list[Objects]:
             return [replace(part, classes=np.full(len(part), "")) for part in parts]
 
         rules = replace(self.report.protocol, caps=())
-        matcher = Matcher(nameless(labels), nameless(found), [""], rules, self.report.upright)
+        matcher = Matcher(nameless(labels), nameless(detections), [""], rules, self.report.upright)
         return matcher.match(iou)
 
 
 def _varied(rows: Indices, classes: Indices, images: Indices, among: Flags, count: int) -> Indices:
-    """Take the first of the ranked rows, so that no one class or image crowds out the others."""
+    """Take the top `count` ranked rows, alternating between classes and images."""
     rows, groups = rows[among[images[rows]]], images * (classes.max(initial=0) + 1) + classes
     rows = rows[np.argsort(ranks(groups[rows]), kind="stable")]
     return rows[np.argsort(ranks(classes[rows]), kind="stable")][:count]

@@ -28,9 +28,9 @@ class SceneEvaluator(DatasetEvaluator):
     `mmrotate`) and, unless they have no labels, `scene_labels` (a path).
 
     Args:
-        classes: the model's classes in its own order; by default the data set's.
+        classes: the model's classes in its order; by default the data set's.
         protocol: by default the one in the data set's metadata, or else `default`.
-        iou, upright: as for `score`. Say `upright` for a detector that gives `Boxes`.
+        iou, upright: as for `score`. Set `upright` for a detector that gives `Boxes`.
         heading: the top side of the boxes that `process` gets is their front.
         merge, nms_iou: how to merge tiles, unless the protocol prescribes it.
         thresholds: each class's minimum confidence, at which the report also gives a count.
@@ -76,9 +76,9 @@ class SceneEvaluator(DatasetEvaluator):
             detections = predicted_objects(output["instances"], self.classes, self.heading)
             self.add(item["image_id"], window, detections)
 
-    def add(self, image_id: Any, window: Window, found: Objects) -> None:
-        """Take the detections in a window of an image, in the window's own pixels."""
-        self._tiles.append((str(image_id), window, found))
+    def add(self, image_id: Any, window: Window, detections: Objects) -> None:
+        """Take the detections in a window of an image, in the window's pixels."""
+        self._tiles.append((str(image_id), window, detections))
 
     def evaluate(self) -> dict[str, dict[str, float]]:
         """Return the metrics and keep the whole `report`, on the main process.

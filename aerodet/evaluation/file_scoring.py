@@ -32,9 +32,9 @@ logger = logging.getLogger(__name__)
 
 
 class LabelFiles:
-    """A path of labels, or a benchmark's name, read when it is known which kind of box is wanted.
+    """A path of labels, or a benchmark's name, read once the kind of box is known.
 
-    Which labels suit depends on the detections, and COCO results depend on the labels' ids.
+    Which labels to use depends on the detections, and COCO results depend on the labels' ids.
     """
 
     def __init__(self, path: Path, options: LabelOptions | None = None) -> None:
@@ -52,16 +52,16 @@ class LabelFiles:
     def read_detections(self, path: Path) -> Detections:
         """Read detections, with each image under the id that the labels give it."""
         rasters = _paths(self.split(False)) if is_map(path := located(path)) else None
-        found = read_detections(path, self.ids, rasters, heading=self.options.heading)
-        split = self.split(found.upright)
-        if rasters and found.classes and not found.images:
+        results = read_detections(path, self.ids, rasters, heading=self.options.heading)
+        split = self.split(results.upright)
+        if rasters and results.classes and not results.images:
             raise AerodetError(f"{path}: none of its boxes lies on the rasters of {self.path}.")
-        aliases = {} if found.images.keys() <= split.labels.keys() else _aliases(split)
+        aliases = {} if results.images.keys() <= split.labels.keys() else _aliases(split)
         parts = defaultdict(list)
-        for name, objects in found.images.items():
+        for name, objects in results.images.items():
             if (image := aliases.get(name, name)) not in split.unlabelled:
                 parts[image].append(objects)
-        return found._replace(images={i: Objects.concatenate(part) for i, part in parts.items()})
+        return results._replace(images={i: Objects.concatenate(part) for i, part in parts.items()})
 
     def _read(self, kind: str) -> Split:
         if benchmark := get_benchmark(self.path):
@@ -74,7 +74,7 @@ def _paths(split: Split) -> dict[str, Path]:
 
 
 def _aliases(split: Split) -> dict[str, str]:
-    """Return the images' ids by every name that `predict` may have given just one of them.
+    """Return the images' ids by each unambiguous name that `predict` may have given them.
 
     That name is an image's path from whichever folder was predicted, such as `images/a`.
     """
@@ -104,36 +104,36 @@ def score_files(
     rules = get_protocol(protocol or (benchmark.protocol if benchmark else "default"))
 
     source = LabelFiles(labels, options)
-    found = source.read_detections(detections)
-    split = source.split(found.upright)
-    truth = source.ids(found.upright).in_order(split.labels)
+    results = source.read_detections(detections)
+    split = source.split(results.upright)
+    truth = source.ids(results.upright).in_order(split.labels)
     if not any(truth.values()):
         raise AerodetError(f"{labels} has no labelled objects to score against.")
-    for image in sorted(found.images.keys() - truth.keys()):
+    for image in sorted(results.images.keys() - truth.keys()):
         hint = "An image without objects needs an empty label file."
         raise AerodetError(
             f"{detections} has detections for '{image}', which is not among the labelled images, "
             f"such as '{next(iter(truth))}'. "
             + ("Join patches with `aerodet merge` first." if PATCH_NAME.fullmatch(image) else hint)
         )
-    spelling = spelling_of(found.classes, split.classes)
+    spelling = spelling_of(results.classes, split.classes)
     _check_classes(spelling, split.classes, detections)
-    images = {image: respelled(part, split.classes) for image, part in found.images.items()}
+    images = {image: respelled(part, split.classes) for image, part in results.images.items()}
     classes = list(dict.fromkeys([*split.classes, *spelling.values()]))
     area = Area(options.area) if options and options.area else None
-    if area or found.footprint:
-        parts = {i.id: known_part(i.path, area, found.footprint) for i in split.images}
+    if area or results.footprint:
+        parts = {i.id: known_part(i.path, area, results.footprint) for i in split.images}
         total, (truth, images) = (
             sum(map(len, truth.values())),
             (_within(x, parts) for x in (truth, images)),
         )
-        grounds = [f"the ground that {detections} covers"] * bool(found.footprint)
+        grounds = [f"the ground that {detections} covers"] * bool(results.footprint)
         where = " and ".join([*grounds, *([f"the area {area.path}"] if area else [])])
         if not (inside := sum(map(len, truth.values()))):
             raise AerodetError(f"{labels}: none of the {total} labels lies in {where}.")
         if inside < total:
             logger.info("Scoring the %d of %d labels that lie in %s.", inside, total, where)
-    report = score(truth, images, classes, rules, iou, upright=found.upright)
+    report = score(truth, images, classes, rules, iou, upright=results.upright)
     return report.with_files((i.path, Patch(i.id, 0, 0)) for i in split.images if i.id in truth)
 
 

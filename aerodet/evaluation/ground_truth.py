@@ -21,7 +21,7 @@ from aerodet.scenes.tiles import Window
 logger = logging.getLogger(__name__)
 
 TileDetections = tuple[str, Window, Objects]
-"""An image's id, a window of it, and the detections in the window's own pixels."""
+"""An image's id, a window of it, and the detections in the window's pixels."""
 
 
 class GroundTruth:
@@ -94,8 +94,8 @@ class GroundTruth:
         report = score(self.labels, detections, self.classes, protocol, iou, upright=upright)
         if thresholds:
             true = sum(map(len, self.labels.values()))
-            found = sum(len(part.confident(thresholds)) for part in detections.values())
-            report = report.with_count(true, found)
+            detected = sum(len(part.confident(thresholds)) for part in detections.values())
+            report = report.with_count(true, detected)
         patches = self.patches or {}
         return report.with_files(
             (image.path, patches.get(image.id, Patch(image.id, 0, 0))) for image in self.images

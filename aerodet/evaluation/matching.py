@@ -1,4 +1,4 @@
-"""Which detection finds which object, by DOTA's rules or by COCO's, over all images at once."""
+"""Matching detections to labels, by DOTA's rules or by COCO's, over all images at once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,9 +20,9 @@ class Outcome(NamedTuple):
     """What became of each ranked detection.
 
     Attributes:
-        hit: it found a wanted object.
-        counted: it is a hit or a false alarm, and not one that the rules pass over.
-        target, iou: the object that it was matched to, or -1, and its overlap with that.
+        hit: it is a true positive, matched to a label that counts.
+        counted: it is a hit or a false alarm, and not one that the protocol ignores.
+        target, iou: the label that it was matched to, or -1, and their IoU.
     """
 
     hit: Flags
@@ -32,15 +32,15 @@ class Outcome(NamedTuple):
 
 
 class Matcher:
-    """Takes each overlap once, then matches at any threshold and for any band of sizes.
+    """Computes each IoU once, then matches at any IoU threshold and for any size band.
 
     Attributes:
-        truth, truth_classes: the objects of all images, and each one's index in `classes`.
-        found: the detections, by class and then by falling score. Ties keep their given order.
+        truth, truth_classes: the labels of all images, and each one's index in `classes`.
+        detections: sorted by class and then by descending confidence. Ties keep their given order.
         found_classes: each detection's index in `classes`.
         truth_images, found_images: the index of the image that each is in.
         rows: for each class, its slice of `found`.
-        rank: each detection's place, from 0, among those of its image and class.
+        rank: each detection's position, from 0, among those of its image and class.
     """
 
     def __init__(
@@ -53,9 +53,9 @@ class Matcher:
     ) -> None:
         self.protocol = protocol
         self.truth, self.truth_classes, truth_groups = _pool(labels, classes)
-        found, found_classes, groups = _pool(detections, classes)
-        order = np.lexsort((-found.scores, found_classes))
-        self.found, groups = found[order], groups[order]
+        pooled, found_classes, groups = _pool(detections, classes)
+        order = np.lexsort((-pooled.scores, found_classes))
+        self.found, groups = pooled[order], groups[order]
         self.found_classes = found_classes[order]
         self.truth_images, self.found_images = truth_groups // len(classes), groups // len(classes)
         starts = np.searchsorted(self.found_classes, np.arange(len(classes) + 1)).tolist()
@@ -63,7 +63,7 @@ class Matcher:
         self.rank = ranks(groups)
         self._under_cap = self.rank < (protocol.cap or np.inf)
         self._difficult = (self.truth.difficult > 0) & protocol.ignore_difficult
-        self._truth_areas, self._found_areas = (
+        self._truth_areas, self._detection_areas = (
             _areas(objects, upright) for objects in (self.truth, self.found)
         )
 
@@ -71,23 +71,27 @@ class Matcher:
         entered = np.flatnonzero(self._under_cap)
         i, j = _candidates(a[entered], b, groups[entered], truth_groups)
         i = entered[i]
-        shared = (_shared_by_upright if upright else intersection_areas)(a[i], b[j])
-        own = areas(a)
+        intersection = (_envelope_intersections if upright else intersection_areas)(a[i], b[j])
+        detection_areas = areas(a)
         if protocol.coco and upright:
             # Width times height as a file gives them can differ in the last bit from the corners'.
             stated = self.found.stated_areas
-            own = np.where(np.isclose(stated, own, rtol=1e-9), stated, own)
+            detection_areas = np.where(
+                np.isclose(stated, detection_areas, rtol=1e-9), stated, detection_areas
+            )
         self._crowd = self._difficult & protocol.coco
-        union = np.where(self._crowd[j], own[i], own[i] + areas(b)[j] - shared)
-        iou = shared / np.maximum(union, 1e-300)
-        # Of equal overlaps, COCO takes the last object in the file and DOTA the first.
+        union = np.where(
+            self._crowd[j], detection_areas[i], detection_areas[i] + areas(b)[j] - intersection
+        )
+        iou = intersection / np.maximum(union, 1e-300)
+        # Of equal IoUs, COCO takes the last object in the file and DOTA the first.
         order = np.lexsort((-j if protocol.coco else j, -iou, i))
         if not protocol.coco:
             order = order[_firsts(i[order])]
         self._pairs = i[order], j[order], iou[order]
 
     def wanted(self, band: SizeBand | None = None) -> Flags:
-        """Say which objects a detector has to find."""
+        """Return a mask of the labels that count: those that a detector has to find."""
         return ~self._difficult & self._within(self._truth_areas, band)
 
     def match(self, threshold: float, band: SizeBand | None = None) -> Outcome:
@@ -97,7 +101,7 @@ class Matcher:
         i, j, overlaps = i[close], j[close], overlaps[close]
         if self.protocol.coco:
             order = np.lexsort((~wanted[j], i))
-            chosen = order[_choose_in_turn(i[order], j[order], self._crowd)]
+            chosen = order[_greedy_matches(i[order], j[order], self._crowd)]
         else:
             # The first to claim an object takes it. Later ones get no second choice.
             chosen = np.flatnonzero(_first_claims(i, j, len(wanted)) | ~wanted[j])
@@ -105,17 +109,19 @@ class Matcher:
         count = len(self.found)
         hit, target, iou = np.zeros(count, bool), np.full(count, -1), np.zeros(count)
         hit[i], target[i], iou[i] = wanted[j], j, overlaps[chosen]
-        alarm = (target < 0) & self._under_cap & self._within(self._found_areas, band)
+        alarm = (target < 0) & self._under_cap & self._within(self._detection_areas, band)
         return Outcome(hit, hit | alarm, target, iou)
 
     def _outlines(self, upright: bool) -> tuple[Floats, Floats]:
-        """Return the corners of the detections and of the objects as the protocol compares them."""
-        found, truth = self.found.corners, self.truth.corners
+        """Return the corners of the detections and of the labels as the protocol compares them."""
+        detections, truth = self.found.corners, self.truth.corners
         if upright:
             task2 = self.protocol.dota_server
             truth = np.trunc(truth) if task2 else truth
-            return upright_corners(found, task2), upright_corners(truth, task2)
-        return found, boxes_to_corners(self.truth.boxes) if self.protocol.fit_rectangles else truth
+            return upright_corners(detections, task2), upright_corners(truth, task2)
+        return detections, boxes_to_corners(
+            self.truth.boxes
+        ) if self.protocol.fit_rectangles else truth
 
     def _within(self, area: Floats, band: SizeBand | None) -> Flags:
         if band is None:
@@ -163,34 +169,34 @@ def _areas(objects: Objects, upright: bool) -> Floats:
     )
 
 
-def _shared_by_upright(a: Floats, b: Floats) -> Floats:
+def _envelope_intersections(a: Floats, b: Floats) -> Floats:
     first, second = envelopes(a), envelopes(b)
     sides = np.minimum(first, second)[:, 2:] - np.maximum(first, second)[:, :2]
     return np.maximum(sides, 0).prod(1)
 
 
 def _firsts(values: Indices) -> Flags:
-    """Say which of the sorted, non-negative values start a run of equal ones."""
+    """Return a mask of the sorted, non-negative values that start a run of equal ones."""
     return np.diff(values, prepend=-1) != 0
 
 
 def ranks(groups: Indices) -> Indices:
     """Count, for each entry, the earlier entries of its group."""
     order = np.argsort(groups, kind="stable")
-    places = np.arange(len(groups))
-    earlier = np.empty_like(places)
-    earlier[order] = places - np.maximum.accumulate(places * _firsts(groups[order]))
+    positions = np.arange(len(groups))
+    earlier = np.empty_like(positions)
+    earlier[order] = positions - np.maximum.accumulate(positions * _firsts(groups[order]))
     return earlier
 
 
 def _first_claims(i: Indices, j: Indices, objects: int) -> Flags:
-    """Say in which pairs the detection i is the best one that claims the object j."""
+    """Return a mask of the pairs whose detection i is the best one that claims the object j."""
     best = np.full(objects, np.iinfo(np.intp).max)
     np.minimum.at(best, j, i)
     return best[j] == i
 
 
-def _choose_in_turn(i: Indices, j: Indices, crowd: Flags) -> Indices:
+def _greedy_matches(i: Indices, j: Indices, crowd: Flags) -> Indices:
     """Return the pairs that result if each detection in turn takes its first free object.
 
     The pairs come by detection, in its order of preference. A crowd is never used up. Each round

@@ -20,20 +20,20 @@ def merge_scenes(
 ) -> dict[str, Objects]:
     """Merge detections, each set in a window of an image, by scene.
 
-    With `patches`, the images are those patches; without, each is a scene of its own.
+    With `patches`, the images are those patches; without, each is a whole scene.
     """
     tiles_of = defaultdict(list)
-    for image, window, found in tiles:
+    for image, window, detections in tiles:
         if patches is not None:
             if image not in patches:
                 raise AerodetError(f"'{image}' is not one of the manifest's patches.")
             image, x, y, zoom, _ = patches[image]
             window = Window(window.x0 + x, window.y0 + y, window.x1 + x, window.y1 + y)
             if zoom != 1:
-                corners = (found.corners + window[:2]) / zoom
+                corners = (detections.corners + window[:2]) / zoom
                 window = Window(*(round(edge / zoom) for edge in window))
-                found = found.with_corners(corners - window[:2])
-        tiles_of[image].append((window, found))
+                detections = detections.with_corners(corners - window[:2])
+        tiles_of[image].append((window, detections))
     return {
         scene: merge_tiles(parts, strategy, nms_iou, upright=upright)
         for scene, parts in tiles_of.items()
@@ -41,9 +41,9 @@ def merge_scenes(
 
 
 def merge_patches(
-    found: Detections, patches: Mapping[str, Patch], nms_iou: float = 0.1
+    detections: Detections, patches: Mapping[str, Patch], nms_iou: float = 0.1
 ) -> dict[str, Objects]:
-    """Merge any detector's results on patches by DOTA's rule: suppression per scene and class."""
-    corner = Window(0, 0, 0, 0)  # suppression needs only where a patch starts
-    tiles = ((image, corner, objects) for image, objects in found.images.items())
-    return merge_scenes(tiles, patches, "nms", nms_iou, found.upright)
+    """Merge any detector's results on patches by DOTA's rule: NMS per scene and class."""
+    corner = Window(0, 0, 0, 0)  # NMS needs only where a patch starts
+    tiles = ((image, corner, objects) for image, objects in detections.images.items())
+    return merge_scenes(tiles, patches, "nms", nms_iou, detections.upright)

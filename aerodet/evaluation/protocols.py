@@ -1,4 +1,4 @@
-"""The rules that a score is computed by, each set under its name."""
+"""Evaluation protocols: the rules that metrics are computed by, by name."""
 
 from dataclasses import dataclass, replace
 from math import inf
@@ -25,10 +25,10 @@ class Protocol:
             best, difficult objects are crowds, size bands include both ends, and mAP is the mean
             over the IoUs 0.50 to 0.95.
         strict: a match needs an IoU above the threshold; otherwise equal is enough.
-        ignore_difficult: difficult objects are neither wanted nor held against a detector.
+        ignore_difficult: difficult objects and the detections on them do not count.
         fit_rectangles: labels are replaced by their minimum-area rectangles.
         count_empty_classes: a class without objects scores 0; otherwise it is left out.
-        dota_server: upright boxes follow Task 2, and a split without labels gives a submission.
+        dota_server: horizontal boxes follow Task 2, and a split without labels gives a submission.
         merge: how tiles must be merged, or None to leave that to the model's config.
         caps: the detections per image and class that recall is given at. The last holds for AP.
         sizes: the bands that AP is also given for.

@@ -82,7 +82,7 @@ class Report:
 
     @property
     def model_made(self) -> int:
-        """The number of labels that a model drew."""
+        """The number of labels that a model made."""
         return int((self.matcher.truth.scores < 1).sum())
 
     def to_json(self) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class Report:
             "protocol": self.protocol.name,
             "ap_rule": self.protocol.ap_rule,
             "max_detections": self.protocol.cap,
-            "boxes": self._boxes,
+            "boxes": "upright" if self.upright else "oriented",
             "iou": self.iou,
             "images": self.images,
             "mAP": self.mean("ap"),
@@ -127,14 +127,14 @@ class Report:
         return flat | {figure: mean * 100 for figure, mean in means.items() if mean is not None}
 
     def with_files(self, files: Iterable[tuple[Path, Patch]]) -> "Report":
-        """Return a copy that knows the image files, each with its place in a scored image."""
+        """Return a copy that knows the image files, each with its position in a scored image."""
         known: dict[str, list[tuple[Path, Patch]]] = {image: [] for image in self.files}
         for path, patch in files:
             known[patch.scene].append((path, patch))
         return replace(self, files=known)
 
-    def with_count(self, true: int, found: int) -> "Report":
-        return replace(self, count=Count(true, found))
+    def with_count(self, true: int, detected: int) -> "Report":
+        return replace(self, count=Count(true, detected))
 
     def table(self) -> list[list[str]]:
         """Return the titles, a row for each class and the row of means."""
@@ -156,15 +156,11 @@ class Report:
         titles, *rows = self.table()
         align = ["left"] + ["right"] * (len(titles) - 1)
         table = tabulate(rows, titles, colalign=align, disable_numparse=True)
-        return "\n".join([self.heading(), table, *self.footnotes(), self.summary]).rstrip()
+        return "\n".join([self.title(), table, *self.footnotes(), self.summary]).rstrip()
 
     @property
     def iou_name(self) -> str:
         return "0.50:0.95" if self.iou is None else f"{self.iou:g}"
-
-    @property
-    def _boxes(self) -> str:
-        return "upright" if self.upright else "oriented"
 
     @property
     def _more(self) -> list[str]:
@@ -175,13 +171,13 @@ class Report:
         scales = {"heading_error": 1, "heading_accuracy": 100}
         return {f: (f, scale) for f, scale in scales.items() if self.mean(f) is not None}
 
-    def heading(self) -> str:
+    def title(self) -> str:
         rules = self.protocol
         cap = f"at most {rules.cap} detections per image and class" if rules.cap else ""
         task = f", Task {2 if self.upright else 1}" if rules.dota_server else ""
         return (
             f"Protocol {rules.name}{task} (AP: {rules.ap_rule}; {cap or 'no cap on detections'}), "
-            f"{self._boxes} boxes, {self.images} images"
+            f"{'horizontal' if self.upright else 'oriented'} boxes, {self.images} images"
         )
 
     def footnotes(self) -> list[str]:

@@ -16,7 +16,7 @@ from aerodet.geometry.boxes import angle_error
 from aerodet.geometry.fronts import angle_between, front_angles
 from aerodet.geometry.objects import Objects
 
-# COCO's ninth threshold is a hair under 0.9. With a strict rule that would let 0.9 itself pass.
+# COCO's ninth threshold is just under 0.9. With a strict rule that would let 0.9 itself pass.
 _COCO_IOUS = np.linspace(0.5, 0.95, 10)
 _STRICT_IOUS = _COCO_IOUS.round(2)
 
@@ -39,7 +39,7 @@ def score(
 
     Args:
         iou: the threshold of mAP. By default 0.5, or under COCO's rules the mean over 0.50 to 0.95.
-        upright: compare the upright boxes around labels and detections, and give no angle error.
+        upright: compare the envelopes of labels and detections, and give no angle error.
     """
     for image in sorted(detections.keys() - labels.keys()):
         raise AerodetError(f"There are detections for '{image}', which is not among the images.")
@@ -47,8 +47,8 @@ def score(
     parts = [detections.get(image, nothing) for image in labels]
     matcher = Matcher(list(labels.values()), parts, classes, protocol, upright)
     iou = 0.5 if iou is None and not protocol.coco else iou
-    ten = (_STRICT_IOUS if protocol.strict else _COCO_IOUS).tolist()
-    chosen = ten if iou is None else [iou]
+    all_ious = (_STRICT_IOUS if protocol.strict else _COCO_IOUS).tolist()
+    chosen = all_ious if iou is None else [iou]
 
     figures = cache(partial(figures_at, matcher))
 
@@ -56,7 +56,7 @@ def score(
         columns = (figures(threshold, band)[figure] for threshold in thresholds)
         return [None if None in row else fmean(row) for row in zip(*columns, strict=True)]
 
-    aps = [mean("AP", thresholds) for thresholds in (chosen, [0.5], [0.75], ten)]
+    aps = [mean("AP", thresholds) for thresholds in (chosen, [0.5], [0.75], all_ious)]
     more = {f"AP_{band.name}": mean("AP", chosen, band) for band in protocol.sizes}
     if protocol.caps:
         more |= {f"AR{cap}": mean(f"AR{cap}", chosen) for cap in protocol.caps}
@@ -73,9 +73,11 @@ def score(
             extra |= optimal_lrp(hits, overlaps, objects[n]) if objects[n] else undefined
         ap, ap50, ap75, ap50_95 = (column[n] for column in aps)
         angle = None if upright else _median_angle_error(matcher, at_half, rows)
-        found = rows.stop - rows.start
+        detected = rows.stop - rows.start
         fronts = _heading_scores(matcher, at_half, rows) if heading else (None, None)
-        scores[name] = ClassScore(objects[n], found, ap, ap50, ap75, ap50_95, angle, extra, *fronts)
+        scores[name] = ClassScore(
+            objects[n], detected, ap, ap50, ap75, ap50_95, angle, extra, *fronts
+        )
     return Report(
         protocol, iou, len(labels), scores, upright, matcher, {image: [] for image in labels}
     )
@@ -109,7 +111,7 @@ def figures_at(matcher: Matcher, threshold: float, band: SizeBand | None) -> dic
 def _heading_scores(
     matcher: Matcher, outcome: Outcome, rows: slice
 ) -> tuple[float, float] | tuple[None, None]:
-    """Return the hits' median heading error, and the share of them within the tolerance."""
+    """Return the hits' median heading error, and the fraction of them within the tolerance."""
     hits = rows.start + np.flatnonzero(outcome.hit[rows])
     if not len(hits):
         return None, None

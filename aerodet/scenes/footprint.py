@@ -28,22 +28,23 @@ def footprint(
 ) -> shapely.Geometry:
     """Return where a raster has data within `area`, which is in its pixels, in WGS 84 degrees.
 
-    Across the antimeridian, longitudes run past ±180. It is empty if the raster has no such place.
+    Across the antimeridian, longitudes run past ±180. It is empty if the raster has no usable
+    georeference or no data there.
     """
-    place, frame = header.georeference, shapely.box(0, 0, header.width, header.height)
+    georeference, frame = header.georeference, shapely.box(0, 0, header.width, header.height)
     shown = frame if area is None else frame.intersection(shapely.make_valid(area))
-    if place is None or not shown.area:
+    if georeference is None or not shown.area:
         return shapely.Polygon()
     x0, y0, x1, y1 = shown.bounds
     window = Window(int(x0), int(y0), int(np.ceil(x1)), int(np.ceil(y1)))
     # A raster that is damaged outside the area, or is gone by now, must not cost its detections.
     with suppress(AerodetError), Raster(header.source, bands) as raster:
-        if _has_collar(raster, window):
+        if _has_nodata_border(raster, window):
             shown = shown.intersection(_data_outline(raster, window))
     if not shown.area:
         return shapely.Polygon()
     shown = shown.segmentize(2 * (window.width + window.height) / _POINTS)
-    points = place.to_lonlat(shapely.get_coordinates(shown))
+    points = georeference.to_lonlat(shapely.get_coordinates(shown))
     if not np.isfinite(points).all():
         return shapely.Polygon()
     first = (points[0, 0] + 180) % 360 - 180
@@ -53,15 +54,15 @@ def footprint(
     return shown.simplify(_TOLERANCE * np.sqrt(shown.area / pixels))
 
 
-def _has_collar(raster: Raster, window: Window) -> bool:
-    """A look at the corners saves most rasters a second pass over all their pixels."""
+def _has_nodata_border(raster: Raster, window: Window) -> bool:
+    """Whether a corner is nodata or fill. Checking this saves most rasters a second full read."""
     corners = [(x, y) for y in (window.y0, window.y1 - 1) for x in (window.x0, window.x1 - 1)]
     samples = (raster.sample(1, Window(x, y, x + 1, y + 1)) for x, y in corners)
     return any((_is_fill(sample) | ~sample.valid).all() for sample in samples)
 
 
 def _is_fill(sample: Sample) -> NDArray[np.bool_]:
-    """Say which pixels have the values of an untagged collar: 0, or the type's highest."""
+    """Return a mask of the pixels that may be an untagged nodata border: 0, or the maximum."""
     values = sample.values
     highest = np.iinfo(values.dtype).max if values.dtype.kind in "iu" else 0
     return np.asarray((values == 0).all(2) | (values == highest).all(2))
@@ -80,6 +81,6 @@ def _data_outline(raster: Raster, window: Window) -> shapely.Geometry:
 
     edge = shapely.box(*window).exterior
     blank = polygons(_is_fill(sample) | ~sample.valid)
-    collars = [shape for shape in blank if shape.dwithin(edge, cell.min() / 2)]
-    gaps = shapely.union_all([*collars, *polygons(~sample.valid)])
+    borders = [shape for shape in blank if shape.dwithin(edge, cell.min() / 2)]
+    gaps = shapely.union_all([*borders, *polygons(~sample.valid)])
     return shapely.box(*window).difference(gaps).simplify(cell.max() / 2)

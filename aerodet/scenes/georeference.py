@@ -22,8 +22,8 @@ from aerodet.files import read_text
 from aerodet.geometry.boxes import Floats
 
 _EARTH = pyproj.Geod(ellps="WGS84")
-# Pixels whose sides or angle are this close to a square's are left alone. Beyond the second ratio
-# of their sides, the georeference is taken to be meaningless.
+# Pixels this close to square are not resampled. If their aspect ratio is above the second value,
+# the georeference is assumed to be wrong.
 _NEARLY_SQUARE, _MAX_STRETCH = 0.02, 30
 
 
@@ -31,13 +31,13 @@ _NEARLY_SQUARE, _MAX_STRETCH = 0.02, 30
 def _transformer(source: str, target: str = "EPSG:4326") -> pyproj.Transformer | None:
     try:
         return pyproj.Transformer.from_crs(source, target, always_xy=True)
-    except pyproj.exceptions.ProjError:  # a site's own grid, or another planet
+    except pyproj.exceptions.ProjError:  # a local site grid, or another planet
         return None
 
 
 @cache
-def _full_turn(wkt: str) -> float | None:
-    """Return after how many units x repeats, in a system that is cut at the antimeridian."""
+def _x_period(wkt: str) -> float | None:
+    """Return the period of x, in a CRS that wraps at the antimeridian."""
     crs = pyproj.CRS(wkt)
     if crs.is_geographic:
         return round(2 * np.pi / crs.axis_info[0].unit_conversion_factor, 6)
@@ -46,7 +46,7 @@ def _full_turn(wkt: str) -> float | None:
 
 
 class Georeference:
-    """A coordinate system with an affine transform from pixels, ground control points or RPCs.
+    """A CRS with an affine transform from pixels, ground control points or RPCs.
 
     Map coordinates run on across the antimeridian, so a longitude may exceed 180. `centre` is the
     raster's middle, in pixels.
@@ -89,14 +89,14 @@ class Georeference:
             return _joined(model.rowcol(x, y, self._heights(len(x)), op=np.positive)[::-1], points)
 
     def unwrap(self, points: Floats) -> Floats:
-        """Move map points by whole turns of the globe, to the raster's side of the antimeridian."""
-        if not _full_turn(self.wkt):
+        """Move map points by multiples of 360°, to the raster's side of the antimeridian."""
+        if not _x_period(self.wkt):
             return points
         x = self._near(points[..., 0], self.to_map(self._centre)[0])
         return np.stack([x, points[..., 1]], -1)
 
     def transfer(self, pixels: Floats, other: "Georeference") -> Floats:
-        """Return where these pixels lie in another raster; not finite if they have no place."""
+        """Return where these pixels lie in another raster; not finite if projecting fails."""
         points = self.to_map(pixels)
         if self.wkt != other.wkt:
             if (transformer := _transformer(self.wkt, other.wkt)) is None:
@@ -154,7 +154,7 @@ class Georeference:
         upper *= np.sign(upper.diagonal())[:, None]
         if not (np.isfinite(upper).all() and np.linalg.cond(upper) < _MAX_STRETCH):
             return np.eye(2)
-        # A grid in degrees only repeats its detail from west to east. Others keep all of theirs.
+        # A grid in degrees is oversampled from west to east, so it can shrink. Others are enlarged.
         in_degrees = self.crs.is_geographic and isinstance(self._placement, Affine)
         matrix = upper / (max if in_degrees else min)(upper.diagonal())
         return np.eye(2) if np.abs(matrix - np.eye(2)).max() < _NEARLY_SQUARE else matrix
@@ -168,8 +168,8 @@ class Georeference:
         return sides if np.isfinite(sides).all() and np.linalg.det(sides) else None
 
     def _near(self, x: Floats, middle: float) -> Floats:
-        turn = _full_turn(self.wkt)
-        return x - turn * np.round((x - middle) / turn) if turn else x
+        period = _x_period(self.wkt)
+        return x - period * np.round((x - middle) / period) if period else x
 
     def _model(self) -> GCPTransformer | RPCTransformer:
         if isinstance(self._placement, RPC):
@@ -191,7 +191,7 @@ def read_georeference(file: DatasetReader) -> Georeference | None:
             return Georeference(file.crs or _read_prj(projection), file.transform, centre)
     points, crs = file.gcps
     spread = np.linalg.matrix_rank([(p.col, p.row, 1) for p in points]) if points else 0
-    # Control points or RPCs that GDAL cannot solve place nothing.
+    # Control points or RPCs that GDAL cannot solve give no georeference.
     with suppress(KeyError, ValueError, IndexError, CPLE_BaseError):
         if crs and spread == 3:
             model = Georeference(crs, points, centre)
@@ -207,7 +207,7 @@ def _read_prj(path: Path) -> CRS:
     try:
         return CRS.from_wkt(read_text(path))
     except CRSError:
-        raise AerodetError(f"{path}: holds no coordinate system. Mend or delete it.") from None
+        raise AerodetError(f"{path}: holds no coordinate system. Repair or delete it.") from None
 
 
 def _joined(columns: Any, like: Floats) -> Floats:

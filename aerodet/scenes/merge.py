@@ -32,26 +32,26 @@ from aerodet.scenes.tiles import Window
 
 STRATEGIES = ("seams", "nms")
 
-# A box that comes this close to a seam, in pixels or as a share of its window, may be a piece of
+# A box that comes this close to a seam, in pixels or as a fraction of its window, may be a piece of
 # something longer.
-_MARGIN, _MARGIN_SHARE = 3, 0.005
-# A box that another tile sees go on may end this many such margins short of the seam.
+_MARGIN, _MARGIN_FRACTION = 3, 0.005
+# If another tile shows that the object continues, a piece may end this many margins from the seam.
 _SHORT_OF_SEAM = 4
-# A window that shows less than this share of a box has cut it.
-_MOSTLY = 0.9
-# Two boxes show one object if, where both tiles see, they overlap this much...
+# A window that shows less than this fraction of a box has cut it.
+_MIN_VISIBLE = 0.9
+# Two boxes show one object if their IoU within the tiles' overlap is above this...
 _SAME_IOU = 0.3
 # ...or if one is a piece and this much of it lies in the other.
 _SAME_PART = 0.6
-# Boxes of different classes must overlap more, since a ship is not a piece of its harbour: so much
-# if one is a piece, and so much if both are whole.
-_SAME_OUTLINE, _TWINS = 0.5, 0.7
+# Boxes of different classes need a higher IoU, since a ship is not a piece of its harbour. The
+# first value holds if one is a piece, and the second if both are whole.
+_SAME_IOU_IF_CUT, _SAME_IOU_IF_WHOLE = 0.5, 0.7
 # A box cannot be the whole of a piece that is this many times as large.
-_OUTGROWN = 1.5
+_MAX_PIECE_RATIO = 1.5
 # Pairs per pass, which bounds the memory that a huge scene takes.
 _CHUNK = 20_000
 _TILES_AT_ONCE, _BOXES_AT_ONCE = 1024, 30_000
-# A box with less than this share of its object's best score has no say in the object's outline.
+# A box with less than this fraction of its object's best confidence does not affect its outline.
 CREDIBLE = 0.5
 
 
@@ -62,25 +62,27 @@ def merge_tiles(
     *,
     upright: bool = False,
 ) -> Objects:
-    """Merge detections, each in its own window's pixels, into the scene's; best score first.
+    """Merge detections, each in its window's pixels, into the scene's; most confident first.
 
     `seams` gives one box per object and never compares two boxes of one tile, so close neighbours
-    survive. `nms` is the DOTA protocols' per-class suppression at `nms_iou`. Say `upright` for a
-    detector of upright boxes: joined pieces then stay upright, and `nms` takes Task 2's IoU.
+    survive. `nms` is the DOTA protocols' per-class NMS at `nms_iou`. Set `upright` for a
+    detector of horizontal boxes: joined pieces then stay horizontal, and `nms` takes Task 2's IoU.
     """
     if strategy not in STRATEGIES:
         raise AerodetError(f"Unknown merge '{strategy}'. Choose from: {', '.join(STRATEGIES)}.")
-    found, windows, tile_of = _collect(tiles)
-    found = found.with_corners(found.corners + windows[tile_of, None, :2])
+    detections, windows, tile_of = _collect(tiles)
+    detections = detections.with_corners(detections.corners + windows[tile_of, None, :2])
     if strategy == "nms":
-        outlines = upright_corners(found.corners, inclusive=True) if upright else found.corners
-        return found[polygon_nms(outlines, found.scores, nms_iou, found.classes)]
-    if len(windows) > 1:
-        found = Objects.concatenate(
-            _close_seams(found[rows], windows, tile_of[rows], upright)
-            for rows in _bands(found.corners)
+        outlines = (
+            upright_corners(detections.corners, inclusive=True) if upright else detections.corners
         )
-    return found[np.argsort(-found.scores, kind="stable")]
+        return detections[polygon_nms(outlines, detections.scores, nms_iou, detections.classes)]
+    if len(windows) > 1:
+        detections = Objects.concatenate(
+            _close_seams(detections[rows], windows, tile_of[rows], upright)
+            for rows in _independent_sets(detections.corners)
+        )
+    return detections[np.argsort(-detections.scores, kind="stable")]
 
 
 def _collect(tiles: Iterable[tuple[Window, Objects]]) -> tuple[Objects, Floats, Indices]:
@@ -101,8 +103,8 @@ def _collect(tiles: Iterable[tuple[Window, Objects]]) -> tuple[Objects, Floats, 
     return Objects.concatenate(parts), table[:, :4].astype(float), tile_of
 
 
-def _bands(corners: Floats) -> Iterator[Indices]:
-    """Split boxes, from the top down, into sets that do not touch and so can be merged apart."""
+def _independent_sets(corners: Floats) -> Iterator[Indices]:
+    """Split boxes, from the top down, into sets that do not touch and can be merged separately."""
     _, tops, _, bottoms = envelopes(corners).T
     coming, waiting = np.argsort(tops, kind="stable"), np.zeros(0, np.intp)
     # Taking at least as many as are waiting keeps the time linear where all boxes touch.
@@ -118,44 +120,47 @@ def _bands(corners: Floats) -> Iterator[Indices]:
     yield np.sort(np.concatenate([waiting, coming]))
 
 
-def _close_seams(found: Objects, windows: Floats, tile_of: Indices, upright: bool) -> Objects:
-    cut, size = _at_seam(found.corners, windows, tile_of), areas(found.corners)
-    corners, scores = found.corners.copy(), found.scores.copy()
-    kept = np.ones(len(found), bool)
-    pairs = _same_objects(found, windows, tile_of, cut)
+def _close_seams(detections: Objects, windows: Floats, tile_of: Indices, upright: bool) -> Objects:
+    cut, size = _at_seam(detections.corners, windows, tile_of), areas(detections.corners)
+    corners, scores = detections.corners.copy(), detections.scores.copy()
+    kept = np.ones(len(detections), bool)
+    pairs = _same_objects(detections, windows, tile_of, cut)
     piece, other = np.concatenate([pairs, pairs[:, ::-1]]).T
-    believed = scores[other] >= CREDIBLE * scores[piece]
-    # A box that ends just short of the seam is a piece too, if another tile sees its object go on.
-    goes_on = _beyond_seam(found.corners[other], windows, tile_of[piece])
-    near = _at_seam(found.corners, windows, tile_of, _SHORT_OF_SEAM)[piece]
-    cut[piece[believed & near & goes_on & (size[other] > size[piece])]] = True
-    # Every piece gives way to a whole that another tile sees, whatever class the piece suggested.
-    fits = believed & (size[piece] <= _OUTGROWN * size[other])
+    is_credible = scores[other] >= CREDIBLE * scores[piece]
+    # A box that ends just short of the seam is a piece too, if its object continues in another
+    # tile.
+    continues = _beyond_seam(detections.corners[other], windows, tile_of[piece])
+    near = _at_seam(detections.corners, windows, tile_of, _SHORT_OF_SEAM)[piece]
+    cut[piece[is_credible & near & continues & (size[other] > size[piece])]] = True
+    # A piece is dropped if another tile sees the whole object, whatever the piece's class.
+    fits = is_credible & (size[piece] <= _MAX_PIECE_RATIO * size[other])
     kept[piece[cut[piece] & ~cut[other] & fits]] = False
 
     first, second = pairs.T
-    joinable = (found.classes[first] == found.classes[second]) | ~(cut[first] | cut[second])
-    # A piece that has given way must not link its object to the pieces of the next one.
+    joinable = (detections.classes[first] == detections.classes[second]) | ~(
+        cut[first] | cut[second]
+    )
+    # A dropped piece must not link its object to the pieces of the next one.
     joinable &= (kept[first] & kept[second]) | ~(cut[first] & cut[second])
-    votes = np.ones(len(found), int)
+    votes = np.ones(len(detections), int)
     for members in _gather(pairs[joinable], tile_of, cut):
         votes[members] = len(members)
         best = scores[members].max()
         credible = members[scores[members] >= CREDIBLE * best]
         largest_piece = size[credible[cut[credible]]].max(initial=0)
-        whole = credible[~cut[credible] & (_OUTGROWN * size[credible] >= largest_piece)]
+        whole = credible[~cut[credible] & (_MAX_PIECE_RATIO * size[credible] >= largest_piece)]
         choices = whole if len(whole) else credible
         keeper = choices[scores[choices].argmax()]
         if not len(whole):
             corners[keeper] = _enclose(corners[credible], upright)
-            if found.has_front[keeper]:
-                corners[keeper] = _facing_as(corners[keeper], found[credible])
+            if detections.has_front[keeper]:
+                corners[keeper] = _with_voted_front(corners[keeper], detections[credible])
         kept[members] = (members == keeper) & kept[credible].any()
         scores[keeper] = best
-    # Some tiles may see two objects where at least twice as many see one. The second box goes.
-    outvoted = (votes[other] >= np.maximum(3, 2 * votes[piece])) & believed & ~cut[other]
+    # Some tiles may see two objects where at least twice as many see one. The second is dropped.
+    outvoted = (votes[other] >= np.maximum(3, 2 * votes[piece])) & is_credible & ~cut[other]
     kept[piece[outvoted & fits]] = False
-    return replace(found, corners=corners, scores=scores)[kept]
+    return replace(detections, corners=corners, scores=scores)[kept]
 
 
 def _at_seam(
@@ -163,14 +168,14 @@ def _at_seam(
 ) -> NDArray[np.bool_]:
     """Which boxes reach an edge of their window that is not an edge of the scene."""
     clearance = (envelopes(corners) - windows[tile_of]) * [1, 1, -1, -1]
-    margin = np.maximum(_MARGIN, _MARGIN_SHARE * (windows[:, 2:] - windows[:, :2]).max(1))
+    margin = np.maximum(_MARGIN, _MARGIN_FRACTION * (windows[:, 2:] - windows[:, :2]).max(1))
     return ((clearance < margins * margin[tile_of, None]) & _seams(windows)[tile_of]).any(1)
 
 
 def _beyond_seam(corners: Floats, windows: Floats, tiles: Indices) -> NDArray[np.bool_]:
     """Which boxes reach well across a seam of the given windows."""
     bounds = np.where(_seams(windows), windows, [-1e12, -1e12, 1e12, 1e12])
-    return visible_fractions(corners, bounds[tiles]) < _MOSTLY
+    return visible_fractions(corners, bounds[tiles]) < _MIN_VISIBLE
 
 
 def _seams(windows: Floats) -> NDArray[np.bool_]:
@@ -178,54 +183,61 @@ def _seams(windows: Floats) -> NDArray[np.bool_]:
 
 
 def _same_objects(
-    found: Objects, windows: Floats, tile_of: Indices, cut: NDArray[np.bool_]
+    detections: Objects, windows: Floats, tile_of: Indices, cut: NDArray[np.bool_]
 ) -> Indices:
-    """Return the (P, 2) pairs of boxes from two tiles that show one object, surest first."""
+    """Return the (P, 2) pairs of boxes from two tiles that show one object, best match first."""
     outlines, near = envelopes_to_corners(windows), []
-    for rows in _chunks(np.arange(len(found))):
-        box, window = touching_pairs(found.corners[rows], outlines)
+    for rows in _chunks(np.arange(len(detections))):
+        box, window = touching_pairs(detections.corners[rows], outlines)
         near.append(rows[np.unique(box[window != tile_of[rows[box]]])])
     rows = np.concatenate(near)
-    pairs = rows[np.column_stack(touching_pairs(found.corners[rows], found.corners[rows]))]
+    pairs = rows[
+        np.column_stack(touching_pairs(detections.corners[rows], detections.corners[rows]))
+    ]
     pairs = pairs[tile_of[pairs[:, 0]] < tile_of[pairs[:, 1]]]
     # The envelopes of slanted neighbours often meet where the boxes do not.
-    meet = [intersection_areas(*found.corners[part.T]) > 0 for part in _chunks(pairs)]
+    meet = [intersection_areas(*detections.corners[part.T]) > 0 for part in _chunks(pairs)]
     pairs = pairs[np.concatenate(meet)]
-    sureness = np.concatenate([_sureness(found, windows, tile_of, cut, p) for p in _chunks(pairs)])
-    same = np.flatnonzero(sureness >= 0)
-    return pairs[same[np.argsort(-sureness[same], kind="stable")]]
+    match_scores = np.concatenate(
+        [_match_scores(detections, windows, tile_of, cut, p) for p in _chunks(pairs)]
+    )
+    same = np.flatnonzero(match_scores >= 0)
+    return pairs[same[np.argsort(-match_scores[same], kind="stable")]]
 
 
 def _chunks(rows: Indices) -> list[Indices]:
     return np.array_split(rows, len(rows) // _CHUNK + 1)
 
 
-def _sureness(
-    found: Objects, windows: Floats, tile_of: Indices, cut: NDArray[np.bool_], pairs: Indices
+def _match_scores(
+    detections: Objects, windows: Floats, tile_of: Indices, cut: NDArray[np.bool_], pairs: Indices
 ) -> Floats:
-    """Say how surely each pair shows one object, judged where both tiles see; -1 if it does not."""
+    """Score how well each pair matches within the tiles' overlap; -1 if it is not one object."""
     i, j = pairs.T
     first, second = windows[tile_of[i]], windows[tile_of[j]]
-    both_see = np.hstack([np.maximum(first, second)[:, :2], np.minimum(first, second)[:, 2:]])
-    (a, a_shown), (b, b_shown) = clip(found.corners[i], both_see), clip(found.corners[j], both_see)
+    tile_overlap = np.hstack([np.maximum(first, second)[:, :2], np.minimum(first, second)[:, 2:]])
+    (a, a_shown), (b, b_shown) = (
+        clip(detections.corners[i], tile_overlap),
+        clip(detections.corners[j], tile_overlap),
+    )
 
     shared = intersection_areas(a, b) * ((a_shown > 0) & (b_shown > 0))
     a_area, b_area = np.maximum(areas(a), 1e-300), np.maximum(areas(b), 1e-300)
     overlap = shared / (a_area + b_area - shared)
     part = np.maximum(cut[i] * shared / a_area, cut[j] * shared / b_area)
     same = np.where(
-        found.classes[i] == found.classes[j],
+        detections.classes[i] == detections.classes[j],
         (overlap > _SAME_IOU) | (part > _SAME_PART),
-        overlap > np.where(cut[i] | cut[j], _SAME_OUTLINE, _TWINS),
+        overlap > np.where(cut[i] | cut[j], _SAME_IOU_IF_CUT, _SAME_IOU_IF_WHOLE),
     )
-    return np.where(same, overlap * np.minimum(found.scores[i], found.scores[j]), -1)
+    return np.where(same, overlap * np.minimum(detections.scores[i], detections.scores[j]), -1)
 
 
 def _gather(pairs: Indices, tile_of: Indices, cut: NDArray[np.bool_]) -> list[Indices]:
     """Chain pairs into groups that hold at most one box of any tile.
 
     Two groups join only if half of the pairs between their whole boxes show one object. Otherwise
-    one sloppy box would chain two neighbours.
+    one inaccurate box would chain two neighbours.
     """
     linked, is_cut = set(map(frozenset, pairs.tolist())), cut.tolist()
 
@@ -244,12 +256,12 @@ def _gather(pairs: Indices, tile_of: Indices, cut: NDArray[np.bool_]) -> list[In
     return [np.array(list(group.values())) for group in groups.values()]
 
 
-def _facing_as(corners: Floats, pieces: Objects) -> Floats:
+def _with_voted_front(corners: Floats, pieces: Objects) -> Floats:
     """Start (4, 2) corners at the side that their pieces vote for, by area and confidence."""
-    own = front_angles(corners[None])
-    turns = quarter_turns(own, front_angles(pieces.corners)) % 4
+    angle = front_angles(corners[None])
+    turns = quarter_turns(angle, front_angles(pieces.corners)) % 4
     votes = np.bincount(turns, areas(pieces.corners) * pieces.scores)
-    return facing(corners[None], own + 90 * votes.argmax())[0]
+    return facing(corners[None], angle + 90 * votes.argmax())[0]
 
 
 def _enclose(pieces: Floats, upright: bool) -> Floats:

@@ -1,7 +1,7 @@
 """Which rasters share ground, and which of those form one scene.
 
-Tiles of one survey are one scene, so that an object on a border is found once. Surveys of the same
-ground on different dates are not, since each has its own objects.
+Adjacent rasters of one survey are one scene, so that an object on a border is found once. Surveys
+of the same ground on different dates are not, since each has its own objects.
 """
 
 import logging
@@ -34,11 +34,11 @@ MOSAIC_MODES = ("auto", "folder", "all", "none")
 
 # Rasters this many pixels apart still touch.
 _GAP = 1.5
-# Neighbours overlap by up to this share of the smaller one. Beyond it, their pixels must agree.
+# Neighbours overlap by up to this fraction of the smaller one. Beyond it, their pixels must agree.
 _SIDELAP = 0.25
-# So must they beyond this share, if the rasters' folders, names or tags suggest different dates.
+# The limit is this instead if the rasters' folders, names or tags suggest different dates.
 _SLIVER = 1e-3
-# Two rasters that each cover this share of the other are two dates, whatever their pixels show.
+# Two rasters that each cover this fraction of the other are two dates, whatever their pixels show.
 _SAME_FOOTPRINT = 0.9
 # Rasters whose pixel sizes differ by more than this factor are different products.
 _MAX_ZOOM = 4
@@ -133,7 +133,7 @@ def _stacks(headers: Sequence[Header]) -> list[list[int]]:
 
 
 def _overlaps(headers: Sequence[Header], numbers: Iterable[int]) -> dict[Pair, float]:
-    """Return the pairs that touch, with the share of the smaller raster that the other covers."""
+    """Return the pairs that touch, with the overlap as a fraction of the smaller raster."""
     numbers, shares = sorted(numbers), {}
     if len(numbers) < 2:
         return {}
@@ -150,7 +150,7 @@ def _overlaps(headers: Sequence[Header], numbers: Iterable[int]) -> dict[Pair, f
 
 
 def _bounds_in_space(header: Header) -> Floats:
-    """Return two corners of a 3D box in metres around a raster. It has no seam at 180°."""
+    """Return two corners of a 3D box in metres around a raster. It does not wrap at 180°."""
     assert header.georeference
     grid = np.mgrid[-_GAP : header.width + _GAP : 5j, -_GAP : header.height + _GAP : 5j]
     pixels = grid.reshape(2, -1).T
@@ -160,7 +160,7 @@ def _bounds_in_space(header: Header) -> Floats:
             [np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)]
         )
     points = _EARTH_RADIUS * points[np.isfinite(points).all(1)]
-    if not len(points):  # a site's own grid
+    if not len(points):  # a local site grid
         points = np.pad(np.nan_to_num(header.georeference.to_map(pixels)), ((0, 0), (0, 1)))
     return np.array([points.min(0), points.max(0)])
 
@@ -196,8 +196,13 @@ def _join_by_date(
     def compare(pairs: Iterable[Pair]) -> None:
         for pair in pairs:
             large, small = _larger_first(rasters[pair[0]], rasters[pair[1]])
-            twins = shares[pair] * _ground_area(small) > _SAME_FOOTPRINT * _ground_area(large)
-            if twins or max(disagreements[number] for number in pair) >= _MAX_DISAGREEMENTS:
+            same_footprint = shares[pair] * _ground_area(small) > _SAME_FOOTPRINT * _ground_area(
+                large
+            )
+            if (
+                same_footprint
+                or max(disagreements[number] for number in pair) >= _MAX_DISAGREEMENTS
+            ):
                 changed[pair] = 1
             else:
                 changed[pair] = _difference(large, small, bands)
@@ -210,31 +215,31 @@ def _join_by_date(
     def dated_apart(pair: Pair) -> bool:
         return any(a and b and a != b for a, b in zip(*map(clues, pair), strict=True))
 
-    def unlikeness(pair: Pair) -> tuple[bool, float]:
+    def dissimilarity(pair: Pair) -> tuple[bool, float]:
         a, b = (Path(rasters[number].path).stem for number in pair)
         return dated_apart(pair), -SequenceMatcher(None, a, b).ratio()
 
-    pairs, rivals = sorted(shares, key=unlikeness), defaultdict(set)
+    pairs, other_dates = sorted(shares, key=dissimilarity), defaultdict(set)
     allowed = {pair: _SLIVER if dated_apart(pair) else _SIDELAP for pair in pairs}
     compare(pair for pair in pairs if shares[pair] > allowed[pair])
     for (a, b), difference in changed.items():
         if difference * shares[a, b] > allowed[a, b]:
-            rivals[a].add(b)
-            rivals[b].add(a)
-    if rivals:
-        first = min(rivals)
+            other_dates[a].add(b)
+            other_dates[b].add(a)
+    if other_dates:
+        first = min(other_dates)
         logger.info(
             "%s and %s look like two dates of the same ground. All %d such rasters keep "
             "their own objects. For one box per object over all of them, use --mosaic all.",
-            *(rasters[first].path, rasters[min(rivals[first])].path, len(rivals)),
+            *(rasters[first].path, rasters[min(other_dates[first])].path, len(other_dates)),
         )
-        # Now a raster has neighbours of several dates. Its own agree with it where they overlap.
+        # Now a raster has neighbours of several dates. Those of its date match it in the overlap.
         disagreements.clear()
         compare(pair for pair in pairs if _SLIVER < shares[pair] <= allowed[pair])
         pairs.sort(key=lambda pair: changed.get(pair, 0.5))
     for a, b in pairs:
         small, large = sorted((groups.of[a], groups.of[b]), key=len)
-        if small is not large and all(large.isdisjoint(rivals.get(n, ())) for n in small):
+        if small is not large and all(large.isdisjoint(other_dates.get(n, ())) for n in small):
             groups.join(a, b)
 
 
@@ -253,7 +258,8 @@ def _date_clues(header: Header) -> tuple[str, str, str]:
 def _difference(a: Header, b: Header, bands: Sequence[int]) -> float:
     """Return 0 if two rasters show the same picture where they overlap.
 
-    Otherwise return the share of the overlap's data that both have. Collars make it less than 1.
+    Otherwise return the fraction of the overlap's data that both have. Nodata borders make it less
+    than 1.
     """
     coarse, fine = sorted((a, b), key=lambda header: -(header.resolution or 1))
     shared = shapely.intersection(*_footprints(coarse, fine))

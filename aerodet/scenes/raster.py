@@ -46,7 +46,7 @@ Pixels = NDArray[np.uint8]
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".vrt")
 
-# Images often have each other's suffix. But one that held a VRT's text could open any file or URL.
+# A suffix is often wrong, so all of these are tried. VRT is not: it could open any file or URL.
 _PLAIN_DRIVERS = ["GTiff", "PNG", "JPEG", "BMP", "WEBP", "JP2OpenJPEG", "GIF"]
 
 # For each EXIF orientation: whether the stored image is transposed, then mirrored in x and in y.
@@ -67,7 +67,8 @@ _GDAL_SETTINGS = {
     # Lifts GDAL's limit of 500 MB for a progressive JPEG. `_check_jpeg_size` has a higher one.
     "JPEGMEM": "8000M",
 }
-# Or GDAL would shrink a JPEG by decoding less of it, which filters and shifts it in another way.
+# Without this, GDAL would shrink a JPEG by decoding less of it, which filters and shifts it in
+# another way.
 _NO_OVERVIEWS = {"GDAL_OVERVIEW_OVERSAMPLING_THRESHOLD": 0}
 # GDAL finds the EXIF of a JPEG, but not of these.
 _EXIF_READERS = {"PNG": PngImageFile, "WEBP": WebPImageFile}
@@ -107,7 +108,9 @@ def sample_side(rasters: int) -> int:
 
 
 class Raster:
-    """An image, read window by window as upright 8-bit pixels. Use it in a `with` block.
+    """An image, read window by window as 8-bit pixels. Use it in a `with` block.
+
+    The EXIF orientation of a photo is applied, so "upright" here means as it is displayed.
 
     Args:
         source: a file, an http(s) URL, or an open rasterio data set, which is left open.
@@ -213,7 +216,7 @@ class Raster:
 
     @property
     def striped(self) -> bool:
-        """Whether threads must take turns with one reader, rather than open one each.
+        """Whether threads must share one reader, rather than open one each.
 
         That holds where a window decodes whole rows, and for a data set that the caller opened.
         """
@@ -307,7 +310,7 @@ class Raster:
         """
         tagged = [part for part in self._parts[1:] if part.bands[0] in self._alpha_bands()]
         for part in tagged if self._alpha_is_data else []:
-            picture, alpha = (own.sample(_SAMPLE_SIDE // 4).values for own in (self, part))
+            picture, alpha = (raster.sample(_SAMPLE_SIDE // 4).values for raster in (self, part))
             top = np.iinfo(alpha.dtype).max if alpha.dtype.kind == "u" else 255
             shown = alpha[picture.any(2) & (picture != top).any(2)]
             if shown.size and (shown == top).mean() > 0.99:
@@ -470,7 +473,7 @@ class Raster:
         return values, valid
 
     def _cache_size(self, rows: int) -> int:
-        """Return the bytes that GDAL may keep. Left alone, it fills a twentieth of the memory.
+        """Return the size of GDAL's cache in bytes. By default it fills a twentieth of the memory.
 
         A file in strips needs a whole row of windows kept, or each would decode the strips again.
         """
@@ -484,7 +487,7 @@ class Raster:
     def _row_bytes(self, rows: int) -> int:
         """Return the bytes that are decoded for a row of windows; 0 for a tiled file."""
         file = self._file
-        # A row of upright windows runs down a turned file.
+        # A row of upright windows runs down a transposed file.
         rows = file.height if self._transposed else rows
         row = file.width * (file.count * np.dtype(file.dtypes[0]).itemsize + 1)
         return self._in_strips * rows * row
@@ -516,7 +519,7 @@ class Raster:
         return table
 
     def _choose_ranges(self) -> list[ValueRange | None]:
-        """Flat ground leaves a height band black, so only the first part shows smaller units."""
+        """The first part tells if the units are smaller, since a height band may be black anyway."""
         first, *others = self.parts
         chosen = first._choose_range(may_be_black=False)
         same_units = chosen == first._given_range
@@ -538,7 +541,7 @@ class Raster:
         if given:
             logger.info(
                 "%s: its values (%.4g to %.4g) are in other units than the model's value range "
-                "(%.4g to %.4g), so it is scaled by its own.",
+                "(%.4g to %.4g), so it is scaled by its own range.",
                 *(self.path, *levels.value_range, *given),
             )
         return levels.value_range

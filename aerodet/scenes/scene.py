@@ -111,20 +111,20 @@ class Scene:
         return Reader(self, bands, value_range or self._guess_range(tuple(bands)))
 
     def from_raster(self, pixels: Floats, name: Any = None) -> Floats:
-        """Take (..., 2) points from a raster's stored pixels to the scene's."""
+        """Map (..., 2) points from a raster's stored pixels to the scene's."""
         if self.as_stored:
             return pixels
         return self._member(name).transfer(pixels, self._base) @ self._matrix.T - self._origin
 
     def to_raster(self, points: Floats, name: Any = None) -> Floats:
-        """Take (..., 2) points from the scene's pixels to a raster's stored ones."""
+        """Map (..., 2) points from the scene's pixels to a raster's stored ones."""
         if self.as_stored:
             return points
         pixels = (points + self._origin) @ np.linalg.inv(self._matrix).T
         return self._base.transfer(pixels, self._member(name))
 
     def area_from_raster(self, area: shapely.Geometry | None, name: Any = None) -> Any:
-        """Take an area, or None, from a raster's stored pixels to the scene's."""
+        """Map an area, or None, from a raster's stored pixels to the scene's."""
         return shapely.transform(area, partial(self.from_raster, name=name))
 
     def split(self, objects: Objects) -> dict[Any, Objects]:
@@ -200,7 +200,7 @@ def _shared_range(sources: Sequence[Any], bands: Sequence[int]) -> Ranges | None
             for number, part in enumerate(raster.parts):
                 if part.deep:
                     samples.setdefault(number, []).append(part.sample(side))
-    ranges = {n: measure_levels(pool(own, n > 0)).value_range for n, own in samples.items()}
+    ranges = {n: measure_levels(pool(group, n > 0)).value_range for n, group in samples.items()}
     return joined([(size, ranges.get(n)) for n, size in enumerate(sizes)]) if ranges else None
 
 
@@ -264,8 +264,8 @@ def paint(
 ) -> None:
     """Draw a raster into a window's canvas, where that is still blank.
 
-    `to_raster` takes points from the window's grid to the raster's pixels. Within one window it is
-    as good as affine.
+    `to_raster` maps points from the window's grid to the raster's pixels. Within one window it is
+    treated as affine.
     """
     size, extent = np.array(canvas.shape[1::-1]), np.array([raster.width, raster.height])
     a, b, c, d = to_raster(envelopes_to_corners(window)[0])
@@ -284,7 +284,7 @@ def paint(
 
 
 def is_blank(pixels: Pixels) -> Any:
-    """Return a mask that is 255 on pure black and pure white, the colours of untagged collars."""
+    """Return a mask that is 255 on pure black and white, the colours of untagged nodata."""
     picture = pixels if pixels.shape[2] == 3 else rgb(pixels)
     return _is_grey_level(picture, 0) | _is_grey_level(picture, 255)
 

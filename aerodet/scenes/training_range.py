@@ -15,7 +15,7 @@ from aerodet.scenes.value_range import Sample, ValueRange, measure_levels, pool
 
 # How many labels' pixels are read, over all rasters.
 _LABELS = 256
-# Three bands share a range only if each spans this share of it.
+# Three bands share a range only if each spans this fraction of it.
 _LEAST_SPAN = 1 / 4
 
 Image = tuple[Path | str, Floats, shapely.Geometry | None]
@@ -35,37 +35,37 @@ def learn_value_range(images: Iterable[Image], bands: Sequence[int] = ()) -> Ran
                 raster.check_alpha()
     if not (deep := spread(deep)):
         return None
-    # By each group's first place in `bands`, and its size.
+    # By each group's first position in `bands`, and its size.
     ground, objects = defaultdict(list), defaultdict(list)
     for path, corners, area in deep:
         with Raster(path, bands) as raster:
             bounds = None if area is None or area.is_empty else _window(area.bounds, raster)
-            boxes, place = spread(list(envelopes(corners)), _LABELS // len(deep)), 0
+            boxes, start = spread(list(envelopes(corners)), _LABELS // len(deep)), 0
             for part in raster.parts:
-                group = place, len(part.bands) if bands else 1
-                place += len(part.bands)
+                group = start, len(part.bands) if bands else 1
+                start += len(part.bands)
                 if part.deep:
                     ground[group].append(part.sample(sample_side(len(deep)), bounds))
                     objects[group] += [part.sample(16, _window(box, raster)) for box in boxes]
     ranges: list[ValueRange | None] = [None] * max(1, len(bands))
     for group in ground:
-        place, size = group
-        ranges[place : place + size] = _ranges(ground[group], objects[group], size, place > 0)
+        start, size = group
+        ranges[start : start + size] = _ranges(ground[group], objects[group], size, start > 0)
     return ranges[0] if len(set(ranges)) == 1 else joined([(1, pair) for pair in ranges])
 
 
 def _ranges(
     ground: Sequence[Sample], objects: Sequence[Sample], size: int, may_be_black: bool
 ) -> list[ValueRange]:
-    """Return a range for each band of a group: the same for colours, its own for other units."""
+    """Return a range for each band of a group: shared for colours, separate for other units."""
 
     def learnt(bands: slice) -> ValueRange:
-        flat, shown = ([Sample(v[..., bands], m) for v, m in own] for own in (ground, objects))
+        flat, shown = ([Sample(v[..., bands], m) for v, m in group] for group in (ground, objects))
         return _widened(measure_levels(pool(flat, may_be_black)).value_range, shown)
 
     shared = learnt(slice(None))
-    own = [learnt(slice(n, n + 1)) for n in range(size)] if size > 1 else [shared]
-    return [shared] * size if np.diff(own).min() >= _LEAST_SPAN * np.ptp(shared) else own
+    separate = [learnt(slice(n, n + 1)) for n in range(size)] if size > 1 else [shared]
+    return [shared] * size if np.diff(separate).min() >= _LEAST_SPAN * np.ptp(shared) else separate
 
 
 def _window(bounds: Sequence[float], raster: Raster) -> Window:

@@ -1,7 +1,8 @@
 """Choosing the values of 16-bit or float data that become black and white.
 
 The range must show the ground and its objects in the same way, whatever else is in the scene. So
-fill and cloud are left out, and open water is not stretched until its noise looks like objects.
+cloud and fill (nodata that is not tagged as such) are left out, and open water is not stretched
+until its noise looks like objects.
 """
 
 from collections.abc import Sequence
@@ -21,10 +22,11 @@ Mask = NDArray[np.bool_]
 _HIGH_FILL = 9999
 # A cloud covers at least this many pixels of a sample.
 _CLOUD_PIXELS = 500
-# This many bright pixels may be an object. Fewer are taken for faults of the sensor.
+# This many bright pixels may be an object. Fewer are treated as sensor faults.
 _OBJECT_PIXELS = 10
 # Rare bright values raise the range to at most this multiple of the median, so glints stay out.
 _HEADROOM = 5
+# The range is extended downwards by this fraction.
 _FOOTROOM = 0.12
 
 
@@ -76,7 +78,7 @@ def measure_levels(sample: Sample) -> Levels:
 
 
 def ground_only(sample: Sample) -> Sample:
-    """Mark untagged fill and cloud as no data."""
+    """Mark untagged fill and cloud as nodata."""
     values, valid = sample.values.astype(np.float64), sample.valid
     for _ in range(2):  # a mosaic can have more than one fill value
         valid = _without_fill(values, valid)
@@ -84,7 +86,7 @@ def ground_only(sample: Sample) -> Sample:
 
 
 def pool(samples: Sequence[Sample], may_be_black: bool = False) -> Sample:
-    """Join the ground of several rasters, less any whose units differ from those of most."""
+    """Join the ground of several rasters, without any whose units differ from those of most."""
     parts = [part for part in map(ground_only, samples) if part.valid.any()]
     if not parts:
         return samples[0]
