@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from aerodet.geometry.box_iou import nearest_upright, wrap
+from aerodet.geometry.box_iou import normalise_angles, wrap
 
 _MAX_LOG_GROWTH = math.log(1000 / 16)
 _SIZE_RANGE = (0.1, 1e5)
@@ -68,4 +68,4 @@ def jitter(boxes: Tensor, draws: Tensor) -> Tensor:
     shift, growth, turn = (2 * draws - 1).split([2, 2, 1], -1)
     deltas = torch.cat([0.5 * shift, 0.4 * growth, math.radians(35) * turn], -1)
     # Real queries start at angle 0, so they reach an object in its spelling nearest to that.
-    return apply_deltas(nearest_upright(boxes), deltas)
+    return apply_deltas(normalise_angles(boxes), deltas)

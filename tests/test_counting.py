@@ -28,7 +28,7 @@ def write_map(path, centres, classes="ship", scores=0.9, crs=UTM, corner=(X, Y),
     found = Objects.from_boxes([(x, -y, 4, 2, 30) for x, y in centres], classes, scores)
     transform = Affine(pixel, 0, corner[0], 0, -pixel, corner[1])
     places = {"a": Georeference(CRS.from_user_input(crs), transform)}
-    write_detections(path, [("a", found)], sorted(set(found.classes)), places=places)
+    write_detections(path, [("a", found)], sorted(set(found.classes)), georeferences=places)
     return path
 
 

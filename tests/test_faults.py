@@ -46,7 +46,7 @@ def test_a_name_with_a_space_survives_maps_and_the_manifest(tmp_path):
     with Raster(write_geotiff(tmp_path / "a.tif")) as raster:
         places = {"a": raster.georeference}
     for path in tmp_path / "found.gpkg", tmp_path / "found.geojson":
-        write_detections(path, [("a", tank)], ["storage tank"], places=places)
+        write_detections(path, [("a", tank)], ["storage tank"], georeferences=places)
         assert read_detections(path, images={"a": raster.path}).classes == ("storage tank",)
 
 

@@ -28,7 +28,7 @@ DETECTIONS = ["f.gpkg", "f.geojson", "f.shp", "f.csv", "f.json", "f.zip", "f"]
 
 
 def predict(path, scenes=(("a", SHIPS),), **options):
-    write_detections(path, scenes, ["ship", "plane"], places=PLACES, **options)
+    write_detections(path, scenes, ["ship", "plane"], georeferences=PLACES, **options)
     return path
 
 

@@ -22,7 +22,7 @@ BOXES = np.array([(30.0, 30, 20, 10, 0), (30, 70, 20, 10, 0), (100, 30, 20, 10, 
 
 
 class Faint(Backend):
-    """Finds the ships at confidences under 0.3, and a fainter false alarm."""
+    """Finds the ships at confidences under 0.3, and a fainter false positive."""
 
     def start(self, tiles):
         boxes, scores = np.vstack([BOXES, (30, 110, 9, 9, 0)]), np.array([0.25, 0.24, 0.23, 0.1])
@@ -92,7 +92,7 @@ def test_labels_on_other_ground_are_no_misses(
     assert outside.startswith("outside") and judged == [
         "hits (2)",
         "misses (0)",
-        "false alarms (0)",
+        "false positives (0)",
     ]
     write_area(tmp_path / "far.geojson", 500, 0, 600, 99)
     assert "none of the 3" in aerodet_command(

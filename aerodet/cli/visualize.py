@@ -63,7 +63,7 @@ def visualize(
 ) -> None:
     """Draw labels, detections or a model's insides on images, or on folders of images.
 
-    Beside labels, detections are shown as hits, misses and false alarms.
+    Beside labels, detections are shown as hits, misses and false positives.
 
     \b
     aerodet visualize my_data/val/images --labels my_data/val --detections found --out pictures

@@ -49,7 +49,7 @@ class Survey(HookBase):
     def _find_background(self) -> Background:
         predictor, images = self.trainer.predictor, self.data.presumed
         matcher = predict_split(predictor, self.data.val or self.data.train).score().matcher
-        hits = matcher.found.scores[matcher.match(0.5).hit]
+        hits = matcher.detections.scores[matcher.match(0.5).hit]
         if 2 * len(hits) < len(matcher.truth) or not len(hits):
             logger.info(
                 "The model is too weak to judge the ground away from the labels, so that ground "
@@ -67,7 +67,7 @@ class Survey(HookBase):
                 objects = objects[~centred_in(objects.corners, image.area)]
                 confident += len(objects)
                 held_out = self.data.recorded and random.random() < HELD_OUT_SHARE
-                # On held-out ground they are kept, and count as false alarms.
+                # On held-out ground they are kept, and count as false positives.
                 area = coverage.background(window, image.area, objects[:0] if held_out else objects)
                 parts["val" if held_out else "train"][image.id].append(area)
         labels = sum(len(image.objects) for image in images)

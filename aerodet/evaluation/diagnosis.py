@@ -15,7 +15,7 @@ from aerodet.geometry.boxes import Floats, Indices
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas
 
-# A false alarm whose IoU with every label is below this is on the background.
+# A false positive whose IoU with every label is below this is on the background.
 _BACKGROUND_IOU = 0.1
 
 
@@ -50,7 +50,7 @@ class Verdicts(NamedTuple):
     """Rows of a matcher's `detections` (hits, false positives) and of its `truth` (misses)."""
 
     hits: Indices
-    false_alarms: Indices
+    false_positives: Indices
     misses: Indices
 
     @classmethod
@@ -58,7 +58,7 @@ class Verdicts(NamedTuple):
         cls, matcher: Matcher, outcome: Outcome, min_score: float | Floats = -np.inf
     ) -> "Verdicts":
         """Matching goes by descending confidence, so a threshold changes no match above it."""
-        kept = outcome.counted & (matcher.found.scores >= min_score)
+        kept = outcome.counted & (matcher.detections.scores >= min_score)
         hits, missed = np.flatnonzero(kept & outcome.hit), matcher.wanted()
         missed[outcome.target[hits]] = False
         return cls(hits, np.flatnonzero(kept & ~outcome.hit), np.flatnonzero(missed))
@@ -78,7 +78,7 @@ class SizeScore(NamedTuple):
 
 
 class Mistake(NamedTuple):
-    """A miss or a false alarm: its image's index, the box itself, and what went wrong."""
+    """A miss or a false positive: its image's index, the box itself, and what went wrong."""
 
     image: int
     box: Objects
@@ -97,7 +97,7 @@ class Diagnosis:
     def __init__(self, report: Report) -> None:
         self.report, self.matcher, self.iou = report, report.matcher, report.iou or 0.5
         self._outcome = self.matcher.match(self.iou)
-        scores, (hit, counted, _, _) = self.matcher.found.scores, self._outcome
+        scores, (hit, counted, _, _) = self.matcher.detections.scores, self._outcome
 
         def curve(rows: slice, objects: int) -> Curve:
             return Curve.of(scores[rows][counted[rows]], hit[rows][counted[rows]], objects)
@@ -112,25 +112,32 @@ class Diagnosis:
     def confusions(self) -> Indices:
         """Count by true class (rows) and detected class (columns); the background comes last.
 
-        The diagonal holds the hits. The false alarms are then matched to the misses, whatever
+        The diagonal holds the hits. The false positives are then matched to the misses, whatever
         their classes, and what is left of either goes to the background.
         """
-        matcher, (hits, alarms, misses) = self.matcher, self.verdicts
+        matcher, (hits, false_positives, misses) = self.matcher, self.verdicts
         background = len(matcher.rows)
         # The order in which a matcher ranks them when they all have one class.
-        alarms = alarms[np.lexsort((matcher.found_images[alarms], -matcher.found.scores[alarms]))]
+        false_positives = false_positives[
+            np.lexsort(
+                (
+                    matcher.detection_images[false_positives],
+                    -matcher.detections.scores[false_positives],
+                )
+            )
+        ]
         target = self._match_across_classes(
             self._by_image(matcher.truth, matcher.truth_images, misses),
-            self._by_image(matcher.found, matcher.found_images, alarms),
+            self._by_image(matcher.detections, matcher.detection_images, false_positives),
             self.iou,
         ).target
         true = np.append(matcher.truth_classes[misses], background)[target]
-        detected = matcher.found_classes[alarms]
+        detected = matcher.detection_classes[false_positives]
         # The protocol has already refused these pairs; a second chance would make them hits.
         true[true == detected] = background
         unexplained = np.delete(misses, target[true != background])
         table = np.zeros((background + 1, background + 1), np.intp)
-        np.add.at(table, (matcher.found_classes[hits],) * 2, 1)
+        np.add.at(table, (matcher.detection_classes[hits],) * 2, 1)
         np.add.at(table, (true, detected), 1)
         np.add.at(table[:, background], matcher.truth_classes[unexplained], 1)
         return table
@@ -148,12 +155,12 @@ class Diagnosis:
             scores.append(SizeScore(band, sum(counts), aps))
         return scores
 
-    def worst_false_alarms(self, among: Flags, count: int) -> list[Mistake]:
+    def worst_false_positives(self, among: Flags, count: int) -> list[Mistake]:
         """Return the most confident ones in the images that `among` marks."""
-        matcher, rows, mistakes = self.matcher, self.verdicts.false_alarms, []
-        rows = rows[np.argsort(-matcher.found.scores[rows], kind="stable")]
-        for row in _varied(rows, matcher.found_classes, matcher.found_images, among, count):
-            image, box = int(matcher.found_images[row]), matcher.found[row]
+        matcher, rows, mistakes = self.matcher, self.verdicts.false_positives, []
+        rows = rows[np.argsort(-matcher.detections.scores[rows], kind="stable")]
+        for row in _varied(rows, matcher.detection_classes, matcher.detection_images, among, count):
+            image, box = int(matcher.detection_images[row]), matcher.detections[row]
             labels = matcher.truth[matcher.truth_images == image]
             _, _, (target,), (iou,) = self._match_across_classes([labels], [box], _BACKGROUND_IOU)
             if target < 0:
@@ -169,15 +176,15 @@ class Diagnosis:
         """Return those missed at any threshold, largest first, then the least confident others."""
         matcher, rows, (hit, _, target, _) = self.matcher, self.verdicts.misses, self._outcome
         hit_scores = np.full(len(matcher.truth), -np.inf)
-        hit_scores[target[hit]] = matcher.found.scores[hit]
+        hit_scores[target[hit]] = matcher.detections.scores[hit]
         rows = rows[np.lexsort((-areas(matcher.truth.corners[rows]), hit_scores[rows]))]
         return [
             Mistake(
                 int(matcher.truth_images[row]),
                 matcher.truth[row],
-                f"found only at score {hit_scores[row]:.2g}"
+                f"detected only at confidence {hit_scores[row]:.2g}"
                 if np.isfinite(hit_scores[row])
-                else "not found at any score",
+                else "missed at any threshold",
             )
             for row in _varied(rows, matcher.truth_classes, matcher.truth_images, among, count)
         ]

@@ -118,7 +118,9 @@ def score_files(
         )
     spelling = spelling_of(results.classes, split.classes)
     _check_classes(spelling, split.classes, detections)
-    images = {image: respelled(part, split.classes) for image, part in results.images.items()}
+    images = {
+        image: with_class_spelling(part, split.classes) for image, part in results.images.items()
+    }
     classes = list(dict.fromkeys([*split.classes, *spelling.values()]))
     area = Area(options.area) if options and options.area else None
     if area or results.footprint:
@@ -146,7 +148,7 @@ def _within(images: Mapping[str, Objects], parts: Mapping[str, Any]) -> dict[str
     }
 
 
-def respelled(objects: Objects, classes: Sequence[str]) -> Objects:
+def with_class_spelling(objects: Objects, classes: Sequence[str]) -> Objects:
     """Spell the objects' classes as in `classes`. Any other class keeps its name."""
     names = objects.classes.tolist()
     spelling = spelling_of(set(names), classes)

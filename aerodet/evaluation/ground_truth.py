@@ -6,7 +6,7 @@ from pathlib import Path
 
 from aerodet.data.layouts import read_labels
 from aerodet.errors import AerodetError
-from aerodet.evaluation.file_scoring import respelled
+from aerodet.evaluation.file_scoring import with_class_spelling
 from aerodet.evaluation.merging import merge_scenes
 from aerodet.evaluation.protocols import Protocol
 from aerodet.evaluation.report import Report
@@ -48,7 +48,7 @@ class GroundTruth:
         self.images, self.classes, self.name = split.images, list(classes), name
         self.ids = CocoIds(split.image_ids, split.class_ids)
         self.labels = {
-            image.id: respelled(
+            image.id: with_class_spelling(
                 image.objects[centred_in(image.objects.corners, image.area)], classes
             )
             for image in split.images

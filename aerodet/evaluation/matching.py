@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         hit: it is a true positive, matched to a label that counts.
-        counted: it is a hit or a false alarm, and not one that the protocol ignores.
+        counted: it is a hit or a false positive, and not one that the protocol ignores.
         target, iou: the label that it was matched to, or -1, and their IoU.
     """
 
@@ -37,9 +37,9 @@ class Matcher:
     Attributes:
         truth, truth_classes: the labels of all images, and each one's index in `classes`.
         detections: sorted by class and then by descending confidence. Ties keep their given order.
-        found_classes: each detection's index in `classes`.
-        truth_images, found_images: the index of the image that each is in.
-        rows: for each class, its slice of `found`.
+        detection_classes: each detection's index in `classes`.
+        truth_images, detection_images: the index of the image that each is in.
+        rows: for each class, its slice of `detections`.
         rank: each detection's position, from 0, among those of its image and class.
     """
 
@@ -53,18 +53,19 @@ class Matcher:
     ) -> None:
         self.protocol = protocol
         self.truth, self.truth_classes, truth_groups = _pool(labels, classes)
-        pooled, found_classes, groups = _pool(detections, classes)
-        order = np.lexsort((-pooled.scores, found_classes))
-        self.found, groups = pooled[order], groups[order]
-        self.found_classes = found_classes[order]
-        self.truth_images, self.found_images = truth_groups // len(classes), groups // len(classes)
-        starts = np.searchsorted(self.found_classes, np.arange(len(classes) + 1)).tolist()
+        pooled, detection_classes, groups = _pool(detections, classes)
+        order = np.lexsort((-pooled.scores, detection_classes))
+        self.detections, groups = pooled[order], groups[order]
+        self.detection_classes = detection_classes[order]
+        self.truth_images = truth_groups // len(classes)
+        self.detection_images = groups // len(classes)
+        starts = np.searchsorted(self.detection_classes, np.arange(len(classes) + 1)).tolist()
         self.rows = list(map(slice, starts, starts[1:]))
         self.rank = ranks(groups)
         self._under_cap = self.rank < (protocol.cap or np.inf)
         self._difficult = (self.truth.difficult > 0) & protocol.ignore_difficult
         self._truth_areas, self._detection_areas = (
-            _areas(objects, upright) for objects in (self.truth, self.found)
+            _areas(objects, upright) for objects in (self.truth, self.detections)
         )
 
         a, b = self._outlines(upright)
@@ -75,7 +76,7 @@ class Matcher:
         detection_areas = areas(a)
         if protocol.coco and upright:
             # Width times height as a file gives them can differ in the last bit from the corners'.
-            stated = self.found.stated_areas
+            stated = self.detections.stated_areas
             detection_areas = np.where(
                 np.isclose(stated, detection_areas, rtol=1e-9), stated, detection_areas
             )
@@ -95,7 +96,7 @@ class Matcher:
         return ~self._difficult & self._within(self._truth_areas, band)
 
     def match(self, threshold: float, band: SizeBand | None = None) -> Outcome:
-        """Match at one IoU. Objects outside `band`, and false alarms outside it, do not count."""
+        """Match at one IoU. Labels and false positives outside `band` do not count."""
         wanted, (i, j, overlaps) = self.wanted(band), self._pairs
         close = overlaps > threshold if self.protocol.strict else overlaps >= threshold
         i, j, overlaps = i[close], j[close], overlaps[close]
@@ -106,15 +107,15 @@ class Matcher:
             # The first to claim an object takes it. Later ones get no second choice.
             chosen = np.flatnonzero(_first_claims(i, j, len(wanted)) | ~wanted[j])
         i, j = i[chosen], j[chosen]
-        count = len(self.found)
+        count = len(self.detections)
         hit, target, iou = np.zeros(count, bool), np.full(count, -1), np.zeros(count)
         hit[i], target[i], iou[i] = wanted[j], j, overlaps[chosen]
-        alarm = (target < 0) & self._under_cap & self._within(self._detection_areas, band)
-        return Outcome(hit, hit | alarm, target, iou)
+        false_positive = (target < 0) & self._under_cap & self._within(self._detection_areas, band)
+        return Outcome(hit, hit | false_positive, target, iou)
 
     def _outlines(self, upright: bool) -> tuple[Floats, Floats]:
         """Return the corners of the detections and of the labels as the protocol compares them."""
-        detections, truth = self.found.corners, self.truth.corners
+        detections, truth = self.detections.corners, self.truth.corners
         if upright:
             task2 = self.protocol.dota_server
             truth = np.trunc(truth) if task2 else truth

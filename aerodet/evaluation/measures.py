@@ -10,7 +10,7 @@ OLRP_FIGURES = ("oLRP", "oLRP_localisation", "oLRP_false_positive", "oLRP_false_
 
 
 def average_precision(hits: NDArray[np.bool_], objects: int, protocol: Protocol) -> float:
-    """Return the AP of ranked detections, each a hit or a false alarm."""
+    """Return the AP of ranked detections, each a hit or a false positive."""
     # Precision peaks at hits, so the curve needs no other points.
     ranks = np.flatnonzero(hits) + 1
     true_positives = np.arange(1, len(ranks) + 1)

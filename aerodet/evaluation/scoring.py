@@ -63,7 +63,7 @@ def score(
         more |= {f"AR_{b.name}": mean(f"AR{protocol.cap}", chosen, b) for b in protocol.sizes}
 
     at_half, objects, scores = matcher.match(0.5), object_counts(matcher), {}
-    heading = matcher.found.has_front.any() and not are_upright(matcher.truth.corners).all()
+    heading = matcher.detections.has_front.any() and not are_upright(matcher.truth.corners).all()
     for n, (name, rows) in enumerate(zip(classes, matcher.rows, strict=True)):
         extra = {figure: column[n] for figure, column in more.items()}
         if protocol.olrp:
@@ -115,12 +115,14 @@ def _heading_scores(
     hits = rows.start + np.flatnonzero(outcome.hit[rows])
     if not len(hits):
         return None, None
-    pairs = matcher.found.corners[hits], matcher.truth.corners[outcome.target[hits]]
+    pairs = matcher.detections.corners[hits], matcher.truth.corners[outcome.target[hits]]
     errors = angle_between(*map(front_angles, pairs))
     return float(np.median(errors)), float(np.mean(errors <= HEADING_TOLERANCE))
 
 
 def _median_angle_error(matcher: Matcher, outcome: Outcome, rows: slice) -> float | None:
     hits = rows.start + np.flatnonzero(outcome.hit[rows])
-    errors = angle_error(matcher.found.corners[hits], matcher.truth.corners[outcome.target[hits]])
+    errors = angle_error(
+        matcher.detections.corners[hits], matcher.truth.corners[outcome.target[hits]]
+    )
     return float(np.median(errors)) if len(errors) else None

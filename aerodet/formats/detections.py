@@ -72,7 +72,7 @@ def write_detections(
     *,
     upright: bool = False,
     ids: CocoIds | None = None,
-    places: maps.Places | None = None,
+    georeferences: maps.Georeferences | None = None,
     mosaics: Mapping[str, str] | None = None,
     footprints: maps.Footprints = list,
     thresholds: Mapping[str, float] | None = None,
@@ -80,17 +80,17 @@ def write_detections(
 ) -> int:
     """Write the format that `path` names and return the number of detections.
 
-    What was at `path` stays until the new output is complete. A map needs `places`, and takes
-    `mosaics` and `footprints` as `write_map` does. The other formats store `thresholds`, each
+    What was at `path` stays until the new output is complete. A map needs `georeferences`, and
+    takes `mosaics` and `footprints` as `write_map` does. The other formats store `thresholds`, each
     class's minimum confidence.
     """
-    check_destination(path, on_map=places is not None, overwrite=overwrite)
+    check_destination(path, on_map=georeferences is not None, overwrite=overwrite)
     if is_map(path):
         return maps.write_map(
             path,
             detections,
             classes,
-            places or {},
+            georeferences or {},
             upright,
             mosaics=mosaics,
             footprints=footprints,

@@ -196,7 +196,10 @@ def read_map(path: Path, images: Mapping[str, Path]) -> Detections:
             continue
         try:
             with Raster(file) as raster:
-                georeference, size = maps.check_place(path, raster), (raster.width, raster.height)
+                georeference, size = (
+                    maps.check_georeference(path, raster),
+                    (raster.width, raster.height),
+                )
         except AerodetError:
             if image in mosaics:
                 raise

@@ -38,7 +38,7 @@ LAYER_NAME = re.compile(r"detections(_\d+)?")
 """The names of the layers that `write_map` writes into a GeoPackage."""
 
 Columns = dict[str, NDArray[Any]]
-Places = Mapping[str, Georeference]
+Georeferences = Mapping[str, Georeference]
 """The georeference of each image, by id."""
 
 Footprints = Callable[[], Iterable[shapely.Geometry]]
@@ -57,7 +57,7 @@ _HEADER = '{"type": "FeatureCollection", "features": ['
 _ROWS_PER_WRITE = 20_000
 
 
-def check_place(path: Path, raster: Raster | ArrayRaster) -> Georeference:
+def check_georeference(path: Path, raster: Raster | ArrayRaster) -> Georeference:
     """Return a raster's georeference. Raise if it has none that suits the map `path`."""
     if raster.georeference is None:
         raise AerodetError(
@@ -96,7 +96,7 @@ def write_map(
     path: Path,
     detections: Iterable[tuple[str, Objects]],
     classes: Sequence[str],
-    places: Places,
+    georeferences: Georeferences,
     upright: bool,
     *,
     mosaics: Mapping[str, str] | None = None,
@@ -110,18 +110,22 @@ def write_map(
     """
     suffix = path.suffix.lower()
     if suffix == ".shp" and (
-        long := [n for n in (*classes, *places) if len(n.encode()) > _DBF_BYTES]
+        long := [n for n in (*classes, *georeferences) if len(n.encode()) > _DBF_BYTES]
     ):
         raise AerodetError(
             f"{path}: a Shapefile cannot hold a name as long as '{long[0]}'. Write a .gpkg file."
         )
     images = (
-        (image, objects.corners, _attributes(image, objects, places[image], upright, mosaics))
+        (
+            image,
+            objects.corners,
+            _attributes(image, objects, georeferences[image], upright, mosaics),
+        )
         for image, objects in detections
     )
     with writing(path, overwrite=overwrite) as partial:
         if suffix == ".geojson":
-            return _write_geojson(partial, _in_lonlat(images, places), footprints)
+            return _write_geojson(partial, _in_lonlat(images, georeferences), footprints)
         if suffix == ".csv":
             header = [
                 *_ATTRIBUTES,
@@ -130,8 +134,10 @@ def write_map(
                 "latitude",
                 "WKT",
             ]
-            return _write_csv(partial, _in_lonlat(images, places), header, [*classes, *places])
-        return _write_layers(partial, images, places, footprints)
+            return _write_csv(
+                partial, _in_lonlat(images, georeferences), header, [*classes, *georeferences]
+            )
+        return _write_layers(partial, images, georeferences, footprints)
 
 
 def write_layer(
@@ -214,8 +220,10 @@ def _metadata(footprints: Footprints) -> dict[str, str]:
     return {FOOTPRINT: shapely.to_wkt(ground, 10)} if ground.area else {}
 
 
-def _write_layers(path: Path, images: _Images, places: Places, footprints: Footprints) -> int:
-    systems = list(dict.fromkeys(georeference.crs for georeference in places.values()))
+def _write_layers(
+    path: Path, images: _Images, georeferences: Georeferences, footprints: Footprints
+) -> int:
+    systems = list(dict.fromkeys(georeference.crs for georeference in georeferences.values()))
     is_shapefile = path.suffix == ".shp"
     to_lonlat = is_shapefile and len(systems) > 1
     if len(systems) > 1:
@@ -236,8 +244,10 @@ def _write_layers(path: Path, images: _Images, places: Places, footprints: Footp
             begun.add(crs)
         waiting.clear()
 
-    in_raster_crs = ((places[n].crs, places[n].to_map(corners), c) for n, corners, c in images)
-    in_lonlat = ((LONLAT, *part) for part in _in_lonlat(images, places))
+    in_raster_crs = (
+        (georeferences[n].crs, georeferences[n].to_map(corners), c) for n, corners, c in images
+    )
+    in_lonlat = ((LONLAT, *part) for part in _in_lonlat(images, georeferences))
     count = written = 0
     for crs, points, columns in in_lonlat if to_lonlat else in_raster_crs:
         if count - written >= _ROWS_PER_WRITE:
@@ -253,10 +263,10 @@ def _write_layers(path: Path, images: _Images, places: Places, footprints: Footp
     return count
 
 
-def _in_lonlat(images: _Images, places: Places) -> Iterator[tuple[Floats, Columns]]:
+def _in_lonlat(images: _Images, georeferences: Georeferences) -> Iterator[tuple[Floats, Columns]]:
     """Yield each image's corners and attributes. A box on the antimeridian reaches past ±180°."""
     for image, corners, columns in images:
-        points = places[image].to_lonlat(corners)
+        points = georeferences[image].to_lonlat(corners)
         # A view from space can have corners beyond the Earth's edge.
         if not (on_earth := np.isfinite(points).all((1, 2))).all():
             logger.warning(

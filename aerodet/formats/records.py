@@ -207,7 +207,7 @@ def renamed(
 
 
 def _spellings(written: Iterable[tuple[str, str]], spell: Callable[[str], str]) -> dict[str, str]:
-    """Return `spell` of each name. One that it refuses is reported at each of its places."""
+    """Return `spell` of each name. One that it refuses is reported at each of its locations."""
     spelling: dict[str, str] = {}
     for location, name in written:
         if name not in spelling:

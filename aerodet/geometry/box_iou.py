@@ -12,7 +12,7 @@ def wrap(degrees: Tensor, period: float = 180) -> Tensor:
     return degrees - period * (degrees / period).round()
 
 
-def nearest_upright(boxes: Tensor) -> Tensor:
+def normalise_angles(boxes: Tensor) -> Tensor:
     """Return the same (..., 5) rectangles with their angles normalised to ±45°."""
     degrees = wrap(boxes[..., 4:], 90)
     swapped = wrap(boxes[..., 4:] - degrees).abs() > 45

@@ -159,7 +159,7 @@ class _Job:
         self.outside: set[str] = set()
         self._check_destination(out)
         self.failures: dict[str, str] = {}
-        self.places: dict[str, Georeference] = {}
+        self.georeferences: dict[str, Georeference] = {}
 
     def lead(self) -> Outcome:
         batches = self.predictor.reader.batches(self._plan())
@@ -219,7 +219,7 @@ class _Job:
                 scenes,
                 classes,
                 upright=upright,
-                places=self.places,
+                georeferences=self.georeferences,
                 mosaics={
                     member: name for name, scene in joined.items() for member in scene.members
                 },
@@ -271,7 +271,7 @@ class _Job:
                     if self.labels:
                         self.labels.check_image(header)
                     elif is_map(self.out):
-                        self.places[name] = maps.check_place(self.out, raster)
+                        self.georeferences[name] = maps.check_georeference(self.out, raster)
                 self.raster_areas[name] = self.area_on(path)
                 headers[name] = header
             except AerodetError as error:

@@ -92,14 +92,14 @@ class Prediction(Objects):
                 save_picture(path, picture, overwrite=overwrite)
                 return path
             check_destination(path, [name], on_map=True, inputs=inputs, overwrite=overwrite)
-            places = {name: maps.check_place(path, raster)} if is_map(path) else {}
+            georeferences = {name: maps.check_georeference(path, raster)} if is_map(path) else {}
         classes, upright = self.origin.classes, self.origin.settings.upright
         write_detections(
             path,
             [(name, self)],
             classes,
             upright=upright,
-            places=places,
+            georeferences=georeferences,
             footprints=self.origin.footprints,
             thresholds=dict.fromkeys(classes, 0),  # the faint ones are gone already
             overwrite=overwrite,

@@ -15,7 +15,7 @@ from detectron2.structures import Instances, RotatedBoxes
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from aerodet.geometry.box_iou import iou, nearest_upright
+from aerodet.geometry.box_iou import iou, normalise_angles
 from aerodet.modeling.default_engine import check_default_engine
 from aerodet.modeling.precision import autocast, read_precision
 from aerodet.ops.pyramid import Pyramid
@@ -133,7 +133,7 @@ class RotatedRCNN(GeneralizedRCNN):
 def _respelled(item: dict[str, Any]) -> dict[str, Any]:
     """Detectron2 regresses an angle as it is written, so give it the one nearest to its anchors."""
     labels = item["instances"]
-    boxes = RotatedBoxes(nearest_upright(labels.gt_boxes.tensor))
+    boxes = RotatedBoxes(normalise_angles(labels.gt_boxes.tensor))
     return item | {
         "instances": Instances(labels.image_size, gt_boxes=boxes, gt_classes=labels.gt_classes)
     }

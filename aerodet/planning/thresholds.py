@@ -37,7 +37,7 @@ class Calibration:
     thresholds: dict[str, float]
     duplicate_iou: float
     hits: int
-    false_alarms: int
+    false_positives: int
     misses: int
     count_error: tuple[float, ...]
     difficult: int = 0
@@ -62,7 +62,7 @@ class Calibration:
         ]
 
     def __str__(self) -> str:
-        true, found = self.objects, self.hits + self.false_alarms
+        true, found = self.objects, self.hits + self.false_positives
         if not self.is_usable:
             return f"The model finds only {self.hits} of the {true} held-out objects."
         aside = f", leaving {self.difficult} difficult ones aside" if self.difficult else ""
@@ -118,7 +118,7 @@ def calibrate(
     # A few labels often cannot tell the candidates apart. The strictest NMS then counts best.
     iou = min(iou for iou, ap in aps.items() if ap >= max(aps.values()) - 0.002)
     matcher = reports[iou].matcher
-    outcome, scores = matcher.match(0.5), matcher.found.scores
+    outcome, scores = matcher.match(0.5), matcher.detections.scores
     counts = np.bincount(matcher.truth_classes[matcher.wanted()], minlength=len(matcher.rows))
     total = int(counts.sum())
     pooled = _break_even(scores[outcome.counted], total)
@@ -132,12 +132,12 @@ def calibrate(
     thresholds = (
         np.array(given) if given else (np.floor(thresholds / _STEP + 1e-9) * _STEP).round(3)
     )
-    verdicts = Verdicts.of(matcher, outcome, thresholds[matcher.found_classes])
+    verdicts = Verdicts.of(matcher, outcome, thresholds[matcher.detection_classes])
     return Calibration(
         dict(zip(reports[iou].classes, thresholds.tolist(), strict=True)),
         iou,
         len(verdicts.hits),
-        len(verdicts.false_alarms),
+        len(verdicts.false_positives),
         len(verdicts.misses),
         _count_error(matcher, verdicts),
         int((~matcher.wanted()).sum()),
@@ -147,14 +147,15 @@ def calibrate(
 def _break_even(scores: Floats, objects: int) -> float:
     """Return the confidence at which there are as many detections as objects.
 
-    Precision then equals recall, and false alarms make up for misses. The mean over a few ranks is
-    steadier than one score, and lands in the middle of a gap between the right and the wrong ones.
+    Precision then equals recall, and false positives make up for misses. The mean over a few ranks
+    is steadier than one score, and lands in the middle of a gap between the right and the wrong
+    ones.
     """
     if not len(scores) or not objects:
         return DEFAULT_THRESHOLD
     reach = max(1, round(np.sqrt(objects) / 2))
     ranked = np.append(np.sort(scores)[::-1], np.zeros(objects + reach))
-    # If the model has found all that it will, a far lower threshold would add only false alarms.
+    # If the model has found all that it will, a far lower threshold would add only false positives.
     floor = ranked[min(objects // 2, len(scores) - 1)] / 3
     return float(max(ranked[objects - reach : objects + reach].mean(), floor))
 
@@ -162,8 +163,8 @@ def _break_even(scores: Floats, objects: int) -> float:
 def _steadied(threshold: float, scores: Floats, right: Flags, objects: int) -> float:
     """Move a threshold that few labels gave towards the usual one, as far as they allow.
 
-    The held-out count may change by two standard errors of its misses and false alarms. So a model
-    that is right keeps its count, however unusual its confidences are.
+    The held-out count may change by two standard errors of its misses and false positives. So a
+    model that is right keeps its count, however unusual its confidences are.
     """
     moved = (objects * threshold + _USUAL_LABELS * _USUAL_THRESHOLD) / (objects + _USUAL_LABELS)
     kept = scores >= threshold
@@ -177,18 +178,18 @@ def _steadied(threshold: float, scores: Floats, right: Flags, objects: int) -> f
 def _count_error(matcher: Matcher, verdicts: Verdicts) -> tuple[float, float]:
     """Return the 95% interval of the count's relative error.
 
-    False alarms and misses are taken as Poisson counts, with one of each added so that a clean
+    False positives and misses are taken as Poisson counts, with one of each added so that a clean
     score on few labels claims no certainty. Where they cluster by image, that spread is used.
     """
-    hits, alarms, misses = verdicts
+    hits, false_positives, misses = verdicts
     true = max(len(hits) + len(misses), 1)
-    images = 1 + max(matcher.truth_images.max(initial=0), matcher.found_images.max(initial=0))
-    extra = np.bincount(matcher.found_images[alarms], minlength=images)
+    images = 1 + max(matcher.truth_images.max(initial=0), matcher.detection_images.max(initial=0))
+    extra = np.bincount(matcher.detection_images[false_positives], minlength=images)
     extra -= np.bincount(matcher.truth_images[misses], minlength=images)
     error = extra.sum() / true
     objects = np.bincount(matcher.truth_images[matcher.wanted()], minlength=images)
     clustered = np.square(extra - error * objects).sum() * images / max(images - 1, 1)
-    reach = _Z_95 * np.sqrt(max(len(alarms) + len(misses) + 2, clustered)) / true
+    reach = _Z_95 * np.sqrt(max(len(false_positives) + len(misses) + 2, clustered)) / true
     # On a log scale, so that the lower end stays above -100%.
     low, high = (1 + error) * np.exp([-reach, reach]) - 1
     return round(float(low), 3), round(float(high), 3)

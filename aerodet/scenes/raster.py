@@ -519,7 +519,7 @@ class Raster:
         return table
 
     def _choose_ranges(self) -> list[ValueRange | None]:
-        """The first part tells if the units are smaller, since a height band may be black anyway."""
+        """Only the first part can tell smaller units, since a height band may be black anyway."""
         first, *others = self.parts
         chosen = first._choose_range(may_be_black=False)
         same_units = chosen == first._given_range

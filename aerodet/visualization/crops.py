@@ -1,4 +1,4 @@
-"""Close-ups of a report's misses and false alarms."""
+"""Close-ups of a report's misses and false positives."""
 
 import logging
 from collections.abc import Sequence
@@ -42,10 +42,12 @@ def draw_mistake(
     except AerodetError as error:
         logger.warning("The report lacks a crop: %s", error)
         return None
-    kept = (matcher.found_images == mistake.image) & (matcher.found.scores >= diagnosis.threshold)
+    kept = (matcher.detection_images == mistake.image) & (
+        matcher.detections.scores >= diagnosis.threshold
+    )
     layers: list[tuple[Objects, Colour, int]] = [
         (matcher.truth[matcher.truth_images == mistake.image], WHITE, 1),
-        (matcher.found[kept], DETECTION, 1),
+        (matcher.detections[kept], DETECTION, 1),
         (mistake.box, colour, 2),
     ]
     for objects, ink, thickness in layers:

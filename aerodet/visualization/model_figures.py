@@ -16,7 +16,7 @@ from aerodet.data.catalog import to_instances
 from aerodet.data.cutting import cut_scene
 from aerodet.data.mapper import to_tensor
 from aerodet.errors import AerodetError
-from aerodet.evaluation.file_scoring import respelled
+from aerodet.evaluation.file_scoring import with_class_spelling
 from aerodet.geometry.objects import Objects
 from aerodet.modeling.detector import QueryDetector
 from aerodet.modeling.structures import Predictions
@@ -117,7 +117,7 @@ class FigureView(ModelView):
         return written
 
     def _busiest_tile(self, image: Path, objects: Objects, labelled: bool) -> Sample | None:
-        objects = respelled(objects, self.classes)
+        objects = with_class_spelling(objects, self.classes)
         objects, tiles = objects[np.isin(objects.classes, self.classes)], self._backend.cfg.TILES
         with self._reader.open(image) as raster:
             scale = self._reader.scale(raster)

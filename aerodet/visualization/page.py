@@ -18,7 +18,7 @@ from aerodet.scenes.raster import Pixels
 from aerodet.visualization.crops import draw_mistake
 from aerodet.visualization.curves import precision_recall_plot, threshold_plot
 from aerodet.visualization.drawing import Colour
-from aerodet.visualization.scenes import FALSE_ALARM, MISS
+from aerodet.visualization.scenes import FALSE_POSITIVE, MISS
 
 _CROPS = 12
 
@@ -53,7 +53,7 @@ def write_report(
     curves = [*diagnosis.curves.items(), ("all classes", diagnosis.overall)]
     present = np.array([any(path.is_file() for path, _ in parts) for parts in files])
     misses = diagnosis.worst_misses(present, _CROPS) if present.any() else []
-    alarms = diagnosis.worst_false_alarms(present, _CROPS) if present.any() else []
+    false_positives = diagnosis.worst_false_positives(present, _CROPS) if present.any() else []
     page = _TEMPLATES.get_template("report.html.jinja").render(
         title=title,
         report=report,
@@ -61,7 +61,9 @@ def write_report(
         thresholds=[[name, *_best(curve)] for name, curve in curves],
         present=present,
         misses=[_crop(diagnosis, mistake, MISS, reading) for mistake in misses],
-        false_alarms=[_crop(diagnosis, mistake, FALSE_ALARM, reading) for mistake in alarms],
+        false_positives=[
+            _crop(diagnosis, mistake, FALSE_POSITIVE, reading) for mistake in false_positives
+        ],
     )
     write_output(path := folder / "report.html", page, overwrite=overwrite)
     return path
@@ -80,7 +82,7 @@ def _best(curve: Curve) -> list[str]:
 
 def _crop(diagnosis: Diagnosis, mistake: Mistake, colour: Colour, reading: dict[str, Any]) -> _Crop:
     (name,), (score,) = mistake.box.classes.tolist(), mistake.box.scores
-    name += f" {score:.2f}" if colour == FALSE_ALARM else ""
+    name += f" {score:.2f}" if colour == FALSE_POSITIVE else ""
     x, y = mistake.box.corners[0].mean(0)
     location = f"{list(diagnosis.report.files)[mistake.image]} at {x:.0f}, {y:.0f}"
     pixels = draw_mistake(diagnosis, mistake, colour, **reading)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from aerodet.errors import AerodetError
-from aerodet.evaluation.file_scoring import LabelFiles, respelled, spelling_of
+from aerodet.evaluation.file_scoring import LabelFiles, spelling_of, with_class_spelling
 from aerodet.evaluation.protocols import get_protocol
 from aerodet.formats.areas import Area, known_part
 from aerodet.formats.detections import read_detections
@@ -76,7 +76,7 @@ def draw_files(
 
     def panel(name: str, objects: Objects | None, title: str = "", upright: bool = False) -> Panel:
         if objects is not None:
-            objects = respelled(objects, known)
+            objects = with_class_spelling(objects, known)
         return Panel(truth.get(upright, {}).get(name), objects, title, upright)
 
     def draw(name: str, path: Path) -> None:

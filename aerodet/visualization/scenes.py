@@ -31,7 +31,7 @@ MAX_SIDE = 8192
 
 HIT: Colour = (0, 235, 170)
 MISS: Colour = (255, 225, 0)
-FALSE_ALARM: Colour = (255, 50, 80)
+FALSE_POSITIVE: Colour = (255, 50, 80)
 IGNORED: Colour = (170, 170, 170)
 
 _GAP = 8
@@ -58,7 +58,7 @@ def draw_scene(
     detections: Objects | None,
     classes: Sequence[str],
 ) -> Pixels:
-    """Draw labels or detections in class colours, or both as hits, misses and false alarms."""
+    """Draw labels or detections in class colours, or both as hits, misses and false positives."""
     return draw_panels(raster, [Panel(labels, detections)], classes)
 
 
@@ -113,15 +113,15 @@ def _layers(
     if labels is None or detections is None:
         return [("", part, None) for part in (labels, detections) if part is not None]
     matcher = Matcher([labels], [detections], classes, protocol, upright)
-    hits, alarms, misses = Verdicts.of(matcher, matcher.match(iou))
+    hits, false_positives, misses = Verdicts.of(matcher, matcher.match(iou))
     truth, found = (
         part.with_corners(upright_corners(part.corners)) if upright else part
-        for part in (matcher.truth, matcher.found)
+        for part in (matcher.truth, matcher.detections)
     )
     layers: list[tuple[str, Objects, Colour | None]] = [
         ("hits", found[hits], HIT),
         ("misses", truth[misses], MISS),
-        ("false alarms", found[alarms], FALSE_ALARM),
+        ("false positives", found[false_positives], FALSE_POSITIVE),
     ]
     ignored = truth[np.logical_not(matcher.wanted())]
     return [("ignored labels", ignored, IGNORED), *layers] if len(ignored) else layers

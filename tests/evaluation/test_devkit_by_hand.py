@@ -24,7 +24,7 @@ def test_the_recall_levels_are_multiples_of_the_double_nearest_a_tenth(hits, lev
 
 
 def test_detections_are_ranked_across_images():
-    # A hit, a false alarm and a hit: precision 1 up to recall 0.5, then 2/3.
+    # A hit, a false positive and a hit: precision 1 up to recall 0.5, then 2/3.
     detections = {"a": bars(0, scores=0.7), "b": bars(0, 90, scores=[0.9, 0.8])}
     assert ap({"a": bars(0), "b": bars(0)}, detections) == approx((6 + 5 * 2 / 3) / 11)
 

@@ -40,16 +40,16 @@ def test_the_best_threshold_and_its_confusions(diagnosis):
 
 
 def test_each_mistake_says_what_went_wrong(diagnosis):
-    assert [mistake.reason for mistake in diagnosis.worst_false_alarms(EVERYWHERE, 9)] == [
+    assert [mistake.reason for mistake in diagnosis.worst_false_positives(EVERYWHERE, 9)] == [
         "a duplicate",
         "nothing is labelled here",
         "on a label of b, IoU 1.00",
         "badly placed, IoU 0.33",
     ]
     assert [(m.box.boxes[0, 0], m.reason) for m in diagnosis.worst_misses(EVERYWHERE, 9)] == [
-        (500, "not found at any score"),
-        (700, "not found at any score"),
-        (600, "found only at score 0.1"),
+        (500, "missed at any threshold"),
+        (700, "missed at any threshold"),
+        (600, "detected only at confidence 0.1"),
     ]
     assert not diagnosis.worst_misses(~EVERYWHERE, 9)
 

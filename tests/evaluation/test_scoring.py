@@ -160,8 +160,8 @@ def test_ai_tod_bands_include_both_ends():
 
 
 def test_olrp():
-    # Three objects. By falling score: IoU 0.9, a false alarm, IoU 0.8, a false alarm. LRP after
-    # each is 2.2 / 3, 3.2 / 4, 2.6 / 4 and 3.6 / 5.
+    # Three objects. By falling score: IoU 0.9, a false positive, IoU 0.8, a false positive. LRP
+    # after each is 2.2 / 3, 3.2 / 4, 2.6 / 4 and 3.6 / 5.
     boxes = [(10, 10, 10, 9, 0), FAR, (30, 10, 10, 8, 0), FAR, FAR]
     truth = Objects.from_boxes(squares(4), ["A", "A", "A", "B"])
     found = Objects.from_boxes(boxes, [*"AAAA", "C"], np.linspace(0.9, 0.5, 5))

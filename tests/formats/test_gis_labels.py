@@ -50,7 +50,7 @@ def write_found(path, rasters):
         with Raster(file) as raster:
             places[name] = raster.georeference
     found = [(name, Objects.from_corners(QUADS, "ship", 0.9)) for name in rasters]
-    write_detections(path, found, ["ship"], places=places)
+    write_detections(path, found, ["ship"], georeferences=places)
     return path
 
 

@@ -34,7 +34,11 @@ def mapped(path, mosaics=None, **grids):
         with Raster(images[name]) as raster:
             places[name] = raster.georeference
     write_detections(
-        path, [(name, FOUND) for name in grids], FOUND.classes, places=places, mosaics=mosaics
+        path,
+        [(name, FOUND) for name in grids],
+        FOUND.classes,
+        georeferences=places,
+        mosaics=mosaics,
     )
     return images
 

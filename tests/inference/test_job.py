@@ -168,7 +168,7 @@ def test_real_rasters_are_placed_as_gdal_places_them(real_data, tmp_path, out):
         with Raster(path) as raster:
             found = Objects.from_boxes([(raster.width / 3, raster.height / 4, 30, 9, 25)], "a")
             write_detections(
-                tmp_path / out, [("a", found)], ["a"], places={"a": raster.georeference}
+                tmp_path / out, [("a", found)], ["a"], georeferences={"a": raster.georeference}
             )
         (shape,), _, crs = read_with_gdal(tmp_path / out)
         with rasterio.open(path) as file:

@@ -33,8 +33,8 @@ def fit(truth, *detections, ious=(0.7,)):
 def test_a_threshold_lands_between_the_middle_of_a_gap_and_the_usual_one():
     result = fit(TRUTH, scored(TRUTH, 0.8), scored(ELSEWHERE, 0.2))
     assert result.thresholds == {"ship": 0.45}  # (50 * 0.5 + 25 * 0.35) / 75
-    assert (result.hits, result.false_alarms, result.misses) == (50, 0, 0)
-    # One false alarm and one miss are assumed: 1.96 * sqrt(2) / 50 on a log scale.
+    assert (result.hits, result.false_positives, result.misses) == (50, 0, 0)
+    # One false positive and one miss are assumed: 1.96 * sqrt(2) / 50 on a log scale.
     assert result.count_error == pytest.approx(np.exp([-0.0554, 0.0554]) - 1, abs=1e-3)
 
 
@@ -42,14 +42,14 @@ def test_a_threshold_lands_between_the_middle_of_a_gap_and_the_usual_one():
 def test_a_model_with_unusual_confidences_still_counts_right(right, wrong):
     spread = np.linspace(0, 0.01, 50)
     result = fit(TRUTH, scored(TRUTH, right + spread), scored(ELSEWHERE, wrong + spread))
-    assert (result.hits, result.false_alarms) == (50, 0)
+    assert (result.hits, result.false_positives) == (50, 0)
 
 
 def test_each_class_gets_its_own_threshold():
     cars, other = (lattice(500, y, 900, y + 200, name="car") for y in (0, 300))
     parts = scored(TRUTH, 0.9), scored(ELSEWHERE, 0.5), scored(cars, 0.4), scored(other, 0.1)
     result = fit(Objects.concatenate([TRUTH, cars]), *parts)
-    assert (result.hits, result.false_alarms) == (100, 0)
+    assert (result.hits, result.false_positives) == (100, 0)
 
 
 def test_nms_is_tightened_only_where_it_helps():

@@ -6,7 +6,7 @@ from aerodet.formats import dota
 from aerodet.formats.detections import write_detections
 from aerodet.geometry import Objects
 from aerodet.visualization import scenes
-from aerodet.visualization.scenes import FALSE_ALARM, HIT, IGNORED, MISS
+from aerodet.visualization.scenes import FALSE_POSITIVE, HIT, IGNORED, MISS
 
 
 def at(xs, name, scores=1.0, difficult=0):
@@ -44,15 +44,15 @@ def assert_colours(row, expected):
         np.testing.assert_allclose(row[x] / row[x].max(), np.divide(colour, max(colour)), atol=0.05)
 
 
-def test_hits_misses_and_false_alarms_are_told_apart(draw):
+def test_hits_misses_and_false_positives_are_told_apart(draw):
     picture, legends = draw("--detections", "one")
-    assert_colours(picture[25], {20: HIT, 60: MISS, 100: IGNORED, 140: FALSE_ALARM})
-    assert legends == [["ignored labels (1)", "hits (1)", "misses (1)", "false alarms (1)"]]
+    assert_colours(picture[25], {20: HIT, 60: MISS, 100: IGNORED, 140: FALSE_POSITIVE})
+    assert legends == [["ignored labels (1)", "hits (1)", "misses (1)", "false positives (1)"]]
 
 
 def test_the_protocol_and_the_least_score_decide(draw):
     _, legends = draw("--detections", "one", "--protocol", "dota-v1.5", "--min-score", 0)
-    assert legends == [["hits (2)", "misses (1)", "false alarms (1)"]]
+    assert legends == [["hits (2)", "misses (1)", "false positives (1)"]]
 
 
 def test_several_detectors_stand_side_by_side_under_their_titles(draw):
