@@ -89,6 +89,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.MODEL.TIMM.FREEZE_NORMS = True
     # Keep only the first so many blocks of a MobileNet or an EfficientNet. 0 keeps all.
     cfg.MODEL.TIMM.NUM_BLOCKS = 0
+    # Prune the stem of MobileNetV4-Conv-S to so many channels. 0 keeps all 32.
+    cfg.MODEL.TIMM.STEM_CHANNELS = 0
 
     cfg.TILES = CfgNode()
     cfg.TILES.SIZE = 1024

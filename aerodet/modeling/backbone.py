@@ -7,12 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 from detectron2.config import CfgNode, configurable
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool
-from timm.models import EfficientNetFeatures, MobileNetV3Features
 from torch import Tensor, nn
 
 from aerodet.compiling import region
@@ -20,6 +18,7 @@ from aerodet.config import warn_if_set
 from aerodet.errors import AerodetError
 from aerodet.modeling.folding import fold_frozen_norms
 from aerodet.modeling.fpn import FusedFPN, LightFPN
+from aerodet.modeling.pruning import keep_blocks, prune_stem
 from aerodet.ops.convolution import fuses
 
 _STRIDES = {"res2": 4, "res3": 8, "res4": 16, "res5": 32}
@@ -75,24 +74,6 @@ def _create(name: str, weights: str) -> nn.Module:
         ) from None
 
 
-def _keep_blocks(net: Any, count: int) -> int:
-    """Drop all but the first blocks of a MobileNet. Return the channels that it then ends with."""
-    if not isinstance(net, MobileNetV3Features | EfficientNetFeatures):
-        raise AerodetError(
-            "MODEL.TIMM.NUM_BLOCKS is for MobileNets and EfficientNets. Set it to 0."
-        )
-    least = 1 + sum(map(len, net.blocks[: net.feature_info.get("stage")[-2]]))
-    if count < least:
-        raise AerodetError(f"MODEL.TIMM.NUM_BLOCKS must be at least {least}, to reach stride 32.")
-    for stage in net.blocks:
-        del stage[count:]
-        count -= len(stage)
-    with torch.no_grad():
-        channels = net.eval()(torch.zeros(1, 3, 32, 32))[-1].shape[1]
-    net.train()
-    return channels
-
-
 def _freeze(net: Any, depth: int) -> None:
     """Freeze the stem, which has depth 1, and the stages up to `depth`."""
     stages = [module.replace(".", "_") for module in net.feature_info.module_name()]
@@ -121,6 +102,7 @@ class TimmBackbone(Backbone):
         weights: "pretrained", a file, or "" for random weights.
         freeze_at: 1 freezes the stem, 2 also the first stage, and so on.
         blocks: how many of a MobileNet's blocks to keep, or 0 for all.
+        stem_channels: how many channels of MobileNetV4's stem to keep, or 0 for all.
         fold_norms: compute a ResNet's or MobileNet's frozen norms inside its convolutions. The
             result and the state dict stay the same.
     """
@@ -132,6 +114,7 @@ class TimmBackbone(Backbone):
         name: str,
         weights: str = "",
         blocks: int = 0,
+        stem_channels: int = 0,
         freeze_at: int = 0,
         freeze_norms: bool = False,
         fold_norms: bool = False,
@@ -146,7 +129,9 @@ class TimmBackbone(Backbone):
         self._out_feature_strides = _STRIDES
         self._out_feature_channels = dict(zip(_STRIDES, info.channels(), strict=True))
         if blocks:
-            self._out_feature_channels["res5"] = _keep_blocks(self.net, blocks)
+            self._out_feature_channels["res5"] = keep_blocks(self.net, blocks)
+        if stem_channels:
+            prune_stem(self.net, stem_channels)
         self._channels_last = getattr(self.net, "output_fmt", None) == "NHWC"
 
         self._folded = freeze_norms and fold_norms
@@ -167,6 +152,7 @@ class TimmBackbone(Backbone):
             "name": cfg.MODEL.TIMM.NAME,
             "weights": "" if cfg.MODEL.WEIGHTS else cfg.MODEL.TIMM.WEIGHTS,
             "blocks": cfg.MODEL.TIMM.NUM_BLOCKS,
+            "stem_channels": cfg.MODEL.TIMM.STEM_CHANNELS,
             "freeze_at": cfg.MODEL.BACKBONE.FREEZE_AT,
             "freeze_norms": cfg.MODEL.TIMM.FREEZE_NORMS,
             "fold_norms": cfg.MODEL.FAST_PATH,

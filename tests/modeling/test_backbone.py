@@ -44,6 +44,8 @@ def test_wrong_names_and_weights_get_a_message(tmp_path):
         ({"name": "test_resnet", "weights": str(path)}, "it lacks conv1"),
         ({"name": "test_resnet", "blocks": 3}, "is for MobileNets"),
         ({"name": "mobilenetv4_conv_small", "blocks": 10}, "at least 11"),
+        ({"name": "test_resnet", "stem_channels": 8}, "is for MobileNetV4"),
+        ({"name": "mobilenetv4_conv_small", "stem_channels": 33}, "from 0 to 32"),
     ]:
         with pytest.raises(AerodetError, match=message):
             TimmBackbone(**options)
@@ -65,6 +67,20 @@ def test_a_shortened_mobilenet_gives_the_features_of_timms_first_blocks(tmp_path
     assert backbone.output_shape()["res5"].channels == expected.shape[1]
     frozen = [n for n, p in backbone.net.named_parameters() if not p.requires_grad]
     assert frozen == ["conv_stem.weight", "blocks.0.0.conv.weight", "blocks.0.1.conv.weight"]
+
+
+def test_pruning_a_stem_of_repeated_channels_changes_no_feature(tmp_path):
+    torch.manual_seed(0)
+    name, images = "mobilenetv4_conv_small", torch.randn(2, 3, 64, 96)
+    weights = timm.create_model(name).state_dict()
+    # Each filter comes twice in a row, so keeping the first half would lose some.
+    weights["conv_stem.weight"][1::2] = 3 * weights["conv_stem.weight"][::2]
+    torch.save(weights, path := tmp_path / "weights.pth")
+    whole, pruned = (
+        TimmBackbone(name=name, weights=str(path), stem_channels=count).eval() for count in (0, 16)
+    )
+    assert pruned.net.conv_stem.weight.shape == (16, 3, 3, 3)
+    torch.testing.assert_close(pruned(images), whole(images), atol=1e-4, rtol=1e-4)
 
 
 IMAGENET = [123.675, 116.28, 103.53]
