@@ -17,7 +17,8 @@ from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import Split, collect_images
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from aerodet.inference import hub
-from aerodet.inference.job import ALONE, Outcome, predict_files
+from aerodet.inference.group import own_group
+from aerodet.inference.job import Outcome, predict_files
 from aerodet.inference.predictor import Predictor
 from aerodet.inference.views import AnyArea, outside_imagery, pixel_area
 from aerodet.progress import Progress, quietly
@@ -119,8 +120,6 @@ def predict(
         labels = LabelOutput(Path(out), to, overwrite, True, predictor.settings.raster_options)
         labels.check_outside(Path(path) for path in paths if not is_url(path))
     images = collect_images([str(path) if is_url(path) else Path(path) for path in paths])
-    # Only a process that has imported Detectron2 can be one of a group.
-    group: Any = sys.modules.get("detectron2.utils.comm", ALONE)
     return predict_files(
         predictor,
         images,
@@ -131,7 +130,7 @@ def predict(
         area=area,
         mosaic=mosaic,
         overwrite=overwrite,
-        group=group,
+        group=own_group(),
     )
 
 
@@ -182,7 +181,8 @@ def evaluate(
         where = "" if area is None else " in the area"
         raise AerodetError(f"{data} has no labelled objects{where} to score against.")
     protocol = settings.protocol or metadata.get("protocol", "")
-    return predict_split(predictor.with_settings(protocol=protocol), truth, progress).score(iou=iou)
+    predictor = predictor.with_settings(protocol=protocol)
+    return predict_split(predictor, truth, progress, own_group()).score(iou=iou)
 
 
 def _registered_split(data: AnyPath) -> tuple[Split, dict[str, Any]] | None:

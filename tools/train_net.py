@@ -18,7 +18,7 @@ from detectron2.utils.logger import setup_logger
 from aerodet import allocator, api
 from aerodet.config import merge_overrides, set_key
 from aerodet.engine.model_file import ModelFile
-from aerodet.engine.processes import leave_group, torchrun_group
+from aerodet.engine.processes import device_in, leave_group, torchrun_group
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.stock import set_box_type
 from aerodet.engine.testing import score_datasets
@@ -74,8 +74,5 @@ if __name__ == "__main__":
     if arguments.num_gpus > max(1, torch.cuda.device_count()):
         parser.error(f"this machine has {torch.cuda.device_count()} GPUs")
     machines = arguments.num_machines, arguments.machine_rank, arguments.dist_url
-    overrides = arguments.opts or []
-    with torchrun_group(
-        dict(zip(overrides[::2], overrides[1::2], strict=False)).get("MODEL.DEVICE")
-    ):
+    with torchrun_group(device_in(arguments.opts or [])):
         launch(main, arguments.num_gpus, *machines, args=(arguments,))

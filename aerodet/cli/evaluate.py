@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from aerodet.cli import options
-from aerodet.cli.console import progress
 from aerodet.cli.label_options import with_label_options
+from aerodet.cli.torchrun import is_main_process, one_job
 from aerodet.formats.choices import LabelOptions
 
 
@@ -62,8 +62,8 @@ def evaluate(
     check_output(json_file, inputs, overwrite=overwrite, kind="score")
     check_output(report_folder and report_folder / "report.html", inputs, overwrite=overwrite)
     given = options.settings(TEST__PROTOCOL=protocol, TEST__BATCH=batch, INPUT__BANDS=bands)
-    predictor = api.load(model, device, [*given, *overrides])
-    with progress() as show:
+    with one_job(device, overrides) as show:
+        predictor = api.load(model, device, [*given, *overrides])
         report = api.evaluate(
             predictor,
             data,
@@ -73,6 +73,8 @@ def evaluate(
             **vars(replace(label_options, area=area)),
             progress=show,
         )
+    if not is_main_process():
+        return
     click.echo(report)
     if json_file:
         report.save(json_file, overwrite=overwrite)

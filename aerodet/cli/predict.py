@@ -1,15 +1,13 @@
 """`aerodet predict`."""
 
 import math
-import os
-from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
 
 import click
 
 from aerodet.cli import options
-from aerodet.cli.console import progress
+from aerodet.cli.torchrun import one_job
 from aerodet.formats.registry import WRITTEN_FORMATS
 
 
@@ -92,7 +90,7 @@ def predict(
         TEST__BATCH=batch,
         INPUT__BANDS=bands,
     )
-    with _process_group(device), progress() as show:
+    with one_job(device, [*chain(*overrides)]) as show:
         predictor = api.load(model, device, [*given, *chain(*overrides)])
         outcome = api.predict(
             predictor,
@@ -120,16 +118,6 @@ def predict(
             f"Images left out: {len(outcome.failures)}. After mending them, run the command again; "
             "the others will not be predicted twice."
         )
-
-
-def _process_group(device: str | None) -> AbstractContextManager[None]:
-    """Join the other processes of `torchrun`, if it started this one."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return nullcontext()
-
-    from aerodet.engine.processes import torchrun_group
-
-    return torchrun_group(device)
 
 
 def _counts(counts: dict[str, int], basis: str, likely: tuple[float, float] | None) -> str:

@@ -6,8 +6,8 @@ from pathlib import Path
 import click
 
 from aerodet.cli import options
-from aerodet.cli.console import progress
 from aerodet.cli.label_options import with_label_options
+from aerodet.cli.torchrun import is_main_process, one_job
 from aerodet.formats.choices import LabelOptions
 
 
@@ -57,7 +57,7 @@ def train(
     from aerodet import api
 
     given = options.settings(MODEL__DEVICE=device, SOLVER__IMS_PER_BATCH=batch, INPUT__BANDS=bands)
-    with progress() as show:
+    with one_job(device, overrides) as show:
         report = api.train(
             data,
             out,
@@ -73,4 +73,5 @@ def train(
         )
     if report:
         click.echo(report)
-    click.echo(f"Saved {out / 'model.safetensors'}")
+    if is_main_process():
+        click.echo(f"Saved {out / 'model.safetensors'}")

@@ -12,6 +12,7 @@ from detectron2.utils import comm
 from aerodet.checksums import is_unchanged
 from aerodet.config import merge_overrides
 from aerodet.engine.model_file import ModelFile, save_model
+from aerodet.engine.processes import by_main
 from aerodet.engine.stock import portable_config
 from aerodet.engine.testing import run_evaluator
 from aerodet.engine.trainer import Trainer
@@ -41,7 +42,7 @@ class CalibratingTrainer(Trainer):
     def train(self) -> dict[str, Report]:
         reports = super().train()
         # Only now, since a stopped run resumes under the config that it began with.
-        if self.calibration and is_unchanged(self.folder.config):
+        if self.calibration and comm.is_main_process() and is_unchanged(self.folder.config):
             write_output(self.folder.config, portable_config(self._with(self.calibration)).dump())
         return reports
 
@@ -53,12 +54,13 @@ class CalibratingTrainer(Trainer):
 
     def _score(self) -> dict[str, Any]:
         evaluator = next(iter(self.evaluators.values()), None)
-        if not (evaluator and evaluator.truth.has_objects) or comm.get_world_size() > 1:
+        if not (evaluator and evaluator.truth.has_objects):
             return super()._score()
         with self._interrupt.suspended():
             predictions = self._predict()
             report, last = predictions.score(), self._steps_done == self.max_iter
-            best = self._record(report, save=not last or self.cfg.TEST.EVAL_PERIOD > 0)
+            save = not last or self.cfg.TEST.EVAL_PERIOD > 0
+            best = by_main(lambda: self._record(report, save))
             if not last:
                 return {report.protocol.name: report.metrics()}
             if not best:
@@ -80,7 +82,7 @@ class CalibratingTrainer(Trainer):
         evaluator = next(iter(self.evaluators.values()))
         predictor = self.predictor.with_settings(protocol=evaluator.protocol.name)
         with inference_context(self.result):
-            return predict_split(predictor, evaluator.truth, self.progress)
+            return predict_split(predictor, evaluator.truth, self.progress, comm)
 
     def _record(self, report: Report, save: bool) -> bool:
         """Add to the curve, and say whether this is the best model. Near ties go to the later."""
@@ -111,18 +113,20 @@ class CalibratingTrainer(Trainer):
             error = chained_error(fitted.count_error, self.state.get("earlier_error", ()))
             fitted = replace(fitted, count_error=error, model_made=True)
         self.calibration = fitted
-        cfg = self._with(fitted)
-        save_model(self.folder.model, self.result, cfg, self.classes)
-        if self.folder.best.exists():
-            training = ModelFile.open(self.folder.best).training
-            save_model(self.folder.best, self.result, cfg, self.classes, training)
+        by_main(lambda: self._save_calibrated(self._with(fitted)))
 
         first, *others = self.evaluators.values()
         first.reset()
         if fitted.is_usable:
             first.thresholds = fitted.thresholds
-        for image, window, detections in predictions.tiles:
+        for image, window, detections in predictions.tiles if comm.is_main_process() else ():
             first.add(image, window, without_duplicates(detections, fitted.duplicate_iou))
         for evaluator in others:
             run_evaluator(self.predictor, evaluator, self.progress)
         return first.evaluate()
+
+    def _save_calibrated(self, cfg: CfgNode) -> None:
+        save_model(self.folder.model, self.result, cfg, self.classes)
+        if self.folder.best.exists():
+            training = ModelFile.open(self.folder.best).training
+            save_model(self.folder.best, self.result, cfg, self.classes, training)

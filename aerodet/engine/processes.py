@@ -1,9 +1,11 @@
 """Several processes as one job: joining them, and what they exchange."""
 
 import gc
+import logging
 import os
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -14,25 +16,74 @@ from torch import nn
 
 from aerodet.errors import AerodetError
 
+# Time for the process that failed first to say why. Once any has ended, the launcher ends the rest.
+_SECONDS_TO_EXPLAIN = 10
+
+
+def device_in(overrides: Sequence[str]) -> str | None:
+    """Return the device that `KEY VALUE ...` settings name, if any."""
+    return dict(zip(overrides[::2], overrides[1::2], strict=False)).get("MODEL.DEVICE")
+
 
 @contextmanager
 def torchrun_group(device: str | None = None) -> Iterator[None]:
-    """Join the other processes if `torchrun` started this one; otherwise do nothing."""
+    """Join the other processes if `torchrun` started this one; otherwise do nothing.
+
+    The job prints the main process's notes, each warning once, and only the first error.
+    """
     if not dist.is_torchelastic_launched():
         yield
         return
     warnings.filterwarnings("ignore", "TypedStorage")  # from Detectron2's `gather`
-    on_gpu = torch.cuda.is_available() and device != "cpu"
-    if on_gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if on_gpu else "gloo", timeout=DEFAULT_TIMEOUT)
+    on_gpu, once = torch.cuda.is_available() and device != "cpu", _Once()
+    for handler in logging.getLogger("aerodet").handlers:
+        handler.addFilter(once)
     try:
+        if on_gpu:
+            _take_own_gpu()
+        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=DEFAULT_TIMEOUT)
         yield
-    except BaseException:
+    except BaseException as error:
+        is_echo = isinstance(error, Exception | SystemExit) and not once.is_first("failure")
         if not on_gpu:  # NCCL would wait for the others, which are waiting for this process
             leave_group()
+        if is_echo:
+            time.sleep(_SECONDS_TO_EXPLAIN)
+            raise SystemExit(1) from None
         raise
     leave_group()
+
+
+def _take_own_gpu() -> None:
+    wanted, present = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if wanted > present:
+        raise AerodetError(
+            f"torchrun started {wanted} processes here, and each needs a GPU, but this machine has "
+            f"{present}. Lower --nproc-per-node."
+        )
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+
+class _Once(logging.Filter):
+    """Lets one process print each message. They agree through torchrun's store, without waiting."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        store = next(dist.rendezvous("env://"))[0]
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        self._store, self._pid = dist.PrefixStore(f"aerodet/{attempt}", store), os.getpid()
+
+    def is_first(self, text: str) -> bool:
+        try:
+            # A forked loading process must not write to its parent's connection.
+            return os.getpid() != self._pid or self._store.add(text, 1) == 1
+        except dist.DistError:  # the machine with the store has ended
+            return True
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return os.environ["RANK"] == "0"
+        return self.is_first(record.getMessage())
 
 
 def leave_group() -> None:
@@ -57,6 +108,14 @@ def together() -> Iterator[None]:
         raise
     for other in filter(None, comm.all_gather(None)):
         raise other
+
+
+def by_main[Result](work: Callable[[], Result]) -> Result:
+    """Call `work` in the main process alone. All wait for it, and get its result or its error."""
+    comm.all_gather(None)  # the others may still be reading what it is about to change
+    with together():
+        result = work() if comm.is_main_process() else None
+    return comm.all_gather(result)[0]
 
 
 def copy_main_weights(model: nn.Module) -> None:

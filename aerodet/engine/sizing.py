@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.config import CfgNode
+from detectron2.utils import comm
 
 from aerodet.config import flatten, positive, set_key
 from aerodet.data.augmentation import build_augmentations
@@ -71,4 +72,5 @@ def _steps_until(deadline: float, cfg: CfgNode) -> tuple[int, float]:
     trainer = Trainer(cfg, overwrite=True)  # it writes nothing until `train`
     building = time.monotonic() - began
     seconds = trainer.seconds_per_step(_TIMING_SHARE * (deadline - began))
-    return max(1, int((deadline - time.monotonic() - building) / seconds)), seconds
+    steps = max(1, int((deadline - time.monotonic() - building) / seconds))
+    return min(comm.all_gather((steps, seconds)))  # all processes must take the same number

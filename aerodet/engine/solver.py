@@ -23,7 +23,10 @@ def size_schedule(cfg: CfgNode, tiles: float) -> None:
     """Fill in SOLVER.MAX_ITER, STEPS and WARMUP_ITERS for a data set of so many tiles."""
     solver, processes = cfg.SOLVER, comm.get_world_size()
     if positive("SOLVER.IMS_PER_BATCH", solver.IMS_PER_BATCH) % processes:
-        raise AerodetError(f"SOLVER.IMS_PER_BATCH must be a multiple of the {processes} processes.")
+        raise AerodetError(
+            f"SOLVER.IMS_PER_BATCH must be a multiple of the {processes} processes, but it is "
+            f"{solver.IMS_PER_BATCH}. `aerodet train` sets it with --batch."
+        )
     if solver.MAX_ITER <= 0:
         samples = positive("SOLVER.EPOCHS", solver.EPOCHS) * tiles
         solver.MAX_ITER = math.ceil(samples / solver.IMS_PER_BATCH)

@@ -10,6 +10,7 @@ from detectron2.evaluation import inference_context
 from detectron2.utils import comm
 
 from aerodet.engine.datasets import register_splits
+from aerodet.engine.processes import by_main
 from aerodet.geometry.regions import centred_in
 from aerodet.inference.validation import predict_split
 from aerodet.planning import coverage
@@ -36,7 +37,7 @@ class Survey(HookBase):
         if trainer.iter != int(_SURVEY_AT * trainer.max_iter):
             return
         with inference_context(trainer.result):
-            trainer.state["background"] = background = self._find_background()
+            trainer.state["background"] = background = by_main(self._find_background)
         if background:
             (cfg := trainer.cfg).defrost()
             name = cfg.DATASETS.TRAIN[0].removesuffix("/train")

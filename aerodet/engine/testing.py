@@ -13,6 +13,7 @@ from detectron2.evaluation import DatasetEvaluator, inference_context
 from detectron2.structures import Instances
 
 from aerodet.data.catalog import load_dataset, to_instances
+from aerodet.engine.processes import together
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.torch_backend import TorchBackend
 from aerodet.errors import AerodetError
@@ -58,7 +59,7 @@ def run_evaluator(
     images = evaluator.truth.images
     share = [images[row] for row in InferenceSampler(len(images))]
     evaluator.reset()
-    with inference_context(TorchBackend.of(predictor).model):
+    with together(), inference_context(TorchBackend.of(predictor).model):
         for tile in tile_detections(predictor, share, progress):
             evaluator.add(*tile)
     return evaluator.evaluate()

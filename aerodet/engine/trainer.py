@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +35,7 @@ from aerodet.engine.average import build_ema
 from aerodet.engine.devices import build_model, compiler_for, model_from_file
 from aerodet.engine.interrupt import SaveOnInterrupt
 from aerodet.engine.model_file import ModelFile, save_model
+from aerodet.engine.processes import by_main, together
 from aerodet.engine.run_folder import RunFolder
 from aerodet.engine.stepping import Stepper
 from aerodet.engine.torch_backend import TorchBackend, build_predictor
@@ -52,12 +52,14 @@ logger = logging.getLogger(__name__)
 _LOG_PERIOD, _TIMED_STEPS = 20, 12
 
 
-def _is_not_a_user_error(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and isinstance(record.exc_info[1], AerodetError))
+def _deserves_traceback(record: logging.LogRecord) -> bool:
+    error = record.exc_info and record.exc_info[1]
+    return not (error and (isinstance(error, AerodetError) or comm.get_world_size() > 1))
 
 
-# Detectron2's loop logs the traceback of every exception; a user's mistake needs none.
-logging.getLogger(TrainerBase.__module__).addFilter(_is_not_a_user_error)
+# Detectron2's loop logs the traceback of every exception before it passes it on. A user's mistake
+# needs none, and nor does a process that fails only because another one has.
+logging.getLogger(TrainerBase.__module__).addFilter(_deserves_traceback)
 
 
 class Trainer(TrainerBase):
@@ -206,11 +208,7 @@ class Trainer(TrainerBase):
             *(self.start_iter, self.max_iter, self.cfg.MODEL.DEVICE),
         )
         with ExitStack() as stack:
-            if comm.is_main_process():
-                stack.enter_context(self.folder.locked())
-                if self.start_iter == 0:
-                    self._start()  # another run may have begun and ended since this one was built
-                self.folder.begin(stock.portable_config(self.cfg), fresh=self.start_iter == 0)
+            by_main(partial(self._begin, stack))
             self.register_hooks(self.build_hooks())
             self.model.train()
             if self._compiler:
@@ -232,20 +230,17 @@ class Trainer(TrainerBase):
         """Time a few steps, in about `limit` seconds at most. The trainer is of no use after."""
         times, began = [], time.perf_counter()
         with EventStorage() as self.storage, closing(self._batches):
-            for batch in islice(self._batches, _TIMED_STEPS):
-                self.stepper.step(batch)
+            for _ in range(_TIMED_STEPS):
+                self.stepper.step(self._next_batch())
                 self.stepper.log()  # waits for the device
                 times.append(time.perf_counter())
-                if len(times) > 2 and times[-1] - began > limit:
+                if len(times) > 2 and any(comm.all_gather(times[-1] - began > limit)):
                     break
         return float(np.median(np.diff([began, *times])))
 
     def run_step(self) -> None:
         began = time.perf_counter()
-        if (batch := next(self._batches, None)) is None:
-            raise AerodetError(
-                f"The training loader ended after {self.iter} steps. It must repeat."
-            )
+        batch = self._next_batch()
         self.storage.put_scalar("data_time", time.perf_counter() - began)
         # With a seed per step, a checkpoint needs no generator state.
         seeds = np.random.SeedSequence([self.cfg.SEED, self.iter, comm.get_rank()])
@@ -309,6 +304,12 @@ class Trainer(TrainerBase):
             error.add_note("In Python: Trainer(cfg, resume=True) or Trainer(cfg, overwrite=True).")
             raise
 
+    def _begin(self, stack: ExitStack) -> None:
+        stack.enter_context(self.folder.locked())
+        if self.start_iter == 0:
+            self._start()  # another run may have begun and ended since this one was built
+        self.folder.begin(stock.portable_config(self.cfg), fresh=self.start_iter == 0)
+
     def _check_config(self) -> None:
         fraction("INPUT.MOSAIC", self.cfg.INPUT.MOSAIC)
         check_distances(self.cfg)
@@ -321,7 +322,15 @@ class Trainer(TrainerBase):
                     "Trainer.build_train_loader."
                 )
 
-    def _load(self, start: int) -> Generator[list[Record], None, None]:
+    def _next_batch(self) -> list[Record]:
+        with together():
+            if (batch := next(self._batches, None)) is None:
+                raise AerodetError(
+                    f"The training loader ended after {self.iter} steps. It must repeat."
+                )
+        return batch
+
+    def _load(self, start: int) -> Generator[list[Record]]:
         if self._overrides("build_train_loader"):
             return (batch for batch in self.build_train_loader(self.cfg))
         return self._tile_batches(self.cfg, self.tiles, self.classes, start)
@@ -329,7 +338,7 @@ class Trainer(TrainerBase):
     @classmethod
     def _tile_batches(
         cls, cfg: CfgNode, tiles: list[Tile], classes: list[str], start: int
-    ) -> Generator[list[Record], None, None]:
+    ) -> Generator[list[Record]]:
         if cfg.INPUT.FORMAT != "BGR":
             return training_batches(cfg, tiles, cls.build_mapper(cfg, classes), start)
         (as_rgb := stock.with_aerodet_keys(cfg)).INPUT.FORMAT = "RGB"
@@ -367,12 +376,15 @@ class Trainer(TrainerBase):
 
     def _save(self) -> None:
         periods = self.cfg.SOLVER.CHECKPOINT_PERIOD, self.cfg.TEST.EVAL_PERIOD
-        if self._steps_done == self.max_iter and comm.is_main_process():
-            save_model(self.folder.model, self.result, self.cfg, self.classes)
-            if not self._may_change_after_scoring():
-                self.folder.checkpoint.unlink(missing_ok=True)
+        if self._steps_done == self.max_iter:
+            by_main(self._save_result)
         elif any(_falls_on(self._steps_done, period) for period in periods):
             self._save_checkpoint()
+
+    def _save_result(self) -> None:
+        save_model(self.folder.model, self.result, self.cfg, self.classes)
+        if not self._may_change_after_scoring():
+            self.folder.checkpoint.unlink(missing_ok=True)
 
     def _may_change_after_scoring(self) -> bool:
         """Whether a run that is stopped in its last scoring has yet to settle its best model."""

@@ -20,6 +20,7 @@ from aerodet.formats import maps
 from aerodet.formats.detection_set import DEFAULT_THRESHOLD
 from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
 from aerodet.geometry.objects import Objects
+from aerodet.inference.group import ALONE, Group
 from aerodet.inference.journal import Journal
 from aerodet.inference.predictor import Predictor, Result
 from aerodet.inference.prefetch import ahead
@@ -56,24 +57,6 @@ class Outcome(NamedTuple):
     counts: dict[str, int]
     likely_total: tuple[float, float] | None
     label_next: tuple[str, ...] = ()
-
-
-class Group:
-    """The processes that share a job, as in `detectron2.utils.comm`. This one is a group of one."""
-
-    def get_rank(self) -> int:
-        return 0
-
-    def get_world_size(self) -> int:
-        return 1
-
-    def gather(self, data: Any) -> list[Any]:
-        return [data]
-
-    all_gather = gather
-
-
-ALONE = Group()
 
 
 class _IncompleteError(Exception):

@@ -9,6 +9,7 @@ from aerodet.evaluation.protocols import Protocol, get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.formats.records import LabelledImage, Split
 from aerodet.geometry.objects import Objects
+from aerodet.inference.group import ALONE, Group
 from aerodet.inference.predictor import Predictor, in_stored_pixels, without_duplicates
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.tiles import Window
@@ -59,10 +60,19 @@ class SplitPredictions:
 
 
 def predict_split(
-    predictor: Predictor, split: Split | GroundTruth, progress: Progress = quietly
+    predictor: Predictor,
+    split: Split | GroundTruth,
+    progress: Progress = quietly,
+    group: Group = ALONE,
 ) -> SplitPredictions:
-    """Run the network over the labelled parts of a split's images."""
+    """Run the network over the labelled parts of a split's images.
+
+    Each process of `group` predicts a share of the images, and gets all the detections.
+    """
     get_protocol(predictor.settings.protocol or "default")  # a wrong name fails before the work
     truth = GroundTruth(split, predictor.classes) if isinstance(split, Split) else split
-    tiles = tile_detections(predictor.with_settings(duplicate_iou=1.0), truth.images, progress)
-    return SplitPredictions(predictor, truth, list(tiles))
+    share = truth.images[group.get_rank() :: group.get_world_size()]
+    own = list(tile_detections(predictor.with_settings(duplicate_iou=1.0), share, progress))
+    rows = {image.id: row for row, image in enumerate(truth.images)}
+    tiles = sorted(chain.from_iterable(group.all_gather(own)), key=lambda tile: rows[tile[0]])
+    return SplitPredictions(predictor, truth, tiles)
