@@ -172,6 +172,8 @@ def count(
     `layer` chooses among the layers of `zones`. Without `min_score`, all of a map or a prediction
     is counted, and of a pixel format what reaches the thresholds of its model, or 0.3.
     """
+    if not isinstance(zones, str | PathLike | None):
+        raise AerodetError(f"Zones are given as a file of polygons, not as {type(zones).__name__}.")
     if isinstance(detections, Savable):
         with TemporaryDirectory() as folder:
             saved = detections.save(Path(folder, "prediction.gpkg" if zones else "prediction"))

@@ -102,8 +102,8 @@ def test_labels_on_other_ground_are_no_misses(
 
 @pytest.mark.parametrize("name", ["f.gpkg", "f.shp", "f", "f.json", "f.zip"])
 def test_every_format_is_counted_and_drawn_at_the_models_thresholds(model, legend, name):
-    assert api.predict(model, "site/ortho.tif", name).counts["ship"] == 3
-    assert api.count(name).totals["ship"] == 3
+    outcome = api.predict(model, "site/ortho.tif", name)
+    assert outcome.counts["ship"] == api.count(outcome).totals["ship"] == 3
     assert api.count(name, min_score=0.245).totals["ship"] == 1
     assert legend("--detections", name) == ["ship (3)"]
 
@@ -175,3 +175,5 @@ def test_mistaken_python_values_are_explained(model):
         model.predict(["site/ortho.tif"])
     with pytest.raises(AerodetError, match="one Prediction, not list"):
         api.count([model.predict("site/ortho.tif")])
+    with pytest.raises(AerodetError, match="a file of polygons, not as Polygon"):
+        api.count(model.predict("site/ortho.tif"), square(0, 0))

@@ -58,6 +58,10 @@ class Outcome(NamedTuple):
     likely_total: tuple[float, float] | None
     label_next: tuple[str, ...] = ()
 
+    def __fspath__(self) -> str:
+        """Stand for `path`, so that `count` takes what `predict` returns."""
+        return str(self.path)
+
 
 class _IncompleteError(Exception):
     """Stops the writing of an output that must not replace an earlier one."""

@@ -14,12 +14,12 @@ from aerodet.formats.records import LabelledImage
 from aerodet.planning.blocks import scene_labels, split_at
 
 # A smaller share of the held-out labels changes a score less than chance does.
-_TOLERATED = 0.1
+TOLERATED_SHARE = 0.1
 
 
 def rests_on_model(report: Report) -> bool:
     """Whether a score says how well two models agree, rather than how right one is."""
-    return report.model_made > _TOLERATED * len(report.matcher.truth)
+    return report.model_made > TOLERATED_SHARE * len(report.matcher.truth)
 
 
 def hand_drawn_plots(scene: Sequence[LabelledImage], least: int) -> list[LabelledImage]:

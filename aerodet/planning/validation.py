@@ -17,7 +17,7 @@ from aerodet.formats.records import LabelledImage, Split
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.regions import centred_in
 from aerodet.planning.blocks import cut_blocks, moved, outline, split_at
-from aerodet.planning.model_made import hand_drawn_plots
+from aerodet.planning.model_made import TOLERATED_SHARE, hand_drawn_plots
 from aerodet.scenes.neighbours import shared_ground
 
 logger = logging.getLogger(__name__)
@@ -72,6 +72,12 @@ def set_aside(split: Split, earlier: str = "") -> tuple[Split, Split | None]:
             )
     counts = len(used_labels(val)), len(used_labels(split.images))
     logger.info("No val split: holding out %s, with %d of %d labels.", what, *counts)
+    if (model_made := (used_labels(val).scores < 1).sum()) > TOLERATED_SHARE * counts[0]:
+        logger.warning(
+            "A model drew %d of the held-out labels, so they can measure agreement with it, but "
+            "not accuracy. For that, check all the boxes of a plot and empty their `score`.",
+            model_made,
+        )
     return replace(split, images=train), replace(split, images=val)
 
 

@@ -159,21 +159,23 @@ def test_the_survey_of_a_huge_raster_is_a_sample(tmp_path):
     assert len(set(windows)) == 200 and {window.width for window in windows} == {128}
 
 
-def test_a_corrected_map_is_scored_on_its_hand_drawn_plot(tmp_path):
+def test_a_corrected_map_is_scored_on_its_hand_drawn_plot(tmp_path, caplog):
     labels = lattice(0, 0, 800, 800)
     added = np.random.default_rng(0).random(len(labels)) < 0.2
     labels = by_model(labels, (labels.boxes[:, 0] > 240) & ~added)
     data = prepared(write_site(tmp_path, 800, labels))
     train, val = used_labels(data.train.images), used_labels(data.val.images)
     assert len(val) >= 12 and (val.scores == 1).all() and val.boxes[:, 0].max() < 320
+    assert "A model drew" not in caplog.text
     assert len(train) + len(val) == len(labels)
 
 
-def test_boxes_added_between_a_models_are_not_held_out_alone(tmp_path):
+def test_boxes_added_between_a_models_are_not_held_out_alone(tmp_path, caplog):
     labels = lattice(0, 0, 800, 800)
     labels = by_model(labels, np.random.default_rng(0).random(len(labels)) < 0.7)
     val = used_labels(prepared(write_site(tmp_path, 800, labels)).val.images)
     assert len(val) > 50 and (val.scores < 1).mean() > 0.5
+    assert f"A model drew {(val.scores < 1).sum()} of the held-out" in caplog.text
 
 
 @pytest.mark.parametrize(
