@@ -4,6 +4,7 @@ The boats here are red, and grow greener towards the bow, so that any piece show
 """
 
 import json
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -269,6 +270,19 @@ def test_a_corrected_map_gives_its_headings(tmp_path):
     assert_headings(read_back(corrected_map(tmp_path, lookout(), correct)), turned)
 
 
+def test_a_box_that_was_rotated_in_a_gis_takes_its_front_along(tmp_path):
+    def correct(values, ring):
+        if values["heading"] > 300:  # a rough heading is typed in, and the box stays
+            values["heading"] = 100
+        else:
+            centre, squash = np.mean(ring[:4], 0), np.cos(np.radians(36.1))
+            points = (ring - centre) @ [squash, 1j] * np.exp(-1j * np.radians(130))
+            ring[:] = (np.c_[points.real / squash, points.imag] + centre).tolist()
+
+    boats = BOATS + np.outer([130, 130, 130, 180], [0, 0, 0, 0, 1])
+    assert_headings(read_back(corrected_map(tmp_path, lookout(), correct)), boats)
+
+
 def test_a_map_of_axes_or_of_unreadable_headings_is_refused(tmp_path):
     axes = corrected_map(tmp_path / "axes", lookout(heading=False), lambda *_: None)
     with pytest.raises(AerodetError, match="all under 180"):
@@ -309,6 +323,10 @@ def test_the_report_by_hand():
     metrics = report.metrics()
     assert (metrics["heading_error"], metrics["heading_accuracy-boat"]) == approx((8, 75))
     assert metrics["AP50"] == 100
+    # A label that was drawn as an outline has no front to compare with.
+    truth = {"a": replace(labels(), has_front=np.array([True, True, False, True]))}
+    partial = score(truth, {"a": labels(boats).with_fronts()}, ["boat"], PROTOCOLS["default"])
+    assert partial.mean("heading_accuracy") == 1
     upright = {"a": labels(BOATS * [1, 1, 1, 1, 0]).with_fronts()}
     assert "heading" not in str(score(upright, upright, ["boat"], PROTOCOLS["default"]))
 

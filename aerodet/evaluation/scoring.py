@@ -113,6 +113,8 @@ def _heading_scores(
 ) -> tuple[float, float] | tuple[None, None]:
     """Return the hits' median heading error, and the fraction of them within the tolerance."""
     hits = rows.start + np.flatnonzero(outcome.hit[rows])
+    if matcher.truth.has_front.any():  # then the other labels are known to have none
+        hits = hits[matcher.truth.has_front[outcome.target[hits]]]
     if not len(hits):
         return None, None
     pairs = matcher.detections.corners[hits], matcher.truth.corners[outcome.target[hits]]

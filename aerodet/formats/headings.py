@@ -18,6 +18,8 @@ from aerodet.scenes.georeference import Georeference
 # A box starts sideways if its first side is this many times as long as the next. If more than this
 # fraction of a class does, the order of the corners looks random.
 _LONG, _MOST_SIDEWAYS = 2, 0.2
+# A predicted heading this many degrees from every side's is from before its box was rotated.
+_OUTDATED = 15
 _OR_WITHOUT = "Or train without headings: leave out --heading, or set MODEL.HEADING False."
 
 
@@ -25,7 +27,9 @@ class HeadingAttribute:
     """Applies a GIS file's attribute `heading`, which overrides the order of the corners.
 
     A GIS shows the attribute and lets people edit it, whereas it may reorder a polygon's vertices
-    by itself.
+    by itself. But rotating a box, or a copy of one, does not update the attribute. A heading that
+    fits no side of a model's box is therefore ignored, unless it is a whole number, as typed ones
+    are.
     """
 
     def __init__(self, file: Path) -> None:
@@ -34,11 +38,12 @@ class HeadingAttribute:
     def apply(self, objects: Objects, headings: Floats, georeference: Georeference) -> Objects:
         """Start each box at the side that faces nearest to its heading, unless that is NaN."""
         gaps = angle_between(georeference.side_headings(objects.corners), headings[:, None])
-        given = np.isfinite(gaps).all(1)
+        predicted = (objects.scores < 1) & (headings % 1 > 0)
+        given = np.isfinite(gaps).all(1) & ~(predicted & (gaps.min(1) > _OUTDATED))
         sides = np.where(given, gaps.argmin(1), 0)
         self._given += int(given.sum())
         self._reordered += np.count_nonzero(sides)
-        self._largest = (headings[given] % 360).max(initial=self._largest)
+        self._largest = np.nanmax(headings % 360, initial=self._largest)
         corners = starting_at(objects.corners, sides)
         return replace(objects, corners=corners, has_front=objects.has_front | given)
 
