@@ -29,6 +29,7 @@ TINY = {
     "MODEL.QODETR.CANVAS": 128,
     "DATALOADER.NUM_WORKERS": 0,
 }
+NANO = {"MODEL__TIMM__NAME": "mobilenetv4_conv_small"}  # no toy network can be pruned as it is
 MODELS = ["igoformer", "igoformer-small", "qodetr", "qodetr-small"]
 
 
@@ -39,6 +40,7 @@ def tiny_settings(**more):
 
 
 def tiny_config(name, **more):
+    more = NANO | more if name == "igoformer-nano" else more
     return api.get_config(name, tiny_settings(**{"MODEL__NUM_CLASSES": 3} | more))
 
 

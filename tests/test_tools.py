@@ -7,10 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
 
+from aerodet import api
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from tests.models import TINY, tiny_config
@@ -59,6 +61,34 @@ def test_a_studys_table_gives_percent_and_minutes(tool, tmp_path):
     (run.folder(tmp_path) / "result.json").write_text('{"AP50": 0.5, "minutes": 6.84}')
     row = tool("study").table([run], tmp_path).splitlines()[-1]
     assert row.replace("|", " ").split() == ["a", "b", "3", "50.0", "-", "-", "6.8"]
+
+
+def test_a_studys_chart_has_the_rows_that_are_finished_and_timed(tool, tmp_path, monkeypatch):
+    study, drawn = tool("study"), []
+    models = {"done": "yolo26n-obb", "unfinished": "yolo26s-obb", "untimed": "yolo26m-obb"}
+    runs = [study.Run(name, model, "b", {"SEED": 0}) for name, model in models.items()]
+    with pytest.raises(AerodetError, match="--time networks"):
+        study.chart(runs, tmp_path, tmp_path / "chart.svg")
+    (tmp_path / "times.json").write_text('{"yolo26n-obb": [80, 200], "yolo26s-obb": [270, 700]}')
+    for run in runs[::2]:
+        run.folder(tmp_path).mkdir()
+        (run.folder(tmp_path) / "result.json").write_text('{"AP50": 0.5}')
+    monkeypatch.setattr(
+        "matplotlib.figure.Figure.savefig", lambda self, *_, **__: drawn.append(self)
+    )
+    study.chart(runs, tmp_path, tmp_path / "chart.svg")
+    assert [line.get_xydata().tolist() for line in drawn[0].axes[0].lines] == [[[80, 50]]]
+
+
+def test_yolo_is_scored_on_the_same_labels_at_its_own_size(tool, scenes, tmp_path):
+    converted = api.convert(scenes, tmp_path / "yolo", "yolo").path
+    resized = tool("study_yolo").resized_val(converted, tmp_path / "resized")
+    api.convert(resized, tmp_path / "dota", "dota")
+    before, after = (
+        np.loadtxt(next(folder.glob(pattern)), usecols=range(8))
+        for folder, pattern in [(scenes, "val/*/scene000.txt"), (tmp_path, "dota/**/scene000.txt")]
+    )
+    np.testing.assert_allclose(after, before * 640 / 128, atol=0.1)
 
 
 @pytest.mark.parametrize(("name", "train"), [("igoformer", True), ("qodetr", False)])

@@ -146,12 +146,13 @@ def time_networks(runs: list[Run], out: Path) -> str:
 
 
 def chart(runs: list[Run], out: Path, path: Path) -> None:
-    times, points = json.loads(read_text(out / _TIMES)), defaultdict[str, dict](dict)
+    times = json.loads(read_text(out / _TIMES)) if (out / _TIMES).exists() else {}
+    points = defaultdict[str, dict](dict)
     for run in runs:
         if run.model in times and (result := run.result(out)):
             points[run.data].setdefault(run.name, (times[run.model][0], result["AP50"]))
     if not points:
-        raise AerodetError(f"No row in {out} is both finished and timed.")
+        raise AerodetError(f"No row in {out} is both finished and timed by --time networks.")
     study_times.draw(points, path)
 
 

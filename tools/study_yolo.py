@@ -50,10 +50,10 @@ def train_and_score(
     _open(f"{model}.yaml").train(data=(labels / "data.yaml").resolve(), **place, **options)
     seconds = now() - began
     exported = _open(folder / "train/weights/last.pt").export(format="onnx", device="cpu")
-    return api.evaluate(api.load(exported), _resized(labels, folder / "resized")), seconds
+    return api.evaluate(api.load(exported), resized_val(labels, folder / "resized")), seconds
 
 
-def _resized(data: Path, out: Path) -> Path:
+def resized_val(data: Path, out: Path) -> Path:
     """Copy the val split at the size at which YOLO sees it. Its labels are relative, so stay."""
     shutil.copytree(data / "val/labels", out / "val/labels", dirs_exist_ok=True)
     (out / "val/images").mkdir(exist_ok=True)

@@ -17,7 +17,7 @@ from tests.models import tiny_config, tiny_model
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 
 
-@pytest.mark.parametrize("name", ["igoformer-small", "qodetr-small"])
+@pytest.mark.parametrize("name", ["igoformer-nano", "qodetr-small"])
 def test_plain_onnx_runtime_gives_pytorchs_detections(
     aerodet_command, tmp_path, name, pytestconfig
 ):
