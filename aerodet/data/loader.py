@@ -125,7 +125,7 @@ class _Samples(Dataset):
 
 def training_batches(
     cfg: CfgNode, tiles: Sequence[Tile], mapper: Callable[[Tile], Record], start: int
-) -> Generator[list[Record], None, None]:
+) -> Generator[list[Record]]:
     """Yield this process's share of the batches from iteration `start` to SOLVER.MAX_ITER."""
     size, processes = cfg.SOLVER.IMS_PER_BATCH, comm.get_world_size()
     workers = prepare_workers(cfg)

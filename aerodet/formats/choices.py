@@ -5,11 +5,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from aerodet.errors import AerodetError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class LabelOptions:
         if self.point_size is not None and not 0 < self.point_size < math.inf:
             raise AerodetError(f"--point-size must be a number above 0, not {self.point_size}.")
 
-    def apply(self, read: Callable[[], T]) -> T:
+    def apply[T](self, read: Callable[[], T]) -> T:
         """Call a reader, which gets these options from `current_options`."""
         token = _current.set(self)
         try:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -23,8 +23,6 @@ from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import areas, untangle
 from aerodet.scenes.raster import is_image
 from aerodet.scenes.remote import is_url, public_url
-
-Input = TypeVar("Input", bound=Path | str)
 
 _MIN_AREA = 1e-6
 
@@ -132,7 +130,7 @@ def find_images(folder: Path, below: bool = True) -> dict[str, Path]:
     return by_id(filter(is_image, files), folder)
 
 
-def collect_images(inputs: Sequence[Input]) -> dict[str, Path | Input]:
+def collect_images[Input: Path | str](inputs: Sequence[Input]) -> dict[str, Path | Input]:
     """Return the given images and URLs, and the images in the given folders, by id.
 
     A URL's id is its file's name or, if that is taken, its host and path.

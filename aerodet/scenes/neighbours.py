@@ -12,7 +12,7 @@ from contextlib import suppress
 from difflib import SequenceMatcher
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import cv2
 import numpy as np
@@ -27,7 +27,6 @@ from aerodet.scenes.tiles import Window, tile_grid
 
 logger = logging.getLogger(__name__)
 
-Name = TypeVar("Name", bound=Hashable)
 Pair = tuple[int, int]
 
 MOSAIC_MODES = ("auto", "folder", "all", "none")
@@ -57,7 +56,7 @@ _DATE = re.compile(
 )
 
 
-def shared_ground(paths: Mapping[Name, Path]) -> list[list[Name]]:
+def shared_ground[Name: Hashable](paths: Mapping[Name, Path]) -> list[list[Name]]:
     """Group rasters that touch or overlap, whatever their dates. Each is in exactly one group."""
     names, headers = list(paths), [Header.read(path) for path in paths.values()]
     groups = _Groups(len(names))

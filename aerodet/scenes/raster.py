@@ -11,7 +11,7 @@ from copy import copy
 from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import cv2
 import numpy as np
@@ -37,7 +37,6 @@ from aerodet.scenes.value_range import Sample, ValueRange, bright_fill, is_for_b
 
 logger = logging.getLogger(__name__)
 
-Item = TypeVar("Item")
 Bounds = tuple[float, float, float, float]
 """A window whose edges may lie within pixels: x0, y0, x1, y1."""
 
@@ -96,7 +95,7 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
 
 
-def spread(items: Sequence[Item], count: int = _SAMPLED_RASTERS) -> list[Item]:
+def spread[Item](items: Sequence[Item], count: int = _SAMPLED_RASTERS) -> list[Item]:
     """Return at most `count` items, evenly spread."""
     count = min(count, len(items))
     return [items[n * len(items) // count] for n in range(count)]
