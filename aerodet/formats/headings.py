@@ -42,7 +42,7 @@ class HeadingAttribute:
         given = np.isfinite(gaps).all(1) & ~(predicted & (gaps.min(1) > _OUTDATED))
         sides = np.where(given, gaps.argmin(1), 0)
         self._given += int(given.sum())
-        self._reordered += np.count_nonzero(sides)
+        self._reordered += int(np.count_nonzero(sides))
         self._largest = np.nanmax(headings % 360, initial=self._largest)
         corners = starting_at(objects.corners, sides)
         return replace(objects, corners=corners, has_front=objects.has_front | given)

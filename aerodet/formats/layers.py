@@ -149,7 +149,7 @@ def _classes(layer: Features, source: str, field: str) -> list[str]:
 def _objects(
     layer: Features, classes: list[str], source: str
 ) -> tuple[Shapes, list[Row], list[str], dict[str, float]]:
-    shapes, rows, images, headings = [], [], [], {}
+    shapes, rows, images, headings = [], [], [], dict[str, float]()
     empty, counts = shapely.is_empty(layer.shapes), shapely.get_num_geometries(layer.shapes)
     if empty.any():
         problems.warning(
@@ -169,7 +169,7 @@ def _objects(
                 raise AerodetError("its class is empty, and the others have several. Fill it in.")
             flag, score = values.difficulty(flags[index]), values.label_score(scores[index])
             row = Row(location, (), classes[index], flag, score=score)
-            heading = written and values.optional_number(written[index])
+            heading = values.optional_number(written[index]) if written else None
             parts = _separate(shape) if counts[index] > 1 else [shape]
             shapes += parts
             images += [values.text(image_ids[index])] * len(parts)

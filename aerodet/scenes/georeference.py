@@ -150,7 +150,7 @@ class Georeference:
         return self._squaring(sides)
 
     def _squaring(self, sides: Floats) -> Floats:
-        upper = np.linalg.qr(sides, "r")
+        upper = np.linalg.qr(sides).R
         upper *= np.sign(upper.diagonal())[:, None]
         if not (np.isfinite(upper).all() and np.linalg.cond(upper) < _MAX_STRETCH):
             return np.eye(2)

@@ -300,7 +300,7 @@ class Raster:
         values, valid = self.parts[0]._read_values(window, size)
         if valid is None:
             return Sample(values, np.ones(size, bool))
-        return Sample(values, valid.all(2) if whole else valid.any(2))
+        return Sample(values, np.asarray(valid.all(2) if whole else valid.any(2)))
 
     def check_alpha(self) -> None:
         """Refuse a transparency mask in place of a band.

@@ -36,7 +36,8 @@ def learn_value_range(images: Iterable[Image], bands: Sequence[int] = ()) -> Ran
     if not (deep := spread(deep)):
         return None
     # By each group's first position in `bands`, and its size.
-    ground, objects = defaultdict(list), defaultdict(list)
+    ground: dict[tuple[int, int], list[Sample]] = defaultdict(list)
+    objects: dict[tuple[int, int], list[Sample]] = defaultdict(list)
     for path, corners, area in deep:
         with Raster(path, bands) as raster:
             bounds = None if area is None or area.is_empty else _window(area.bounds, raster)
