@@ -4,6 +4,10 @@ CONDA := $(firstword $(shell command -v micromamba; command -v mamba; command -v
 RUN := PATH="$(PREFIX)/bin:$$PATH"
 # In the default mode, a script beside a clone named aerodet/ would import that folder as the package.
 INSTALL := pip install -q --config-settings editable_mode=compat -e
+# The cards' compute capabilities. `make env GPUS=` takes the CPU builds whatever there is.
+GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9]+\.[0-9]')
+# CUDA 13 has dropped cards under 7.5, such as the P100 and V100.
+CUDA := $(if $(filter 5.% 6.% 7.0,$(GPUS)),CONDA_OVERRIDE_CUDA=12.9)
 
 .PHONY: demo gpu-check test lint wheel env
 
@@ -32,9 +36,11 @@ env: .conda/.aerodet
 
 .conda/.packages: environment.yml
 	@test -n "$(CONDA)" || { echo "Install micromamba, mamba or conda first."; exit 1; }
+	@echo "Taking the $(if $(GPUS),CUDA builds. For the CPU builds add GPUS= to the command,CPU builds)."
 	rm -rf "$(PREFIX)"
-	CONDA_CHANNEL_PRIORITY=strict CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(CONDA)" env create -q -p "$(PREFIX)" -f environment.yml
-	@$(RUN) python -c "import torch; print('Took the', 'CUDA' if torch.version.cuda else 'CPU', 'build.')"
+	@mkdir -p build
+	sed '$(if $(GPUS),s/^  # gpu: /  /)' environment.yml > build/environment.yml
+	$(CUDA) CONDA_CHANNEL_PRIORITY=strict CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true "$(CONDA)" env create -q -p "$(PREFIX)" -f build/environment.yml
 	@touch $@
 
 .conda/.aerodet: .conda/.packages pyproject.toml

@@ -1,5 +1,5 @@
-# What aerodet needs from conda-forge. `make env` builds .conda/ from this file. The solver takes
-# the CUDA builds of PyTorch and Detectron2 where it finds a driver, and the CPU builds elsewhere.
+# What aerodet needs from conda-forge. `make env` builds .conda/ from this file. Where there is an
+# NVIDIA GPU, it also takes the lines that begin with `# gpu:`.
 name: aerodet
 channels:
   - conda-forge
@@ -23,3 +23,10 @@ dependencies:
   - tensorboard
   - click>=8.2
   - rich
+  # Left to itself, the solver may prefer a newer CPU build.
+  # gpu: - pytorch=*=cuda*
+  # gpu: - detectron2=*=cuda*
+  # Triton compiles a launcher for each kernel against cuda.h, and its package brings neither.
+  # gpu: - cuda-cudart-dev
+  # gpu: - gcc
+  # gpu: - gxx

@@ -2,7 +2,10 @@
 
 import logging
 import os
+import shutil
+import sys
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -21,6 +24,7 @@ def _runs_triton(device: torch.device) -> bool:
         return False
     if torch.cuda.get_device_capability(device) < (8, 0):  # the oldest that Triton supports
         return False
+    locate_conda_tools(Path(sys.prefix))
     try:
         from aerodet.ops import gather_triton
 
@@ -31,3 +35,20 @@ def _runs_triton(device: torch.device) -> bool:
         logger.warning("Triton does not work here, so slower operators are used: %s", cause)
         return False
     return True
+
+
+def locate_conda_tools(prefix: Path) -> None:
+    """Tell conda-forge's Triton where its tools are, unless the user has.
+
+    Unlike PyPI's, it brings none. It searches the PATH, which in a notebook often lacks the
+    environment, and for Blackwell cards it asks for a name that no package has. These are
+    environment variables because `torch.compile` builds its kernels in other processes.
+    """
+    if not any(prefix.glob("conda-meta/triton-[0-9]*.json")):
+        return
+    tools = {"TRITON_PTXAS_PATH": "ptxas", "TRITON_PTXAS_BLACKWELL_PATH": "ptxas"}
+    if not shutil.which("gcc"):
+        tools["CC"] = "gcc"
+    for variable, name in tools.items():
+        if (path := prefix / "bin" / name).exists():
+            os.environ.setdefault(variable, str(path))

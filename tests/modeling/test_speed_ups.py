@@ -16,6 +16,7 @@ from aerodet.compiling import compiled, region
 from aerodet.engine import devices
 from aerodet.modeling.layers import LayerNorm
 from aerodet.modeling.precision import number_type
+from aerodet.ops import accelerator
 from aerodet.ops.gather import SharedTable
 from tests.models import sample, tiny_config, tiny_model
 
@@ -207,3 +208,23 @@ def test_a_norms_gradients_in_bf16_count_every_row():
     expected = F.layer_norm(rows, (8,)).sum(0)
     torch.testing.assert_close(norm.weight.grad, expected, rtol=0.02, atol=0)
     torch.testing.assert_close(norm.bias.grad, torch.full((8,), 50_000.0), rtol=0.02, atol=0)
+
+
+def test_condas_triton_is_shown_its_tools_and_pypis_is_left_alone(tmp_path, monkeypatch):
+    for name in "bin/ptxas", "bin/gcc", "conda-meta/tritonclient-2.0-0.json":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    monkeypatch.setattr("os.environ", environment := {"PATH": "", "TRITON_PTXAS_PATH": "mine"})
+    before = dict(environment)
+    accelerator.locate_conda_tools(tmp_path)
+    assert environment == before
+    (tmp_path / "conda-meta/triton-3.6.0-cuda129_1.json").touch()
+    accelerator.locate_conda_tools(tmp_path)
+    tools = {"TRITON_PTXAS_BLACKWELL_PATH": "ptxas", "CC": "gcc"}
+    assert environment == before | {key: str(tmp_path / "bin" / n) for key, n in tools.items()}
+
+
+def test_a_card_under_capability_8_does_without_triton_and_without_a_warning(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert not accelerator._runs_triton.__wrapped__(torch.device("cuda"))
+    assert not caplog.text
