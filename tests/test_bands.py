@@ -42,12 +42,19 @@ def run(data):
     return data.parent / "run"
 
 
-@pytest.mark.parametrize("name", ["test_resnet", "test_convnext", "test_efficientnet"])
-def test_a_backbone_starts_out_giving_what_it_gave_on_rgb(name):
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("test_resnet", {}),
+        ("test_convnext", {}),
+        ("mobilenetv4_conv_small", {"blocks": 12, "stem_channels": 16}),
+    ],
+)
+def test_a_backbone_starts_out_giving_what_it_gave_on_rgb(name, more):
     images, outputs = torch.randn(1, 5, 64, 64), []
     for channels in 3, 5:
         torch.manual_seed(0)
-        options = {"freeze_norms": True, "fold_norms": True, "channels": channels}
+        options = {"freeze_norms": True, "fold_norms": True, "channels": channels} | more
         outputs.append(TimmBackbone(name=name, **options).eval()(images[:, :channels]))
     torch.testing.assert_close(*outputs)
 

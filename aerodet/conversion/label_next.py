@@ -48,11 +48,8 @@ def candidates(
     sums = np.zeros((len(cells), len(thresholds)))
     np.add.at(sums, (owners.ravel(), classes), doubts)
     windows = np.hstack([cells * size / grid, (cells + 1) * size / grid]).round().astype(int)
-    return [
-        Candidate(image, Window(*window), own)
-        for window, own in zip(windows.tolist(), sums, strict=True)
-        if own.any()
-    ]
+    rows = np.flatnonzero(sums.any(1))
+    return [Candidate(image, Window(*windows[row].tolist()), sums[row]) for row in rows]
 
 
 def shortlist(pool: Sequence[Candidate], length: int = LENGTH) -> list[Candidate]:

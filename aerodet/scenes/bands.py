@@ -4,6 +4,7 @@ The first three channels are always a picture: three bands as red, green and blu
 bands, the first as grey. Each further band is an extra channel.
 """
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -39,7 +40,7 @@ def check_bands(bands: Sequence[int], ranges: Sequence[float]) -> None:
     """Check the values of INPUT.BANDS and INPUT.VALUE_RANGE."""
     if len(bands) > _MAX_BANDS:
         raise AerodetError(f"A model can take {_MAX_BANDS} bands at most, not {len(bands)}.")
-    if len(ranges) % 2 or (np.diff(ranges)[::2] <= 0).any():
+    if len(ranges) % 2 or any(map(operator.ge, ranges[::2], ranges[1::2])):
         raise AerodetError(
             f"INPUT.VALUE_RANGE must be two rising values, or two for each band, not {ranges}."
         )

@@ -21,7 +21,11 @@ onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntim
 def test_plain_onnx_runtime_gives_pytorchs_detections(
     aerodet_command, tmp_path, name, pytestconfig
 ):
-    more = {"TEST__QUERY_TILE": 160} if "igoformer" in name else {}
+    more, channels = {}, [0, 1, 2]
+    if "igoformer" in name:  # with every option that changes the graph
+        more = {"TEST__QUERY_TILE": 160, "MODEL__HEADING": True, "INPUT__BANDS": (1, 2, 3, 4)}
+        more |= {"MODEL__PIXEL_MEAN": [114.0] * 4, "MODEL__PIXEL_STD": [57.5] * 4}
+        channels = [0, 1, 2, 1]
     model, path = tiny_model(name, shaken=True, **more).eval(), tmp_path / "model.onnx"
     fitted = {"TEST__THRESHOLDS": [0.1, 0.2, 0.3], "INPUT__SCALE": 1.5, "TILES__OVERLAP": 64}
     cfg = tiny_config(name, TEST__MIN_SCORE=0, **fitted | more)
@@ -32,7 +36,7 @@ def test_plain_onnx_runtime_gives_pytorchs_detections(
 
     session = onnxruntime.InferenceSession(path)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"])[1] == '<b>&"x'
-    image = to_tensor(np.random.default_rng(0).integers(256, size=(256, 256, 3), dtype=np.uint8))
+    image = to_tensor(np.random.default_rng(0).integers(0, 256, (256, 256, len(channels)), "u1"))
     (boxes,), (scores,) = session.run(None, {"images": image[None].float().numpy()})
     assert len(boxes) == 51 or not more  # 20 queries for each 160 x 160 pixels
     with torch.no_grad():
@@ -46,9 +50,10 @@ def test_plain_onnx_runtime_gives_pytorchs_detections(
     exported = aerodet.load(path)
     original = aerodet.load(tmp_path, "cpu", ["MODEL.PRECISION", "fp32", "TILES.SIZE", 256])
     assert exported.settings.stored() == original.settings.stored()
-    scene = generate_scene(np.random.default_rng(0), 300, 101, 9)[0]
+    scene = generate_scene(np.random.default_rng(0), 300, 101, 9)[0][..., channels]
     found, expected = exported.predict(scene, 0), original.predict(scene, 0)
     assert len(found) == len(expected) > 10
+    assert found.has_front.all() == bool(more)
     assert gap(found.corners, expected.corners) < 0.05
 
     if openvino_runtime.is_installed():
