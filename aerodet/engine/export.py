@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from aerodet.outputs import writing
 OPSET = 20
 MAX_PIXEL_GAP, MAX_SCORE_GAP = 0.01, 1e-4
 TEST_IMAGES = 4
+_NOISY_LOGGERS = "torch.onnx", "torch.fx.experimental.symbolic_shapes"
 
 
 class Agreement(NamedTuple):
@@ -83,14 +85,16 @@ def export_onnx(
         return _export_for_deepness(network, predictor, images, path, overwrite)
 
     batches, names = [images], ["boxes", "scores"]
+    settings = predictor.settings
     # Swin's windows take other branches for other sizes, which a graph cannot follow.
     if any("Swin" in type(part).__name__ for part in model.modules()):
         graph = _trace(network, (2, channels, size, size), {0: "batch"}, names)
+        settings = replace(settings, max_tile=0)
     else:
         free = {0: "batch", 2: "height", 3: "width"}
         graph = _trace(network, (2, channels, 250, 310), free, names)
         batches = [images[2:], images[:2, :, : size * 5 // 8, : size - 7].contiguous()]
-    stored = onnx_file.metadata(predictor.settings, predictor.classes)
+    stored = onnx_file.metadata(settings, predictor.classes)
     with writing(path, overwrite=overwrite) as partial:
         graph.model.metadata_props.update(onnx_file.with_size(stored, 0))
         graph.model.metadata_props.update(onnx_file.with_size(stored, graph.model_proto.ByteSize()))
@@ -120,10 +124,10 @@ def _export_for_deepness(
 def _trace(
     network: nn.Module, shape: Sequence[int], free_axes: dict[int, str], outputs: list[str]
 ) -> Any:
-    logger = logging.getLogger("torch.onnx")
     with ExitStack() as stack, torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        stack.callback(logger.setLevel, logger.level)
-        logger.setLevel(logging.ERROR)
+        for logger in map(logging.getLogger, _NOISY_LOGGERS):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.ERROR)
         graph: Any = torch.onnx.export(
             network,
             (torch.full(shape, 0.5),),

@@ -28,8 +28,9 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _PROVIDERS = _CUDA, "MIGraphXExecutionProvider", "DmlExecutionProvider", _CPU
 _NUMBER_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _FATAL_ONLY = 4
-# OpenVINO is tried if a job will take so many seconds, and is kept if it is so many times as fast.
-_LONG_JOB, _CLEARLY_FASTER = 30, 1.1
+# Trying OpenVINO costs a few seconds. It is tried if a job will take so many seconds more, and is
+# kept if it is so many times as fast.
+_LONG_JOB, _CLEARLY_FASTER = 60, 1.1
 
 
 class Network:

@@ -31,6 +31,7 @@ def divide(predictor: Predictor, data: Path, options: LabelOptions) -> tuple[Spl
     The scored part is that of `aerodet evaluate`. If that is all there is, some is held out.
     """
     settings = predictor.settings
+    options = replace(options, heading=settings.heading)
     kind = HORIZONTAL if settings.upright else ORIENTED
     whole = scoring_split(data, predictor.classes, kind=kind, options=options)
     scored: Split | None = unseen_part(whole, settings.provenance, settings.held_out_from)
