@@ -168,7 +168,7 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # Predict a scene in tiles of up to this size, which repeat less ground than TILES.SIZE's do.
     cfg.TEST.MAX_TILE = 0
     # IGOFormer predicts with MODEL.NUM_QUERIES for each square of this side, so a larger tile gets
-    # queries in proportion to its area. With 0, every tile gets MODEL.NUM_QUERIES.
+    # queries in proportion to its area, up to DETECTIONS_PER_IMAGE. With 0, none gets more.
     cfg.TEST.QUERY_TILE = 0
     # Per tile.
     cfg.TEST.DETECTIONS_PER_IMAGE = 500

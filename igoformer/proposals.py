@@ -31,7 +31,8 @@ class ProposalNetwork(nn.Module):
     """Scores every position and makes queries of the N best.
 
     Args:
-        query_tile: in inference, a larger input gets more queries in proportion. Not in the paper.
+        query_tile: in inference, a larger input gets more queries in proportion to its area, up to
+            `max_queries`. Not in the paper.
         peaks_only: only the maxima of their 3x3 neighbourhood compete. Not in the paper.
         fast_path: regress boxes only where they are used; the result is the same.
     """
@@ -44,12 +45,13 @@ class ProposalNetwork(nn.Module):
         classes: int,
         queries: int,
         query_tile: int = 0,
+        max_queries: int = 0,
         peaks_only: bool = False,
         fast_path: bool = True,
     ) -> None:
         super().__init__()
         self.queries, self.peaks_only, self.fast_path = queries, peaks_only, fast_path
-        self.query_tile = query_tile
+        self.query_tile, self.max_queries = query_tile, max(queries, max_queries)
         self.classifier = Classifier(channels, classes)
         self.deltas = offset_head(channels, 5)
 
@@ -60,6 +62,7 @@ class ProposalNetwork(nn.Module):
             "classes": cfg.MODEL.NUM_CLASSES,
             "queries": positive("MODEL.NUM_QUERIES", cfg.MODEL.NUM_QUERIES),
             "query_tile": cfg.TEST.QUERY_TILE,
+            "max_queries": cfg.TEST.DETECTIONS_PER_IMAGE,
             "peaks_only": cfg.MODEL.IGOFORMER.DENSE_PROPOSALS > 0,
             "fast_path": cfg.MODEL.FAST_PATH,
         }
@@ -69,6 +72,7 @@ class ProposalNetwork(nn.Module):
         (rows, columns), stride = pyramid.shapes[0], pyramid.strides[0]
         tile = 0 if self.training else self.query_tile
         count = query_count(self.queries, tile, rows * columns * stride**2, torch.sym_max)
+        count = torch.sym_min(count, self.max_queries)
         best = best_positions(pyramid, logits, pyramid.inside(sizes), count, self.peaks_only)
         queries = pick(pyramid.table, best)
         deltas = self.deltas(queries) if self.fast_path else pick(self.deltas(pyramid.table), best)

@@ -1,4 +1,4 @@
-"""`tools/study.py` and `tools/benchmark.py`."""
+"""The scripts in `tools/`."""
 
 import importlib
 import re
@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 
 from aerodet import api
 from aerodet.engine.trainer import Trainer
 from aerodet.errors import AerodetError
 from tests.models import TINY, tiny_config
+from tests.onnx_models import write_first_export
 
 TOOLS = Path(__file__).parents[1] / "tools"
 
@@ -127,3 +129,22 @@ def test_the_check_of_a_card_reports_a_commands_last_words(tool, tmp_path, capsy
     failing = partial(check.run, [sys.executable, "-c", "exit('no luck')"], env={})
     assert not check.verdict("a job", failing, tmp_path / "log")
     assert re.match(r"FAIL  a job .* no luck \(see ", capsys.readouterr().out)
+
+
+def test_the_scene_benchmark_scores_a_map_against_the_labels_of_its_mosaic(
+    tool, tmp_path, monkeypatch, capsys
+):
+    """The model always gives the box that is labelled, so only a wrong mosaic loses accuracy."""
+    for kind in "images", "labelTxt":
+        (tmp_path / "data" / kind).mkdir(parents=True)
+    Image.new("RGB", (64, 64), "red").save(tmp_path / "data/images/a.png")
+    (tmp_path / "data/labelTxt/a.txt").write_text("10 20 30 20 30 30 10 30 b 0\n")
+    scores = [[0, 0.8], *[[0, 0]] * 7]
+    model = write_first_export(tmp_path / "m.onnx", [[20, 25, 20, 10, 0]] * 8, scores)
+    arguments = "-", tmp_path / "data", "--side", 128, "--rounds", 1
+    monkeypatch.setattr("sys.argv", [*map(str, arguments), "--aerodet", f"{model} --overlap 0"])
+    monkeypatch.setattr("os.sched_setaffinity", lambda *_: None)
+    tool("scene_benchmark").main()
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first.endswith("with 4 labels")
+    assert float(last.split("|")[-2]) == 100

@@ -6,16 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from itertools import islice, repeat
-from typing import Any, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 _END: Any = object()
 
 
-def in_order(
-    jobs: Iterable[Callable[[], Item]], threads: int, count: int
-) -> Generator[Item, None, None]:
+def in_order[Item](jobs: Iterable[Callable[[], Item]], threads: int, count: int) -> Generator[Item]:
     """Yield what the jobs return, while other threads do up to `count` of them in advance."""
     jobs, workers = iter(jobs), ThreadPoolExecutor(threads)
     try:
@@ -28,7 +24,7 @@ def in_order(
         workers.shutdown(cancel_futures=True)
 
 
-def ahead(items: Iterator[Item], count: int) -> Generator[Item, None, None]:
+def ahead[Item](items: Iterator[Item], count: int) -> Generator[Item]:
     """Yield `items`, of which another thread makes up to `count` in advance."""
     coming = in_order(repeat(partial(next, items, _END)), 1, count)
     with closing(coming):

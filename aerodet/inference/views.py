@@ -8,7 +8,7 @@ from functools import partial
 from itertools import compress, groupby, islice
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import shapely
@@ -27,9 +27,9 @@ from aerodet.scenes.tiles import Window, cheapest_tile, tile_grid
 
 logger = logging.getLogger(__name__)
 
-Image: TypeAlias = str | PathLike[str] | DatasetReader | NDArray[np.uint8]
+type Image = str | PathLike[str] | DatasetReader | NDArray[np.uint8]
 """A file, a URL, an open rasterio data set, or pixels as rows x columns (x RGB or RGBA)."""
-AnyArea: TypeAlias = str | PathLike[str] | Area | shapely.Geometry
+type AnyArea = str | PathLike[str] | Area | shapely.Geometry
 """A file of polygons on the ground, or a Shapely geometry in pixels."""
 _IN_PIXELS = (
     "Give a Shapely polygon in the image's pixels, or for map coordinates a .gpkg, .geojson or "
