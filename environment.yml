@@ -7,7 +7,7 @@ dependencies:
   - python>=3.13  # the newest that Detectron2 has a build for
   - pip
   - detectron2=0.6
-  - pytorch>=2.7
+  - pytorch>=2.9
   - timm>=1.0.15
   - safetensors
   - scipy

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 
@@ -13,8 +13,6 @@ from aerodet.torch_private import compiler_error, compiler_settings
 
 logger = logging.getLogger(__name__)
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 _backend: ContextVar[Any] = ContextVar("backend", default=None)
 _failed: set[Callable[..., Any]] = set()
@@ -30,7 +28,9 @@ def compiled(backend: Any = "inductor") -> Iterator[None]:
         _backend.reset(token)
 
 
-def region(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def region[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """Mark a function without side effects as worth compiling. If that fails, it runs as it is.
 
     It must not scatter into a tensor: Inductor may move a later read ahead of the write.

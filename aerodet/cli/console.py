@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -30,6 +31,7 @@ class _Notes(logging.Handler):
 def reporting() -> Iterator[None]:
     """Show aerodet's notes, and turn the errors that a user can fix into one-line messages."""
     logger, notes = logging.getLogger("aerodet"), _Notes(logging.INFO)
+    warnings.filterwarnings("ignore", "`torch.jit.script` is")  # importing Detectron2 calls it
     logger.setLevel(logging.INFO)
     logger.addHandler(notes)
     try:

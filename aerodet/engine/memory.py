@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -16,7 +15,6 @@ from aerodet.modeling.replay import Replay
 
 logger = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
 
 # How PyTorch, CUDA and Triton, the CPU's allocator, and cuDNN and cuBLAS say so.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC(ATION)?_FAILED")
@@ -63,7 +61,7 @@ class Passes:
         """Return the tiles per pass that cut a batch into the fewest and most even passes."""
         return math.ceil(tiles / math.ceil(tiles / (self.limit or tiles)))
 
-    def run(self, work: Callable[[int], Result], tiles: int) -> Result:
+    def run[Result](self, work: Callable[[int], Result], tiles: int) -> Result:
         """Call `work(tiles per pass)`, and again with half as many while it runs out of memory."""
         advice = "Even one tile does not fit: lower TILES.SIZE, or take a smaller model."
         while True:

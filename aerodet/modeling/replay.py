@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 _RUNS_BEFORE_RECORDING, _MAX_GRAPHS = 4, 8
 
 Function = Callable[..., Sequence[Tensor]]
-Value = TypeVar("Value")
 
 _held: ContextVar[list[Any] | None] = ContextVar("held", default=None)
 
@@ -30,7 +29,7 @@ def may_keep(like: Tensor) -> bool:
     return not capturing or _held.get() is not None
 
 
-def hold(value: Value) -> Value:
+def hold[Value](value: Value) -> Value:
     """Keep tensors alive for as long as the graph that is being recorded, which will read them."""
     if (held := _held.get()) is not None:
         held.append(value)
