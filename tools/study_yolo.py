@@ -16,8 +16,7 @@ from aerodet import api
 from aerodet.evaluation.report import Report
 
 _SIZE = 640  # Ultralytics' default
-# `val` would choose an epoch on the split that is reported. `amp` would fetch a model to check
-# itself with, and is off on a CPU anyway.
+# `amp` would fetch a model to check itself with, and is off on a CPU anyway.
 _OPTIONS = {"val": False, "amp": False, "plots": False, "exist_ok": True}
 
 
@@ -46,11 +45,20 @@ def train_and_score(
     options = _OPTIONS | ({} if workers is None else {"workers": workers})
     options |= {key.lower(): value for key, value in settings.items()}
     now = time.perf_counter if torch.cuda.is_available() else time.process_time
-    began, place = now(), {"project": folder.resolve(), "name": "train"}
-    _open(f"{model}.yaml").train(data=(labels / "data.yaml").resolve(), **place, **options)
+    options |= {"data": _without_val(labels.resolve()), "project": folder.resolve()}
+    began = now()
+    _open(f"{model}.yaml").train(name="train", **options)
     seconds = now() - began
     exported = _open(folder / "train/weights/last.pt").export(format="onnx", device="cpu")
     return api.evaluate(api.load(exported), resized_val(labels, folder / "resized")), seconds
+
+
+def _without_val(data: Path) -> Path:
+    """The trainer always ends by validating. Give it one training image, which takes no time."""
+    (data / "one.txt").write_text(f"{min((data / 'train/images').iterdir())}\n")
+    document = yaml.safe_load((data / "data.yaml").read_text()) | {"val": "one.txt"}
+    (path := data / "training.yaml").write_text(yaml.safe_dump(document))
+    return path
 
 
 def resized_val(data: Path, out: Path) -> Path:
