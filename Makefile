@@ -15,7 +15,7 @@ demo: env
 	$(RUN) aerodet demo --out output/demo --overwrite
 
 test: .conda/.dev
-	$(RUN) pytest
+	$(RUN) OMP_NUM_THREADS=1 pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
 gpu-check: .conda/.dev
 	$(RUN) python tools/gpu_check.py

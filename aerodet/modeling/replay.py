@@ -58,7 +58,7 @@ class _Graph(NamedTuple):
     outputs: Sequence[Tensor]
     held: list[Any]
 
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+    def run(self, *inputs: Tensor) -> list[Tensor]:
         for own, given in zip(self.inputs, inputs, strict=True):
             own.copy_(given)
         self.graph.replay()
@@ -119,6 +119,6 @@ class Replay:
         token = _held.set(held)
         try:
             with capture(graph, self._pool, own[0].device):
-                return _Graph(graph, own, function(*own), held)
+                return _Graph(graph, own, function(*own), held).run
         finally:
             _held.reset(token)

@@ -36,7 +36,7 @@ class TrainingReplay(Replay):
         def record() -> _Passes:
             return _record_passes(function, own, list(aliases.values()), self._pool)
 
-        renamed = {f"model.{name}": alias for name, alias in aliases.items()}
+        renamed: dict[str, Tensor] = {f"model.{name}": alias for name, alias in aliases.items()}
         passes = torch.func.functional_call(_Holder(model, record), renamed, ())
         used = [
             p

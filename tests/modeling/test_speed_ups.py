@@ -1,7 +1,6 @@
 """What makes the models fast must leave their results as they are."""
 
 import copy
-import shutil
 
 import pytest
 import torch
@@ -56,12 +55,11 @@ def test_regions_compile_whole_and_only_once_for_all_stages(name, caplog):
     assert any("aerodet.gather" in graph.code for graph in graphs) == name.startswith("qodetr")
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a compiler")
+@needs_gpu
 @pytest.mark.parametrize("name", ["igoformer-small", "qodetr-small"])
-def test_inductor_gives_the_same_losses_and_gradients(name, caplog):
+def test_inductor_gives_the_same_losses_and_gradients_on_a_gpu(name, caplog):
     torch.compiler.reset()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = tiny_model(name, shaken=True, MODEL__DEVICE=device)
+    model = tiny_model(name, shaken=True, MODEL__DEVICE="cuda")
     batch = [sample(model, 3), sample(model, 2, seed=1)]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         results = [losses_and_gradients(model, batch, kind) for kind in ("inductor", None)]
