@@ -70,7 +70,7 @@ def columns(
         "rank": np.arange(1, len(ranked) + 1, dtype=np.int32),
         "image": np.array([names[entry.image] for entry in ranked], object),
         "uncertainty": np.array([entry.uncertainty.sum() for entry in ranked]).round(2),
-        "main_class": np.array([classes[entry.uncertainty.argmax()] for entry in ranked], object),
+        "main_class": np.array([classes[int(entry.uncertainty.argmax())] for entry in ranked], object),
     }
 
 

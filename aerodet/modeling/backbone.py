@@ -32,7 +32,7 @@ logging.getLogger("timm.models._builder").addFilter(
 def pixel_statistics(name: str) -> dict[str, list[float]]:
     """Return the mean and deviation that a timm network was pretrained with, by config key."""
     try:
-        pretraining = timm.get_pretrained_cfg(name, allow_unregistered=False)
+        pretraining: Any = timm.get_pretrained_cfg(name, allow_unregistered=False)
     except RuntimeError:  # building the backbone reports a wrong name
         return {}
     statistics = {"MODEL.PIXEL_MEAN": pretraining.mean, "MODEL.PIXEL_STD": pretraining.std}

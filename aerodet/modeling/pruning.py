@@ -19,10 +19,11 @@ def keep_blocks(net: Any, count: int) -> int:
         raise AerodetError(
             "MODEL.TIMM.NUM_BLOCKS is for MobileNets and EfficientNets. Set it to 0."
         )
-    least = 1 + sum(map(len, net.blocks[: net.feature_info.get("stage")[-2]]))
+    stages: Any = net.blocks
+    least = 1 + sum(map(len, stages[: net.feature_info.get("stage")[-2]]))
     if count < least:
         raise AerodetError(f"MODEL.TIMM.NUM_BLOCKS must be at least {least}, to reach stride 32.")
-    for stage in net.blocks:
+    for stage in stages:
         del stage[count:]
         count -= len(stage)
     with torch.no_grad():

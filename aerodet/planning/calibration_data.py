@@ -48,7 +48,8 @@ def divide(predictor: Predictor, data: Path, options: LabelOptions) -> tuple[Spl
 
 def _off_ground(pool: list[LabelledImage], scored: list[LabelledImage]) -> list[LabelledImage]:
     """Take out what the scored images show, also through a copy, a patch or another raster."""
-    taken, by_content = defaultdict(list), defaultdict(list)
+    taken: dict[int, list[shapely.Geometry]] = defaultdict(list)
+    by_content = defaultdict(list)
     for image in scored:
         by_content[image_digest(image.path)].append(outline(image))
     images = [*pool, *scored]
