@@ -2,103 +2,43 @@
 
 import logging
 import math
-import re
-import threading
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from copy import copy
 from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import cv2
 import numpy as np
-import rasterio
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
-from PIL.JpegImagePlugin import JpegImageFile
-from PIL.PngImagePlugin import PngImageFile
-from PIL.WebPImagePlugin import WebPImageFile
-from rasterio._err import CPLE_BaseError
 from rasterio._io import DatasetReaderBase
 from rasterio.enums import ColorInterp, MaskFlags, Resampling
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
-from rasterio.io import DatasetReader
 
 from aerodet.errors import AerodetError
-from aerodet.scenes import remote
+from aerodet.scenes.array_raster import ArrayRaster as ArrayRaster
 from aerodet.scenes.bands import Ranges, band_groups, channel_count, check_bands, joined, listed
-from aerodet.scenes.georeference import Georeference, read_georeference
+from aerodet.scenes.pixels import Bounds, resized
+from aerodet.scenes.pixels import Pixels as Pixels
+from aerodet.scenes.raster_file import RasterFile
+from aerodet.scenes.raster_file import is_image as is_image
+from aerodet.scenes.raster_file import spread as spread
 from aerodet.scenes.strips import RowCache
 from aerodet.scenes.tiles import Window
 from aerodet.scenes.value_range import Sample, ValueRange, bright_fill, is_for_bytes, measure_levels
 
 logger = logging.getLogger(__name__)
 
-Bounds = tuple[float, float, float, float]
-"""A window whose edges may lie within pixels: x0, y0, x1, y1."""
-
-Pixels = NDArray[np.uint8]
-"""Rows x columns x (red, green, blue, and any extra channels)."""
-
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".jp2", ".vrt")
-
-# A suffix is often wrong, so all of these are tried. VRT is not: it could open any file or URL.
-_PLAIN_DRIVERS = ["GTiff", "PNG", "JPEG", "BMP", "WEBP", "JP2OpenJPEG", "GIF"]
-
-# For each EXIF orientation: whether the stored image is transposed, then mirrored in x and in y.
-_ORIENTATIONS = {
-    "2": (False, True, False),
-    "3": (False, True, True),
-    "4": (False, False, True),
-    "5": (True, False, False),
-    "6": (True, True, False),
-    "7": (True, True, True),
-    "8": (True, False, True),
-}
-_GDAL_SETTINGS = {
-    # Listing a folder of thousands of images would cost more than decoding one of them.
-    "GDAL_DISABLE_READDIR_ON_OPEN": "TRUE",
-    # This shortcut returns stale memory, and no error, for a file that was cut short.
-    "GDAL_PNG_WHOLE_IMAGE_OPTIM": "NO",
-    # Lifts GDAL's limit of 500 MB for a progressive JPEG. `_check_jpeg_size` has a higher one.
-    "JPEGMEM": "8000M",
-}
 # Without this, GDAL would shrink a JPEG by decoding less of it, which filters and shifts it in
 # another way.
 _NO_OVERVIEWS = {"GDAL_OVERVIEW_OVERSAMPLING_THRESHOLD": 0}
-# GDAL finds the EXIF of a JPEG, but not of these.
-_EXIF_READERS = {"PNG": PngImageFile, "WEBP": WebPImageFile}
 _MIN_CACHE, _MAX_CACHE = 32 << 20, 2 << 30
 # A row of windows that takes more bytes than this is kept on disk.
 _MAX_ROW_IN_MEMORY = 256 << 20
-_MAX_PROGRESSIVE_PIXELS = 10**9
-_LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-_SAMPLE_SIDE, _SAMPLED_RASTERS = 1024, 64
+_SAMPLE_SIDE = 1024
 # Where GDAL must not smooth, up to this many times the wanted side is read and then shrunk.
 _OVERSAMPLING = 4
-# Threads that change the warning filters at once would undo each other.
-_OPENING = threading.Lock()
-_DATE_TAGS = (
-    "ACQUISITIONDATETIME",
-    "ACQUISITION_DATE",
-    "EXIF_DateTimeOriginal",
-    "TIFFTAG_DATETIME",
-)
 _RGB = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
-
-
-def is_image(path: Path) -> bool:
-    """Whether `path` is named like an image. Hidden files, such as macOS's `._x.png`, are not."""
-    return path.suffix.lower() in IMAGE_SUFFIXES and not path.name.startswith(".")
-
-
-def spread[Item](items: Sequence[Item], count: int = _SAMPLED_RASTERS) -> list[Item]:
-    """Return at most `count` items, evenly spread."""
-    count = min(count, len(items))
-    return [items[n * len(items) // count] for n in range(count)]
 
 
 def sample_side(rasters: int) -> int:
@@ -106,10 +46,10 @@ def sample_side(rasters: int) -> int:
     return max(_SAMPLE_SIDE // 4, int(_SAMPLE_SIDE / rasters**0.5))
 
 
-class Raster:
+class Raster(RasterFile):
     """An image, read window by window as 8-bit pixels. Use it in a `with` block.
 
-    The EXIF orientation of a photo is applied, so "upright" here means as it is displayed.
+    A photo's EXIF orientation is applied, so windows and sizes are as it is displayed.
 
     Args:
         source: a file, an http(s) URL, or an open rasterio data set, which is left open.
@@ -127,32 +67,7 @@ class Raster:
         value_range: Ranges | None = None,
     ) -> None:
         check_bands(bands, value_range or ())
-        self._borrowed = isinstance(source, DatasetReaderBase)
-        self._url = str(source) if remote.is_url(source) else ""
-        self.path: Path | str
-        """What messages call the raster."""
-        if self._borrowed:
-            self._file: DatasetReader = source
-            name = self._file.name
-            self.path, orientation = remote.public_url(name) if remote.is_url(name) else name, "1"
-            if self._file.closed:
-                raise AerodetError(f"{self.path}: this rasterio data set has been closed.")
-        else:
-            self.path = remote.public_url(self._url) if self._url else Path(source)
-            if not (self._url or Path(source).is_file()):
-                raise AerodetError(f"{self.path}: no such image file.")
-            with _OPENING, self._reading(), warnings.catch_warnings():
-                warnings.simplefilter("ignore", NotGeoreferencedWarning)
-                suffix = Path(self.path).suffix.lower()
-                plain = suffix != ".vrt" and (self._url or suffix in IMAGE_SUFFIXES)
-                location = f"/vsicurl/{self._url}" if self._url else self.path
-                self._file = DatasetReader(location, driver=_PLAIN_DRIVERS if plain else None)
-                orientation = self._exif_orientation()
-            self._check_jpeg_size()
-        self._transposed, self._mirror_x, self._mirror_y = _ORIENTATIONS.get(
-            orientation, (False, False, False)
-        )
-        self.height, self.width = self._file.shape[:: -1 if self._transposed else 1]
+        super().__init__(source)
         self.bands = self._all_bands = self._choose_bands(list(bands))
         self.channels = channel_count(self.bands)
         self._given_range: Any = value_range and tuple(value_range)
@@ -168,58 +83,10 @@ class Raster:
             self._given_range = groups[0][1]
         self._alpha_is_data = self.channels > 3 and bool({*self._alpha_bands()} & {*self.bands})
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def close(self) -> None:
         if self._rows:
             self._rows.close()
-        if not self._borrowed:
-            self._file.close()
-
-    @property
-    def files(self) -> list[Path]:
-        """The file with its sidecars and, for a VRT, its sources."""
-        with self._reading():
-            return [path for name in self._file.files if (path := Path(name)).is_file()]
-
-    @property
-    def version(self) -> list[Any]:
-        """What changes when the raster does: each file's name, size and time, or a URL's ETag."""
-        if self._url:
-            return [self.path, *remote.url_version(self._url)]
-        statuses = ((path.name, path.stat()) for path in self.files)
-        return sorted([name, status.st_size, status.st_mtime_ns] for name, status in statuses)
-
-    @cached_property
-    def georeference(self) -> Georeference | None:
-        """Where the pixels lie, by the file's transform, control points or RPCs."""
-        with self._reading():
-            return read_georeference(self._file)
-
-    @property
-    def resolution(self) -> float | None:
-        """The size of a pixel on the ground in metres, if it is known."""
-        return self.georeference.resolution(self.width, self.height) if self.georeference else None
-
-    @property
-    def day(self) -> str:
-        """The day on which the file's tags say it was taken or else made, as YYYYMMDD, or ""."""
-        with self._reading():
-            tags = self._file.tags() | self._file.tags(ns="IMAGERY")
-        stated = next((tags[name] for name in _DATE_TAGS if name in tags), "")
-        return re.sub(r"\D", "", stated)[:8]
-
-    @property
-    def striped(self) -> bool:
-        """Whether threads must share one reader, rather than open one each.
-
-        That holds where a window decodes whole rows, and for a data set that the caller opened.
-        """
-        return self._borrowed or self._in_strips
+        super().close()
 
     @property
     def parts(self) -> list["Raster"]:
@@ -278,14 +145,14 @@ class Raster:
             height, width = np.minimum(window.shape(1), np.multiply(shape, _OVERSAMPLING)).tolist()
             zoom = np.tile([width / window.width, height / window.height], 2)
             edges = np.minimum(zoom * inner, [width, height] * 2)
-            return _resized(self._decode(window, (height, width)), shape, (*edges.tolist(),))
+            return resized(self._decode(window, (height, width)), shape, (*edges.tolist(),))
         if self._rows is None or self._rows.rows < window.height:
             if self._rows:
                 self._rows.close()
             rows = window.height + 2  # windows with fractional edges differ in height
             size = rows, self.width, self.channels
             self._rows = RowCache(size, lambda part: self._decode(part, part.shape(1)))
-        return _resized(self._rows.read(window), shape, inner)
+        return resized(self._rows.read(window), shape, inner)
 
     def sample(
         self, side: int = _SAMPLE_SIDE, window: Window | None = None, *, whole: bool = True
@@ -319,30 +186,6 @@ class Raster:
                     f"tag: gdal_edit -colorinterp_{part.bands[0]} undefined FILE."
                 )
 
-    def verify(self) -> None:
-        """Raise an AerodetError if the file is cut short. An intact file is hardly read."""
-        if self._file.driver == "VRT":
-            for name in self._sources():
-                with Raster(name) as source:
-                    if source._file.driver != "VRT":
-                        source.verify()
-        elif not self._ends_properly():
-            width, height = self._file.width, self._file.height
-            with self._reading():
-                for x, y in (0, 0), (width - 1, height - 1):
-                    self._file.read(window=((y, y + 1), (x, x + 1)), masked=True)
-
-    def _sources(self) -> list[Path]:
-        """Return the local images that a VRT is made of."""
-        return [path for path in self.files[1:] if is_image(path)]
-
-    def _ends_properly(self) -> bool:
-        if self._borrowed or self._url or not (ending := _LAST_BYTES.get(self._file.driver)):
-            return False
-        with open(self.path, "rb") as file:  # noqa: PTH123
-            file.seek(-len(ending), 2)
-            return file.read() == ending
-
     def _part(self, bands: slice, value_range: ValueRange | None) -> "Raster":
         part = copy(self)
         part.bands, part._given_range, part._paletted = self.bands[bands], value_range, False
@@ -360,8 +203,8 @@ class Raster:
         self, bounds: Bounds, shape: tuple[int, int], value_range: ValueRange | None, smooth: bool
     ) -> NDArray[np.uint8]:
         values, valid = self._read_values(bounds, shape, smooth)
-        resized = shape != (bounds[3] - bounds[1], bounds[2] - bounds[0])
-        if resized and values.dtype.kind == "f" and not np.isfinite(values).all():
+        is_resampled = shape != (bounds[3] - bounds[1], bounds[2] - bounds[0])
+        if is_resampled and values.dtype.kind == "f" and not np.isfinite(values).all():
             # Smoothing spreads each NaN over all the pixels that it is averaged into.
             nearest, valid = self._read_values(bounds, shape)
             values = np.where(np.isfinite(values), values, nearest)
@@ -374,48 +217,6 @@ class Raster:
                 scaled[fill] = 0
             values = np.nan_to_num(scaled).round().astype(np.uint8)
         return values if valid is None else values * valid.any(2, keepdims=True)
-
-    @contextmanager
-    def _reading(self, **settings: int) -> Iterator[None]:
-        with rasterio.Env(
-            **_GDAL_SETTINGS | (remote.GDAL_SETTINGS if self._url else {}) | settings
-        ):
-            try:
-                yield
-            except (RasterioError, CPLE_BaseError, ValueError) as error:
-                cause = str(error.__cause__ or error)
-                if self._url:
-                    cause = re.sub(r"\?\S+|(?<=//)\S+@", "", cause)  # tokens and passwords
-                    raise AerodetError(
-                        f"{self.path}: could not be fetched as an image. Check the URL and the "
-                        f"connection, and try again. ({cause})"
-                    ) from None
-                raise AerodetError(f"{self.path}: cannot be read as an image: {cause}") from None
-
-    def _exif_orientation(self) -> str:
-        """As in a GIS, a TIFF or a georeferenced image stays as it is stored."""
-        orientation = self._file.tags().get("EXIF_Orientation", "1").strip()
-        if not self._url and (reader := _EXIF_READERS.get(self._file.driver)):
-            exif = Image.Exif()
-            with suppress(ValueError, SyntaxError, OSError), reader(self.path) as header:
-                exif.load(header.info.get("exif", b""))
-            orientation = str(exif.get(ExifTags.Base.Orientation, 1))
-        return "1" if orientation != "1" and self.georeference else orientation
-
-    def _check_jpeg_size(self) -> None:
-        """A progressive JPEG can only be decoded whole, in up to 6 bytes a pixel."""
-        if self._url or self._file.driver != "JPEG":
-            return
-        if self._file.width * self._file.height > _MAX_PROGRESSIVE_PIXELS:
-            with suppress(SyntaxError, OSError), JpegImageFile(self.path) as header:
-                if header.info.get("progressive"):
-                    raise AerodetError(
-                        f"{self.path}: a progressive JPEG may have {_MAX_PROGRESSIVE_PIXELS:,} "
-                        "pixels at most. Save it as a baseline JPEG or a tiled GeoTIFF."
-                    )
-
-    def _alpha_bands(self) -> list[int]:
-        return [n for n, kind in enumerate(self._file.colorinterp, 1) if kind == ColorInterp.alpha]
 
     def _choose_bands(self, bands: list[int]) -> list[int]:
         file = self._file
@@ -440,14 +241,14 @@ class Raster:
     def _read_values(
         self, window: Bounds, size: tuple[int, int], smooth: bool = False
     ) -> tuple[NDArray, NDArray | None]:
-        """Return the upright values at a height and width, and which are data (None if all)."""
+        """Return the raw values at a height and width, and which are data (None if all)."""
         x0, y0, x1, y1 = window
         columns = (self.width - x1, self.width - x0) if self._mirror_x else (x0, x1)
         rows = (self.height - y1, self.height - y0) if self._mirror_y else (y0, y1)
         stored = (columns, rows) if self._transposed else (rows, columns)
         shape = (len(self.bands), *size[:: -1 if self._transposed else 1])
 
-        def upright(planes: NDArray) -> NDArray:
+        def as_displayed(planes: NDArray) -> NDArray:
             image = planes.transpose((2, 1, 0) if self._transposed else (1, 2, 0))
             return image[:: -1 if self._mirror_y else 1, :: -1 if self._mirror_x else 1]
 
@@ -456,17 +257,17 @@ class Raster:
         settings = _NO_OVERVIEWS if self._file.driver == "JPEG" else {}
         with self._reading(GDAL_CACHEMAX=self._cache_size(rows_needed), **settings):
             planes = self._file.read(self.bands, window=stored, out_shape=shape, resampling=method)
-            values = upright(planes)
+            values = as_displayed(planes)
             flags = self._file.mask_flag_enums[self.bands[0] - 1]
             if MaskFlags.nodata in flags and self._alpha_bands():  # rasterio would warn
                 valid = values != self._file.nodata
             elif not {MaskFlags.all_valid, MaskFlags.alpha} & set(flags):
                 masks = self._file.read_masks(self.bands, window=stored, out_shape=shape)
-                valid = upright(masks) > 0
+                valid = as_displayed(masks) > 0
             # GDAL's masks follow alpha only in 2 or 4 bands of 8 or 16 bits, and without nodata.
             for band in set(self._alpha_bands()) - set(self._all_bands):
                 alpha = self._file.read([band], window=stored, out_shape=(1, *shape[1:]))
-                valid = (upright(alpha) > 0) & (True if valid is None else valid)
+                valid = (as_displayed(alpha) > 0) & (True if valid is None else valid)
         if values.dtype.kind == "f":
             valid = np.isfinite(values).all(2, keepdims=True) & (True if valid is None else valid)
         return values, valid
@@ -486,7 +287,7 @@ class Raster:
     def _row_bytes(self, rows: int) -> int:
         """Return the bytes that are decoded for a row of windows; 0 for a tiled file."""
         file = self._file
-        # A row of upright windows runs down a transposed file.
+        # A row of windows, as displayed, runs down a transposed file.
         rows = file.height if self._transposed else rows
         row = file.width * (file.count * np.dtype(file.dtypes[0]).itemsize + 1)
         return self._in_strips * rows * row
@@ -494,17 +295,6 @@ class Raster:
     def _wants_row_cache(self, window: Window) -> bool:
         large = self._row_bytes(window.height) > _MAX_ROW_IN_MEMORY
         return large and window.width < self.width and not self._transposed
-
-    @cached_property
-    def _in_strips(self) -> bool:
-        """Whether reading a window decodes whole rows. For a VRT, some of its sources tell."""
-        if self._file.driver != "VRT":
-            return bool(self._file.block_shapes[0][1] == self._file.width)
-        for name in spread(self._sources(), 4):
-            with suppress(AerodetError), Raster(name) as source:  # reading will report a bad one
-                if source._file.driver == "VRT" or source._in_strips:
-                    return True
-        return False
 
     @cached_property
     def _paletted(self) -> bool:
@@ -553,67 +343,6 @@ def _remembered_ranges(
     """Training opens a scene once per tile, and prediction once per thread."""
     with Raster(source, bands, given) as raster:
         return raster._choose_ranges()
-
-
-def _resized(pixels: Pixels, shape: tuple[int, int], bounds: Bounds | None = None) -> Pixels:
-    """Pillow's bilinear filter is GDAL's, so pixels from memory look as those from a file."""
-    if pixels.shape[:2] == shape and bounds in (None, (0, 0, *shape[::-1])):
-        return pixels
-    if pixels.shape[2:] > (3,):  # Pillow would take a fourth channel for alpha
-        return np.dstack([_resized(plane, shape, bounds) for plane in pixels.transpose(2, 0, 1)])
-    return np.array(Image.fromarray(pixels).resize(shape[::-1], Image.Resampling.BILINEAR, bounds))
-
-
-class ArrayRaster:
-    """An image in memory, with the interface of `Raster`.
-
-    It holds what the model is to see: a picture or, for extra channels, each of `bands` in turn.
-    """
-
-    striped = deep = False
-    path, georeference, resolution = "The array", None, None
-
-    def __init__(self, pixels: NDArray, bands: Sequence[int] = ()) -> None:
-        if pixels.ndim == 2:
-            pixels = pixels[..., None]
-        channels = channel_count(bands)
-        if channels > 3:
-            if pixels.dtype != np.uint8 or pixels.shape[2:] != (len(bands),) or not pixels.size:
-                raise AerodetError(
-                    f"For the bands {listed(bands)}, an image array must be uint8, rows x columns "
-                    f"x {len(bands)}. Got {pixels.dtype} {pixels.shape}. Give values of other "
-                    "types as a file or an open rasterio data set."
-                )
-            pixels = pixels[..., [0, 0, 0, 1]] if len(bands) == 2 else pixels
-        elif (
-            pixels.dtype != np.uint8
-            or pixels.shape[2:] not in ((1,), (3,), (4,))
-            or not pixels.size
-        ):
-            raise AerodetError(
-                "An image array must be uint8, rows x columns (grey), rows x columns x 3 (RGB) "
-                f"or rows x columns x 4 (RGBA). Got {pixels.dtype} {pixels.shape}."
-            )
-        self.height, self.width = pixels.shape[:2]
-        self._pixels = np.broadcast_to(pixels[..., :channels], (self.height, self.width, channels))
-        self._alpha = pixels[..., channels:]
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-    def read(self, window: Window | None = None, shrink: float = 1) -> Pixels:
-        window = window or Window(0, 0, self.width, self.height)
-        part = np.s_[window.y0 : window.y1, window.x0 : window.x1]
-        pixels = self._pixels[part].copy()
-        if self._alpha.size:
-            pixels *= self._alpha[part] > 0
-        return _resized(pixels, window.shape(shrink))
 
 
 def open_raster(

@@ -197,7 +197,7 @@ def test_a_vrt_is_in_strips_only_if_its_sources_are(geotiff, tmp_path, tiled):
 def test_a_progressive_jpeg_beyond_the_limit_is_refused(tmp_path, monkeypatch):
     Image.new("L", (40, 40), 99).save(tmp_path / "a.jpg", progressive=True)
     assert (read(tmp_path / "a.jpg") == 99).all()
-    monkeypatch.setattr(raster_module, "_MAX_PROGRESSIVE_PIXELS", 1000)
+    monkeypatch.setattr("aerodet.scenes.raster_file._MAX_PROGRESSIVE_PIXELS", 1000)
     with pytest.raises(AerodetError, match="progressive JPEG may have 1,000 pixels"):
         read(tmp_path / "a.jpg")
 
