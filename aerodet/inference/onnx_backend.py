@@ -28,8 +28,8 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _PROVIDERS = _CUDA, "MIGraphXExecutionProvider", "DmlExecutionProvider", _CPU
 _NUMBER_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 _FATAL_ONLY = 4
-# Trying OpenVINO costs a few seconds. It is tried if a job will take so many seconds more, and is
-# kept if it is so many times as fast.
+# Trying OpenVINO costs a few seconds. It is tried if a job has this many seconds left, and is
+# kept if it is this many times as fast.
 _LONG_JOB, _CLEARLY_FASTER = 60, 1.1
 
 
@@ -130,13 +130,14 @@ class OnnxBackend(Backend):
     white = 255
     """The input value of a pixel of 255."""
     stride = 1
-    """A side that the graph leaves free must be a multiple of this."""
+    """A dynamic height or width must be a multiple of this."""
 
     def __init__(self, network: Network, settings: Settings, class_count: int) -> None:
-        limit = min(network.height or settings.tile, network.width or settings.tile)
-        if settings.tile > limit:
+        tile = max(settings.tile, settings.max_tile)
+        limit = min(network.height or tile, network.width or tile)
+        if tile > limit:
             raise AerodetError(
-                f"{network.path} takes tiles of at most {limit} px, not {settings.tile}. Export it "
+                f"{network.path} takes tiles of at most {limit} px, not {tile}. Export it "
                 "again for larger ones."
             )
         self.network, self.settings, self.path = network, settings, network.path
@@ -149,7 +150,7 @@ class OnnxBackend(Backend):
             if not self.suits_openvino():
                 raise AerodetError(f"{network.path} is too old for OpenVINO. Export it again.")
             network.use_openvino()
-        # A choice of the user's stands.
+        # A device that the user chose is never changed.
         self._may_switch = self.on_cpu and network.device is None and self.suits_openvino()
         self._tiles_left = 0
 
@@ -179,8 +180,10 @@ class OnnxBackend(Backend):
         shapes = [self.input_shape(*tile.shape[:2]) for tile in tiles]
         size, outputs = self.network.batch or len(tiles), dict[int, tuple[NDArray, ...]]()
         for shape in dict.fromkeys(shapes):
-            alike = [n for n, other in enumerate(shapes) if other == shape]
-            for rows in (alike[start : start + size] for start in range(0, len(alike), size)):
+            same_shape = [n for n, other in enumerate(shapes) if other == shape]
+            for rows in (
+                same_shape[start : start + size] for start in range(0, len(same_shape), size)
+            ):
                 results = self._timed(self.as_input([tiles[n] for n in rows], shape))
                 outputs.update(zip(rows, zip(*results, strict=False), strict=False))
         if len(outputs) < len(tiles):
@@ -188,7 +191,7 @@ class OnnxBackend(Backend):
         return [outputs[n] for n in range(len(tiles))]
 
     def _timed(self, images: NDArray) -> list[NDArray]:
-        """Run a batch. Once the rest of a job looks long enough to repay it, try OpenVINO."""
+        """Run a batch. Try OpenVINO once, if the rest of the job is long enough to be worth it."""
         began = time.perf_counter()
         outputs = self.network.run(images)
         self._tiles_left -= len(images)

@@ -75,6 +75,8 @@ def test_a_file_without_settings_still_loads(tmp_path):
     assert_same_boxes(found.corners, boxes[:1], 1e-4)
     with pytest.raises(AerodetError, match="at most 64 px, not 128"):
         aerodet.load(path, overrides=["TILES.SIZE", 128])
+    with pytest.raises(AerodetError, match="at most 64 px, not 256"):
+        aerodet.load(path, overrides=["TEST.MAX_TILE", 256])
     with pytest.raises(AerodetError, match="For the ONNX model"):
         aerodet.load(path, overrides=["MODEL.PRECISION", "fp16"])
 
