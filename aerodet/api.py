@@ -17,7 +17,7 @@ from aerodet.formats.choices import LabelOptions
 from aerodet.formats.records import Split, collect_images
 from aerodet.formats.sources import HORIZONTAL, ORIENTED
 from aerodet.inference import hub
-from aerodet.inference.group import own_group
+from aerodet.inference.group import current_group
 from aerodet.inference.job import Outcome, predict_files
 from aerodet.inference.predictor import Predictor
 from aerodet.inference.views import AnyArea, outside_imagery, pixel_area
@@ -74,7 +74,7 @@ def load(path: AnyPath, device: str | None = None, overrides: Sequence[Any] = ()
             "`aerodet predict runs/first scene.tif --out found.gpkg`."
         )
     path = hub.download_model(str(path)) if str(path).startswith(hub.PREFIX) else Path(path)
-    if "TILES.SIZE" in overrides:  # a size that is asked for is not enlarged
+    if "TILES.SIZE" in overrides:  # a size that is asked for is never enlarged
         overrides = ["TEST.MAX_TILE", 0, *overrides]
     if path.suffix.lower() == ".onnx" and not path.is_dir():
         from aerodet.inference.onnx_file import load_onnx
@@ -108,11 +108,11 @@ def predict(
     overwrite: bool = False,
     progress: Progress = quietly,
 ) -> Outcome | None:
-    """Write the objects in images, folders of them or URLs, in the format that `out` names.
+    """Write the detections in images, folders or URLs, in the format that `out` names.
 
     With `area`, a file of polygons, only that part of the imagery is read. `mosaic` says which
     rasters that touch are one scene: `auto` (the default for a map), `folder`, `all` or `none`.
-    With `to`, a format of `convert`, the confident objects are written as pre-labels instead.
+    With `to`, a format of `convert`, the confident detections are written as pre-labels instead.
     """
     predictor = _loaded(predictor)
     paths, labels = [inputs] if isinstance(inputs, str | PathLike) else list(inputs), None
@@ -130,7 +130,7 @@ def predict(
         area=area,
         mosaic=mosaic,
         overwrite=overwrite,
-        group=own_group(),
+        group=current_group(),
     )
 
 
@@ -153,7 +153,7 @@ def evaluate(
 
     `names` declares the images as patches cut by `devkit` or `mmrotate` from the scenes that
     `scene_labels` describes. With `area`, only that part of the imagery is read and scored. A
-    model that has learnt headings is scored on them; `heading` refuses any other.
+    model that has learnt headings is scored on them. With `heading`, any other model is an error.
     """
     from aerodet.data.layouts import scoring_split
     from aerodet.data.provenance import unseen_part
@@ -182,7 +182,7 @@ def evaluate(
         raise AerodetError(f"{data} has no labelled objects{where} to score against.")
     protocol = settings.protocol or metadata.get("protocol", "")
     predictor = predictor.with_settings(protocol=protocol)
-    return predict_split(predictor, truth, progress, own_group()).score(iou=iou)
+    return predict_split(predictor, truth, progress, current_group()).score(iou=iou)
 
 
 def _registered_split(data: AnyPath) -> tuple[Split, dict[str, Any]] | None:
@@ -202,9 +202,13 @@ def _within(split: Split, area: AnyArea | None) -> Split:
     """Limit each image's labelled area to `area`, and drop the images that it misses."""
     if area is None:
         return split
-    on, images = pixel_area(area), []
+    area_on, images = pixel_area(area), []
     for image in split.images:
-        part = on(image.path) if image.area is None else on(image.path).intersection(image.area)
+        part = (
+            area_on(image.path)
+            if image.area is None
+            else area_on(image.path).intersection(image.area)
+        )
         if part.area > 0:
             images.append(replace(image, area=part))
     if not images:
@@ -213,7 +217,7 @@ def _within(split: Split, area: AnyArea | None) -> Split:
 
 
 def view(predictor: AnyModel, title: str = "model", figures: Sequence[str] = ()) -> ModelView:
-    """Return what draws a model's detections and insides: the named figures, or all that suit."""
+    """Return what draws a model's detections and its named figures; by default all it has."""
     predictor = _loaded(predictor)
     if (model := getattr(predictor.backend, "model", None)) is None:
         return ModelView(predictor, title, figures)

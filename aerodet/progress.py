@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 Progress = Callable[[str, int, int], None]
-"""Is told what is going on, how many steps are done and how many there are."""
+"""A callback that gets the job's name, the number of steps done and the total number."""
 
 
 def quietly(what: str, done: int, total: int) -> None:

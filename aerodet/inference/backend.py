@@ -51,11 +51,11 @@ class Backend(Protocol):
         return height, width
 
     def expect(self, tiles: int) -> None:
-        """Take note of how many tiles are coming, in case compiling is worth its time."""
+        """Receive the number of tiles to come, to decide whether compiling is worth its time."""
         return
 
 
 def file_state(path: Path) -> list[Any]:
-    """Return what changes when a file does."""
+    """Return a file's name, size and time, which show whether it has changed."""
     status = path.stat()
     return [path.name, status.st_size, status.st_mtime_ns]

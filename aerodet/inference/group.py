@@ -5,7 +5,7 @@ from typing import Any
 
 
 class Group:
-    """What a job needs of `detectron2.utils.comm`. This one is a group of one."""
+    """What a job needs of `detectron2.utils.comm`. This class stands for a single process."""
 
     def get_rank(self) -> int:
         return 0
@@ -19,9 +19,9 @@ class Group:
     all_gather = gather
 
 
-ALONE = Group()
+SINGLE_PROCESS = Group()
 
 
-def own_group() -> Any:
-    """Return this process's `Group`. Only one that has imported Detectron2 can have company."""
-    return sys.modules.get("detectron2.utils.comm", ALONE)
+def current_group() -> Any:
+    """Return this process's `Group`. Without Detectron2 imported, there are no other processes."""
+    return sys.modules.get("detectron2.utils.comm", SINGLE_PROCESS)

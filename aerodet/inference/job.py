@@ -1,4 +1,4 @@
-"""A prediction job, from image files to one output. It survives bad scenes and being stopped."""
+"""A prediction job, from image files to one output. It skips bad images and can be resumed."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ from aerodet.formats import maps
 from aerodet.formats.detection_set import DEFAULT_THRESHOLD
 from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
 from aerodet.geometry.objects import Objects
-from aerodet.inference.group import ALONE, Group
+from aerodet.inference.group import SINGLE_PROCESS, Group
 from aerodet.inference.journal import Journal
 from aerodet.inference.predictor import Predictor, Result
 from aerodet.inference.prefetch import ahead
@@ -34,8 +34,8 @@ from aerodet.scenes.scene import Header, Scene
 
 logger = logging.getLogger(__name__)
 
-# The model runs on for this many views while a finished scene is merged and written.
-_LEAD = 256
+# Inference may run this many views ahead while a finished scene is merged and written.
+_VIEWS_AHEAD = 256
 # An area to label next is about this many of the model's tiles wide.
 _AREA_TILES = 2
 
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     """What was written where, and what went wrong with each image that is left out.
 
     Attributes:
-        path: not the one asked for if images are left out and an earlier output is there.
+        path: the output. If images are left out and an earlier output exists, it has another name.
         counts: the detections of each class that reach `min_score`, or else the model's thresholds.
         likely_total: the 95% interval of the true number of objects, if the model has one for
             those thresholds. Its upper end may be infinite.
@@ -78,12 +78,12 @@ def predict_files(
     area: AnyArea | None = None,
     mosaic: str | None = None,
     overwrite: bool = False,
-    group: Group = ALONE,
+    group: Group = SINGLE_PROCESS,
 ) -> Outcome | None:
     """Write the detections in `images`, given by id, in the format that `out` names.
 
     By default a map gets the confident ones, and a format for scoring gets all. With several
-    processes, each takes its share of the batches; the first one writes and returns the outcome.
+    processes, each takes its share of the batches; the main one writes and returns the outcome.
     `mosaic` is the mode of `group_scenes`: by default `auto` for a map, and otherwise `none`.
     With `labels`, whose path is `out`, the confident ones are written as pre-labels.
     """
@@ -95,15 +95,15 @@ def predict_files(
         )
     job = _Job(predictor, images, out, labels, min_score, progress, area, mosaic, overwrite, group)
     if group.get_rank() == 0:
-        return job.lead()
-    job.help()
+        return job.run_as_main()
+    job.run_as_worker()
     return None
 
 
-def likely_total(found: int, low: float, high: float) -> tuple[float, float]:
-    """Return the range of the true total, given the range of (found - true) / true."""
-    least = math.floor(found / (1 + high)) if high > -1 else 0
-    return least, math.ceil(found / (1 + low)) if low > -1 else math.inf
+def likely_total(detected: int, low: float, high: float) -> tuple[float, float]:
+    """Return the range of the true total, given the range of (detected - true) / true."""
+    lowest = math.floor(detected / (1 + high)) if high > -1 else 0
+    return lowest, math.ceil(detected / (1 + low)) if low > -1 else math.inf
 
 
 class _Job:
@@ -127,7 +127,7 @@ class _Job:
         area_file = area if isinstance(area, str | PathLike) else getattr(area, "path", None)
         self.inputs = [predictor.backend.path, area_file, *images.values()]
         self.versions: dict[str, Any] = {}
-        # A scene goes by the id of its first raster.
+        # A scene has the id of its first raster.
         self.scenes: dict[str, Scene] = {}
         self.last_views: dict[str, View] = {}
         self.changed: set[str] = set()
@@ -135,8 +135,8 @@ class _Job:
         everything = min_score is None and not (labels or is_map(out))
         self.written = predictor.thresholds(0) if everything else self.counted
         self.min_score = min(self.written.values())
-        if labels:  # the ranking needs the near misses too
-            self.written = {name: label_next.LOWEST * least for name, least in self.counted.items()}
+        if labels:  # the ranking also needs the detections just under the thresholds
+            self.written = {name: label_next.LOWEST * value for name, value in self.counted.items()}
         calibrated = min_score is None and predictor.settings.thresholds
         self.count_error = predictor.settings.count_error if calibrated else ()
         self.counts: Counter[str] = Counter()
@@ -148,7 +148,7 @@ class _Job:
         self.failures: dict[str, str] = {}
         self.georeferences: dict[str, Georeference] = {}
 
-    def lead(self) -> Outcome:
+    def run_as_main(self) -> Outcome:
         batches = self.predictor.reader.batches(self._plan())
         self._stop_if_all_failed()
         self._check_destination(self.out)  # now that the sources of mosaics are known
@@ -162,14 +162,14 @@ class _Job:
                 logger.info(
                     "Continuing a stopped job: %d of %d steps are done.", sum(done), len(done)
                 )
-            with closing(ahead(self._results(batches, done, journal), _LEAD)) as results:
+            with closing(ahead(self._results(batches, done, journal), _VIEWS_AHEAD)) as results:
                 outcome = self._write(self.out, results)
             finished = not self.failures
         except KeyboardInterrupt:
             logger.info("The same command continues from here.")
             raise
         except _IncompleteError:
-            views = (v for batch in batches for v in batch if self._has_survivors(v.image_id))
+            views = (v for batch in batches for v in batch if self._has_usable_rasters(v.image_id))
             out = self.out.resolve()
             beside = (
                 f"{out.name}_incomplete" if self.is_folder else f"{out.stem}_incomplete{out.suffix}"
@@ -224,15 +224,15 @@ class _Job:
         self, output: LabelOutput, scenes: Iterator[tuple[str, Objects]]
     ) -> tuple[int, list[label_next.Candidate]]:
         headers = {m: h for scene in self.scenes.values() for m, h in scene.members.items()}
-        predictor, images, pool = self.predictor, {}, []
+        predictor, images, candidates = self.predictor, {}, []
         for name, detections in scenes:
             header, side = headers[name], math.inf
             images[name] = header, detections.confident(self.counted)
             if output.format == "gpkg":
                 side = _AREA_TILES * predictor.settings.tile / predictor.reader.scale(header)
             size = header.width, header.height
-            pool += label_next.candidates(name, size, detections, self.counted, side)
-        ranked, oriented = label_next.shortlist(pool), not predictor.settings.upright
+            candidates += label_next.candidates(name, size, detections, self.counted, side)
+        ranked, oriented = label_next.shortlist(candidates), not predictor.settings.upright
         count = output.write({"all": images}, predictor.classes, oriented, self.progress, ranked)
         return count, ranked
 
@@ -243,8 +243,8 @@ class _Job:
                 if name not in self.failures:
                     yield footprint(header, bands, self.raster_areas[name])
 
-    def help(self) -> None:
-        for _ in self._shared_out([]):
+    def run_as_worker(self) -> None:
+        for _ in self._run_distributed([]):
             pass
 
     def _headers(self) -> dict[str, Header]:
@@ -288,18 +288,18 @@ class _Job:
         if self.outside:
             logger.info("Images outside the area are skipped: %d.", len(self.outside))
 
-    def _shared_out(self, batches: list[list[View]]) -> Iterator[list[Result]]:
-        """Run the first process's batches on all processes, and yield the results in order."""
+    def _run_distributed(self, batches: list[list[View]]) -> Iterator[list[Result]]:
+        """Run the main process's batches on all processes, and yield the results in order."""
         batches, processes = self.group.all_gather(batches)[0], self.group.get_world_size()
-        own = self.predictor.run(batches[self.group.get_rank() :: processes], self.min_score)
+        local = self.predictor.run(batches[self.group.get_rank() :: processes], self.min_score)
         for _ in range(0, len(batches), processes):
-            yield from (results for results in self.group.gather(next(own, None)) if results)
+            yield from (results for results in self.group.gather(next(local, None)) if results)
 
     def _results(
         self, batches: list[list[View]], done: list[bool], journal: Journal
     ) -> Iterator[Result]:
         todo = [batch for batch, known in zip(batches, done, strict=True) if not known]
-        fresh, count, total = self._shared_out(todo), 0, sum(map(len, todo))
+        fresh, count, total = self._run_distributed(todo), 0, sum(map(len, todo))
         self.progress("Predicting", count, total)
         for batch, known in zip(batches, done, strict=True):
             if known:
@@ -315,10 +315,10 @@ class _Job:
                     self.changed.update(changed)
                     result = result._replace(missing={**result.missing, **changed})
                 yield result
-        deque(fresh, 0)  # even with nothing to do, the other processes wait to hear so
+        deque(fresh, 0)  # even with nothing to do, the other processes wait for the batches
 
     def _changes(self, scene: Scene) -> dict[str, str]:
-        """Return an error for each raster that is no longer the one that was planned and placed."""
+        """Return an error for each raster whose file has changed since the job was planned."""
         errors = {}
         for name in scene.members:
             with suppress(AerodetError), Raster(self.images[name]) as raster:
@@ -326,7 +326,7 @@ class _Job:
                     errors[name] = f"{raster.path}: was changed while it was being read."
         return errors
 
-    def _has_survivors(self, scene: str) -> bool:
+    def _has_usable_rasters(self, scene: str) -> bool:
         return any(name not in self.failures for name in self.scenes[scene].members)
 
     def _scenes(
@@ -335,7 +335,7 @@ class _Job:
         self.counts.clear()
         for name, group in groupby(results, lambda result: result.image_id):
             merged = self.predictor.merge(
-                self._noting_failures(group), self.written, self.areas[name]
+                self._recording_failures(group), self.written, self.areas[name]
             )
             for member, detections in self.scenes[name].split(merged).items():
                 if member not in self.failures:
@@ -345,7 +345,7 @@ class _Job:
         if self.failures and whole_or_nothing:
             raise _IncompleteError
 
-    def _noting_failures(self, results: Iterator[Result]) -> Iterator[Result]:
+    def _recording_failures(self, results: Iterator[Result]) -> Iterator[Result]:
         for result in results:
             members = self.scenes[result.image_id].members
             errors = dict.fromkeys(members, result.error) if result.error else result.missing
@@ -368,5 +368,5 @@ class _Job:
         return out / ".progress" if self.is_folder else out.with_name(f".{out.name}.progress")
 
     def _settings(self) -> dict[str, Any]:
-        predictor, least = self.predictor, {"The least score": self.min_score}
-        return predictor.backend.identity() | predictor.settings.stored() | least
+        predictor, threshold = self.predictor, {"The least score": self.min_score}
+        return predictor.backend.identity() | predictor.settings.stored() | threshold

@@ -34,11 +34,11 @@ FORMAT_VERSION = 1
 
 
 class _DamagedError(AerodetError):
-    """The file is not a sound progress file."""
+    """The file is not a valid progress file."""
 
 
 class Journal:
-    """The results of views. What was found under other `settings`, or is damaged, is dropped.
+    """The results of views. Those made with other `settings`, or damaged, are dropped.
 
     `versions` gives each image's `Raster.version`, by id.
     """
@@ -71,10 +71,10 @@ class Journal:
         if (table := self._fetch(view)) is None:
             raise AerodetError(f"{self.path} was damaged during the job. Run the command again.")
         names = np.array(self.classes)[table[:, 13].astype(int)]
-        found = Objects.from_corners(table[:, 4:12], names, table[:, 12])
+        detections = Objects.from_corners(table[:, 4:12], names, table[:, 12])
         windows = [Window(*edges) for edges in table[:, :4].astype(int).tolist()]
         runs = groupby(range(len(table)), windows.__getitem__)
-        parts = [(window, found[list(rows)]) for window, rows in runs]
+        parts = [(window, detections[list(rows)]) for window, rows in runs]
         return Result(view.image_id, [(view.window, Objects.empty()), *parts])
 
     def put(self, views: Sequence[View], results: Sequence[Result]) -> None:
@@ -85,12 +85,12 @@ class Journal:
                 self._partial[self._key(view)] = result
             elif not result.error:
                 rows.append((self._key(view), self._encoded(result)))
-        with self._explained(), self._file:
+        with self._clear_errors(), self._file:
             self._file.executemany("INSERT OR REPLACE INTO views VALUES (?, ?)", rows)
 
     def forget(self, views: Iterable[View]) -> None:
         keys = ([self._key(view)] for view in views)
-        with self._explained(), self._file:
+        with self._clear_errors(), self._file:
             self._file.executemany("DELETE FROM views WHERE key = ?", keys)
 
     def close(self, *, keep: bool) -> None:
@@ -100,7 +100,7 @@ class Journal:
                 Path(f"{self.path}{ending}").unlink(missing_ok=True)
 
     def _open(self, settings: Mapping[str, Any]) -> None:
-        with self._explained():
+        with self._clear_errors():
             self._file = sqlite3.connect(self.path, timeout=0, check_same_thread=False)
             # The lock keeps a second job off the same output until this one ends or is killed.
             self._file.executescript(
@@ -120,9 +120,9 @@ class Journal:
                 "CREATE TABLE IF NOT EXISTS settings (json TEXT);"
                 "CREATE TABLE IF NOT EXISTS views (key TEXT PRIMARY KEY, found BLOB)"
             )
-            self._adopt(settings)
+            self._store_settings(settings)
 
-    def _adopt(self, settings: Mapping[str, Any]) -> None:
+    def _store_settings(self, settings: Mapping[str, Any]) -> None:
         for (text,) in self._file.execute("SELECT json FROM settings").fetchall():
             before = dict(json.loads(text))
             if changed := [key for key in before if settings.get(key, before[key]) != before[key]]:
@@ -142,7 +142,7 @@ class Journal:
 
     def _fetch(self, view: View) -> Floats | None:
         """Return a view's table, unless it is missing or damaged."""
-        with self._explained():
+        with self._clear_errors():
             query = self._file.execute("SELECT found FROM views WHERE key = ?", [self._key(view)])
             row = query.fetchone()
         if row is None:
@@ -151,26 +151,26 @@ class Journal:
             table = np.lib.format.read_array(buffer := io.BytesIO(row[0]))
         except (ValueError, TypeError, SyntaxError, TokenError, MemoryError):
             return None
-        sound = table.shape[1:] == (14,) and buffer.read() in (b"", _checksum(table))
-        return table if sound else None
+        valid = table.shape[1:] == (14,) and buffer.read() in (b"", _checksum(table))
+        return table if valid else None
 
     def _encoded(self, result: Result) -> bytes:
         tables = [
             np.column_stack(
                 [
-                    np.tile(window, (len(found), 1)),
-                    found.corners.reshape(-1, 8),
-                    found.scores,
-                    [self._numbers[name] for name in found.classes.tolist()],
+                    np.tile(window, (len(detections), 1)),
+                    detections.corners.reshape(-1, 8),
+                    detections.scores,
+                    [self._numbers[name] for name in detections.classes.tolist()],
                 ]
             )
-            for window, found in result.parts
+            for window, detections in result.parts
         ]
         np.save(buffer := io.BytesIO(), table := np.concatenate(tables))
         return buffer.getvalue() + _checksum(table)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _clear_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:

@@ -32,14 +32,14 @@ _CHECKSUM_BYTES = 38
 
 
 def metadata(settings: Settings, classes: Sequence[str]) -> dict[str, str]:
-    """Return what an export records, but for its size."""
+    """Return an export's metadata, without the file's size."""
     header = {"format_version": FORMAT_VERSION, "config": settings.stored(), "int32": True}
     layout = "cx, cy, w, h, degrees counter-clockwise" if settings.oriented else "x0, y0, x1, y1"
     return {"classes": json.dumps(list(classes)), "boxes": layout, "aerodet": json.dumps(header)}
 
 
 def with_size(stored: Mapping[str, str], size: int) -> dict[str, str]:
-    """Return metadata that records the file's size. Its length does not depend on that."""
+    """Return metadata that records the file's size. Its length is the same for any size."""
     header = json.loads(stored["aerodet"]) | {"size": f"{size:012}"}
     return {key: stored[key] for key in ("classes", "boxes")} | {"aerodet": json.dumps(header)}
 
@@ -55,11 +55,11 @@ def load_onnx(path: Path, device: str | None = None, overrides: Sequence[Any] = 
     else:
         raise unknown_model(path)
     try:
-        with _naming(f"{path}:"):
+        with _error_prefix(f"{path}:"):
             settings, classes = describe(network)
             if not classes or len({checked_name(name) for name in classes}) < len(classes):
                 raise AerodetError("its classes are missing, or two have the same name.")
-        with _naming(f"For the ONNX model {path}:"):
+        with _error_prefix(f"For the ONNX model {path}:"):
             settings = settings.with_overrides(overrides)
         return Predictor(backend(network, settings, len(classes)), settings, classes)
     except (ValueError, TypeError, LookupError, SyntaxError, AttributeError, RecursionError):
@@ -67,7 +67,7 @@ def load_onnx(path: Path, device: str | None = None, overrides: Sequence[Any] = 
 
 
 @contextmanager
-def _naming(prefix: str) -> Iterator[None]:
+def _error_prefix(prefix: str) -> Iterator[None]:
     try:
         yield
     except AerodetError as error:

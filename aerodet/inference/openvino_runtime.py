@@ -31,7 +31,7 @@ def compile_network(path: Path, threads: int) -> Run:
 
 
 def speed_ratio(run: Run, baseline: Run, images: NDArray, rounds: int) -> float:
-    """Return how many times as fast as `baseline` a network is, timing the two in turns."""
+    """Return how many times as fast as `baseline` a network is, timing the two alternately."""
 
     def seconds(timed: Run) -> float:
         began = time.perf_counter()
@@ -44,11 +44,11 @@ def speed_ratio(run: Run, baseline: Run, images: NDArray, rounds: int) -> float:
 def _import_without_telemetry() -> Any:
     """Importing OpenVINO sends a usage report, unless its telemetry package cannot be imported."""
     modules: dict[str, Any] = sys.modules
-    hidden, modules["openvino_telemetry"] = modules.get("openvino_telemetry"), None
+    telemetry, modules["openvino_telemetry"] = modules.get("openvino_telemetry"), None
     try:
         import openvino
     finally:
         del modules["openvino_telemetry"]
-        if hidden:
-            modules["openvino_telemetry"] = hidden
+        if telemetry:
+            modules["openvino_telemetry"] = telemetry
     return openvino

@@ -47,7 +47,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction(Objects):
-    """The detections in one image, best first, in its pixels. Index it as you would an array."""
+    """The detections in one image, most confident first, in its pixels. Index it like an array."""
 
     origin: Origin
 
@@ -101,7 +101,7 @@ class Prediction(Objects):
             upright=upright,
             georeferences=georeferences,
             footprints=self.origin.footprints,
-            thresholds=dict.fromkeys(classes, 0),  # the faint ones are gone already
+            thresholds=dict.fromkeys(classes, 0),  # the thresholds are applied already
             overwrite=overwrite,
         )
         return path

@@ -22,10 +22,10 @@ from aerodet.inference.prediction import Origin, Prediction
 from aerodet.inference.settings import DEFAULT_THRESHOLD, Settings
 from aerodet.inference.subdivision import (
     Crowd,
+    belongs_to_neighbour,
     extents,
     find_crowd,
     is_busy,
-    seen_better_elsewhere,
     subdivide,
 )
 from aerodet.inference.tta import start_augmented
@@ -47,15 +47,15 @@ logger = logging.getLogger(__name__)
 
 # A crowded tile's parts reach the model in batches of this many.
 _PARTS_AT_ONCE = 4
-# What is added to a box's bounds to take in its surroundings.
-_AROUND = np.array([-4, -4, 5, 5])
+# The margin that is added to a box's bounds to include its surroundings.
+_MARGIN = np.array([-4, -4, 5, 5])
 
 Part = tuple[Window, Objects]
 """A window of a scene, with the detections in the window's own pixels."""
 
 
 class Result(NamedTuple):
-    """What one view gave: the detections of its window, then of any parts of it, or an error.
+    """One view's result: the detections of its window, then of any parts of it, or an error.
 
     `missing` is that of `LoadedView`.
     """
@@ -83,7 +83,7 @@ class Predictor:
         self.backend, self.settings, self.classes = backend, settings, list(classes)
         self.reader = TileReader(settings, backend)
         self._names = np.array(self.classes, str)
-        # A model whose scores run low fills its tiles at lower scores too.
+        # For a model with low confidences, a tile counts as crowded at lower confidences too.
         self._confident = np.clip([*self.thresholds().values()], 0.15, DEFAULT_THRESHOLD)
         self._warned: set[Any] = set()
 
@@ -101,11 +101,11 @@ class Predictor:
     def predict(
         self, image: Image, min_score: float | None = None, *, area: AnyArea | None = None
     ) -> Prediction:
-        """Return the objects in an image of any size, best first, in the image's own pixels.
+        """Return the detections in an image of any size, most confident first, in its pixels.
 
         Args:
             min_score: the minimum confidence; by default the model's own for each class, or 0.3.
-            area: a file of polygons on the ground, or a Shapely geometry in pixels. Only the tiles
+            area: a GIS file of polygons, or a Shapely geometry in pixels. Only the tiles
                 that touch it are read, and only detections centred in it are kept.
         """
         if isinstance(image, list | tuple):
@@ -121,11 +121,11 @@ class Predictor:
         *,
         area: AnyArea | None = None,
     ) -> Iterator[Prediction]:
-        """Yield each image's objects in turn. Tiles of different images share batches."""
+        """Yield each image's detections in order. Tiles of different images share batches."""
         images = [images] if isinstance(images, str | PathLike) else list(images)
-        thresholds, on = self.thresholds(min_score), pixel_area(area)
+        thresholds, area_on = self.thresholds(min_score), pixel_area(area)
         # All images are opened first, so that a bad one fails early.
-        regions = [on(image) for image in images]
+        regions = [area_on(image) for image in images]
         plans = [self.reader.plan(n, image, regions[n]) for n, image in enumerate(images)]
         if images and not any(plans):
             raise outside_imagery(area)
@@ -138,7 +138,7 @@ class Predictor:
     def predict_windows(
         self, image: Image, windows: Iterable[Window], min_score: float | None = None
     ) -> Iterator[Objects]:
-        """Yield the objects in each window, in the image's pixels. A large window is tiled."""
+        """Yield the detections in each window, in the image's pixels. A large window is tiled."""
         thresholds = self.thresholds(min_score)
         plans = [self.reader.plan(n, image, within=window) for n, window in enumerate(windows)]
         groups = self._by_image(plans, min(thresholds.values()), quietly)
@@ -162,18 +162,18 @@ class Predictor:
 
     def run(self, batches: Sequence[Sequence[View]], min_score: float) -> Iterator[list[Result]]:
         """Yield the results batch by batch, while other threads read the next ones."""
-        # A fainter box can still supply the outline of an object that another tile is surer of.
-        floor = max(self.settings.min_score, CREDIBLE * min_score)
+        # A low-confidence box can still give the outline of an object that another tile detects.
+        min_confidence = max(self.settings.min_score, CREDIBLE * min_score)
         self._warned.clear()
         self.backend.expect(sum(map(len, batches)))
         reading = self.reader.read(batches)
         tiles = next(reading, [])
         pending = self._start(tiles)
         while tiles:
-            # A GPU has the next batch before it ends this one, which the host then postprocesses.
+            # The next batch is queued first, so a GPU stays busy while this one is postprocessed.
             following = next(reading, [])
             current, pending = pending, self._start(following)
-            parts = self._postprocess(tiles, current, floor)
+            parts = self._postprocess(tiles, current, min_confidence)
             yield [
                 Result(t.image_id, p, t.error, t.missing) for t, p in zip(tiles, parts, strict=True)
             ]
@@ -193,48 +193,50 @@ class Predictor:
     def _by_image(
         self, plans: Sequence[Sequence[View]], min_score: float, progress: Progress
     ) -> Iterator[Iterable[Result]]:
-        """Yield the results of each plan, whose views have an image id of their own."""
+        """Yield the results of each plan, whose views must have a unique image id."""
         results = self.predict_tiles(chain.from_iterable(plans), min_score, progress)
         groups = groupby(results, lambda result: result.image_id)
         for plan in plans:
             yield next(groups)[1] if plan else ()
 
     def _start(self, tiles: Sequence[LoadedView]) -> _Pending:
-        shown = [n for n, tile in enumerate(tiles) if _has_data(tile)]
-        if not shown:
+        with_data = [n for n, tile in enumerate(tiles) if _has_data(tile)]
+        if not with_data:
             return dict
         if self.settings.tta:
-            wait = start_augmented(self.backend, [tiles[n].pixels for n in shown], self.settings)
+            wait = start_augmented(
+                self.backend, [tiles[n].pixels for n in with_data], self.settings
+            )
         else:
-            wait = self.backend.start([tiles[n].staged for n in shown])
-        return lambda: dict(zip(shown, wait(), strict=True))
+            wait = self.backend.start([tiles[n].staged for n in with_data])
+        return lambda: dict(zip(with_data, wait(), strict=True))
 
     def _postprocess(
-        self, tiles: Sequence[LoadedView], pending: _Pending, floor: float
+        self, tiles: Sequence[LoadedView], pending: _Pending, min_confidence: float
     ) -> list[list[Part]]:
-        """Return each tile's parts: its own window's and, where it is crowded, smaller ones'."""
+        """Return each tile's detections: of the whole tile and, if it is crowded, of its parts."""
         results: list[list[Part]] = [[] for _ in tiles]
         # By tile: the views of this round, each with its output if it has data.
         outputs, overlaps = pending(), [0] * len(tiles)
-        looked = {n: [(tile, outputs.get(n))] for n, tile in enumerate(tiles)}
+        round_views = {n: [(tile, outputs.get(n))] for n, tile in enumerate(tiles)}
         for round_number in count(1):
             started = {}  # all are started before any is waited for
-            for n, views in looked.items():
-                parts, closer, overlaps[n] = self._refine(
-                    tiles[n], views, overlaps[n], floor, round_number
+            for n, views in round_views.items():
+                parts, smaller, overlaps[n] = self._refine(
+                    tiles[n], views, overlaps[n], min_confidence, round_number
                 )
                 results[n] += parts
-                if closer:
-                    steps = range(0, len(closer), _PARTS_AT_ONCE)
-                    batches = (closer[start : start + _PARTS_AT_ONCE] for start in steps)
+                if smaller:
+                    steps = range(0, len(smaller), _PARTS_AT_ONCE)
+                    batches = (smaller[start : start + _PARTS_AT_ONCE] for start in steps)
                     started[n] = [(batch, self._start(batch)) for batch in batches]
             if not started:
                 break
-            looked = {n: [] for n in started}
+            round_views = {n: [] for n in started}
             for n, running in started.items():
                 for batch, wait in running:
                     outputs = wait()
-                    looked[n] += [(view, outputs.get(k)) for k, view in enumerate(batch)]
+                    round_views[n] += [(view, outputs.get(k)) for k, view in enumerate(batch)]
         return results
 
     def _refine(
@@ -242,21 +244,21 @@ class Predictor:
         tile: LoadedView,
         views: Sequence[tuple[LoadedView, RawDetections | None]],
         overlap: int,
-        floor: float,
+        min_confidence: float,
         round_number: int,
     ) -> tuple[list[Part], list[LoadedView], int]:
         """Return the detections in views of a tile, which overlap by `overlap`.
 
-        Also return the closer views that the crowded ones need, and the overlap of those.
+        Also return the smaller views that the crowded ones need, and the overlap of those.
         """
         parts, crowded = [], {}
         for n, (view, raw) in enumerate(views):
-            detections = _NOTHING
+            detections = _NO_DETECTIONS
             if raw is not None:
-                detections = self._objects(raw, raw.scores >= np.float64(floor), view)
-                detections = _on_the_image(detections, view)
+                detections = self._objects(raw, raw.scores >= np.float64(min_confidence), view)
+                detections = _on_valid_pixels(detections, view)
                 if overlap:
-                    pieces = seen_better_elsewhere(
+                    pieces = belongs_to_neighbour(
                         detections.corners, view.window, tile.window, overlap
                     )
                     detections = detections[~pieces]
@@ -268,24 +270,24 @@ class Predictor:
             corners, full = zip(*crowded.values(), strict=True)
             extent = float(np.median(extents(np.concatenate(corners))))
             covered = [parts[n][0] for n in crowded]
-            # Above TEST.QUERY_TILE a smaller part has no more queries for its ground.
+            # Above TEST.QUERY_TILE a smaller part gets no more queries per pixel.
             side = (self.settings.query_tile or np.inf) / tile.zoom.max()
             windows, overlap = subdivide(
                 tile.window, covered, extent, round_number, any(full), side
             )
         for n in crowded:
             window, detections = parts[n]
-            if windows:  # only what may be cut in every closer view is kept from this one
+            if windows:  # only what may be cut in every smaller view is kept from this one
                 parts[n] = window, detections[extents(detections.corners) > overlap]
             elif crowded[n].full:
                 self._warn_full(views[n][0])
         return parts, [self._crop(tile, window) for window in windows], overlap
 
     def _crowd(self, raw: RawDetections, view: LoadedView) -> Crowd | None:
-        margins, capacity = raw.scores / self._confident[raw.classes], self._capacity(view)
-        if not is_busy(margins, capacity):  # settles most tiles, without any geometry
+        relative_scores, capacity = raw.scores / self._confident[raw.classes], self._capacity(view)
+        if not is_busy(relative_scores, capacity):  # decides most tiles, without any geometry
             return None
-        busy = self._objects(raw._replace(scores=margins), margins > 0.5, view)
+        busy = self._objects(raw._replace(scores=relative_scores), relative_scores > 0.5, view)
         return find_crowd(busy.corners, busy.scores, view.window, capacity)
 
     def _capacity(self, view: LoadedView) -> int:
@@ -316,15 +318,15 @@ class Predictor:
                 "Image %s: the tile at %s reaches the model's limit of %d detections, so objects "
                 "may be missing.%s",
                 *(tile.image_id, tile.window[:2], self._capacity(tile)),
-                "" if self.settings.subdivide else " TILES.SUBDIVIDE looks at such tiles in parts.",
+                "" if self.settings.subdivide else " TILES.SUBDIVIDE splits such tiles into parts.",
             )
 
 
-_NOTHING = Objects.empty()
+_NO_DETECTIONS = Objects.empty()
 
 
 def in_stored_pixels(detections: Objects, plan: Sequence[View]) -> Objects:
-    """Take detections from the scene that `plan` shows to the pixels of its one raster."""
+    """Convert detections from the scene that `plan` shows to the pixels of its one raster."""
     if not plan or plan[0].scene.as_stored:
         return detections
     return detections.with_corners(plan[0].scene.to_raster(detections.corners))
@@ -341,21 +343,21 @@ def _has_data(tile: LoadedView) -> bool:
     return not tile.error and bool(tile.pixels[::64, ::64].any() or tile.pixels.max())
 
 
-def _on_the_image(detections: Objects, tile: LoadedView) -> Objects:
-    """Drop the boxes in the padding, on black alone (no data) or well inside a white collar."""
+def _on_valid_pixels(detections: Objects, tile: LoadedView) -> Objects:
+    """Drop the boxes in the padding, wholly on black (nodata) or well inside a white border."""
     if not len(detections):
-        return _NOTHING
+        return _NO_DETECTIONS
     pixels, frame = tile.pixels, (0, 0, tile.window.width, tile.window.height)
     detections = detections[visible_fractions(detections.corners, frame) > 0]
     boxes = envelopes(detections.corners * tile.zoom).clip(0, 1e6).astype(int)
-    # Nearly always one pixel settles it.
+    # Nearly always one pixel decides it.
     x, y = np.minimum(boxes[:, :2], np.array(pixels.shape[1::-1]) - 1).T
-    shown = pixels[y, x].any(1)
-    for row in np.flatnonzero(~shown):
+    valid = pixels[y, x].any(1)
+    for row in np.flatnonzero(~valid):
         x0, y0, x1, y1 = boxes[row]
-        shown[row] = pixels[y0 : y1 + 1, x0 : x1 + 1].any()
+        valid[row] = pixels[y0 : y1 + 1, x0 : x1 + 1].any()
     # A white object has something darker around it.
     for row in np.flatnonzero(pixels[y, x].min(1) == 255):
-        x0, y0, x1, y1 = (boxes[row] + _AROUND).clip(0)
-        shown[row] = (pixels[y0:y1, x0:x1] < 255).any()
-    return detections[shown]
+        x0, y0, x1, y1 = (boxes[row] + _MARGIN).clip(0)
+        valid[row] = (pixels[y0:y1, x0:x1] < 255).any()
+    return detections[valid]

@@ -1,4 +1,4 @@
-"""Letting one step of a pipeline work while the next one does."""
+"""Prefetching: running one step of a pipeline in other threads, ahead of the next step."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""How a model sees a raster, and what becomes of its detections."""
+"""A model's inference settings: how it reads a raster, and how its detections are postprocessed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -105,14 +105,14 @@ class Settings:
 
     @property
     def upright(self) -> bool:
-        """Whether the detections are upright, whatever boxes the network gives."""
+        """Whether the detections are horizontal boxes, whatever boxes the network gives."""
         return self.upright_boxes or not self.oriented
 
     @property
     def raster_options(self) -> dict[str, Any]:
-        """The arguments of `Raster` under which the model sees its images."""
+        """The arguments of `Raster` with which the model's images are read."""
         return {"bands": self.bands, "value_range": self.value_range or None}
 
     def capacity(self, height: int, width: int) -> int:
-        """Return the most objects that one pass over a tile can find."""
+        """Return the most detections that one inference on a tile can give."""
         return min(query_count(self.queries, self.query_tile, height * width), self.max_detections)

@@ -1,4 +1,4 @@
-"""Looking again, in parts, at a tile that has more objects than the model has queries."""
+"""Splitting a tile that has more objects than the model has queries into smaller parts."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,14 +11,14 @@ from aerodet.geometry.nms import polygon_nms
 from aerodet.geometry.polygons import areas
 from aerodet.scenes.tiles import Window
 
-# Each round's parts have 5/8 of the side before, so four make room for 40 times the objects.
+# Each round's parts have 5/8 of the previous side, so four rounds allow 40 times the objects.
 _STEP, _MAX_ROUNDS = 5 / 8, 4
 # Parts overlap by a third more than their objects' size, within these shares of their side.
 _MIN_OVERLAP, _MAX_OVERLAP = 0.25, 0.7
 # Some queries always go to clutter, and crowding lowers the scores. So a tile may be full when only
 # some are confident, if most are busy: they score at least half the threshold.
 _SOME_SHARE, _BUSY_SHARE = 0.25, 0.6
-# Spare queries pile up on the objects. Boxes that overlap by more than this IoU count as one.
+# Spare queries give duplicates. Boxes that overlap by more than this IoU count as one.
 _SAME_OBJECT = 0.3
 # With this share of the queries confident, objects are missed even if neighbours' boxes overlap.
 _FULL_SHARE, _SAME_BOX = 0.9, 0.6
@@ -31,21 +31,26 @@ class Crowd(NamedTuple):
     full: bool
 
 
-def is_busy(margins: Floats, capacity: int) -> bool:
-    """Whether many queries are in use. `margins` are the scores divided by their thresholds."""
-    confident, busy = ((margins > least).sum() / capacity for least in (1, 0.5))
+def is_busy(relative_scores: Floats, capacity: int) -> bool:
+    """Whether many queries are in use. The scores are divided by their thresholds."""
+    confident, busy = ((relative_scores > limit).sum() / capacity for limit in (1, 0.5))
     return bool(confident >= _SOME_SHARE and busy >= _BUSY_SHARE)
 
 
-def find_crowd(corners: Floats, margins: Floats, view: Window, capacity: int) -> Crowd | None:
+def find_crowd(
+    corners: Floats, relative_scores: Floats, view: Window, capacity: int
+) -> Crowd | None:
     """Return a view's confident boxes, if it may have more objects than the model has reported.
 
-    A needless closer look costs time and adds false boxes, so duplicates must not count.
+    Needless subdivision costs time and adds false positives, so duplicates must not count.
     """
-    confident = corners[margins > 1]
-    if len(polygon_nms(confident, margins[margins > 1], _SAME_BOX)) >= _FULL_SHARE * capacity:
+    confident = corners[relative_scores > 1]
+    if (
+        len(polygon_nms(confident, relative_scores[relative_scores > 1], _SAME_BOX))
+        >= _FULL_SHARE * capacity
+    ):
         return Crowd(confident, True)
-    if not is_busy(margins[polygon_nms(corners, margins, _SAME_OBJECT)], capacity):
+    if not is_busy(relative_scores[polygon_nms(corners, relative_scores, _SAME_OBJECT)], capacity):
         return None
     has_room = np.median(areas(confident)) * capacity < view.width * view.height
     return Crowd(confident, False) if has_room else None
@@ -67,8 +72,8 @@ def subdivide(
 ) -> tuple[list[Window], int]:
     """Return smaller parts of a tile that cover its `crowded` windows, and the parts' overlap.
 
-    All parts of a round lie on one grid, so no ground is looked at more often than needed. There
-    are none after the last round, or if objects of the given extent would not show whole in them.
+    All parts of a round lie on one grid, so no area is predicted more often than needed. There
+    are none after the last round, or if objects of the given extent would not fit in them.
     But if a window is `full`, joining cut objects is better than missing them. The parts of a
     tile that is larger than `side` are as small as those of a tile of that side.
     """
@@ -91,12 +96,12 @@ def subdivide(
     return parts, size - int(np.concatenate([np.diff(xs), np.diff(ys)]).max())
 
 
-def seen_better_elsewhere(
+def belongs_to_neighbour(
     corners: Floats, part: Window, tile: Window, overlap: int
 ) -> NDArray[np.bool_]:
     """Say which of a part's boxes are centred near a seam and lie wholly in the next part.
 
-    Each look at an object can go wrong, and most easily where it is cut or nearly so.
+    Each repeated detection of an object can be wrong, most often where it is cut or nearly cut.
     """
     bounds, size = envelopes(corners), np.array([part.width, part.height])
     near = np.hstack([bounds[:, :2], size - bounds[:, 2:]])
@@ -105,7 +110,7 @@ def seen_better_elsewhere(
 
 
 def _axis(start: int, end: int, size: int, overlap: float) -> tuple[list[int], Floats]:
-    """Return where evenly spread parts start, and the borders of what each one sees best."""
+    """Return where evenly spread parts start, and the middles of their overlaps, with both ends."""
     last = max(start, end - size)
     starts = np.linspace(start, last, int(np.ceil((last - start) / (size - overlap))) + 1).round()
     return starts.astype(int).tolist(), np.r_[start, (starts[1:] + starts[:-1] + size) / 2, end]

@@ -1,4 +1,4 @@
-"""Test-time augmentation (TTA): any back end on a tile's flips and quarter turns, fused."""
+"""Test-time augmentation (TTA): predict on a tile's flips and 90° rotations, and fuse the boxes."""
 
 from collections.abc import Callable, Sequence
 
@@ -65,7 +65,7 @@ def fuse(
     np.add.at(votes, (cluster, classes), scores)
     weights = scores / votes.sum(1)[cluster]
     means = np.zeros((len(votes), boxes.shape[1]))
-    if boxes.shape[1] == 5:  # to be averaged, angles must lie within 45° of their leader's
+    if boxes.shape[1] == 5:  # to be averaged, angles must lie within 45° of the leader's
         turns = quarter_turns(boxes[:, 4], boxes[leaders, 4])
         boxes = with_quarter_turns(boxes, turns)
     np.add.at(means, cluster, weights[:, None] * boxes)
@@ -79,7 +79,7 @@ def fuse(
 
 
 def _leaders(boxes: Floats, source: Indices, groups: Indices) -> Indices:
-    """Return the first box of each box's cluster. A cluster takes the best one of each view."""
+    """Return each box's leader: the best box of its cluster. A cluster has one box per view."""
     corners = (boxes_to_corners if boxes.shape[1] == 5 else envelopes_to_corners)(boxes)
     first, second = touching_pairs(corners, corners, (groups, groups))
     wanted = (first < second) & (source[first] != source[second])
@@ -94,7 +94,7 @@ def _leaders(boxes: Floats, source: Indices, groups: Indices) -> Indices:
 
 
 def _view(tile: Pixels, flip: bool, turns: int) -> Pixels:
-    """Mirror left to right, then turn counter-clockwise."""
+    """Mirror left to right, then rotate counter-clockwise by `turns` times 90°."""
     return np.ascontiguousarray(np.rot90(tile[:, ::-1] if flip else tile, turns))
 
 
@@ -104,7 +104,7 @@ def _usable(raw: RawDetections, min_score: float) -> RawDetections:
 
 
 def _restored(raw: RawDetections, flip: bool, turns: int, height: int, width: int) -> RawDetections:
-    """Take a view's detections back to the tile of this height and width."""
+    """Map a view's detections back to the tile of this height and width."""
 
     def back(points: Floats) -> Floats:
         x, y = points[..., 0], points[..., 1]

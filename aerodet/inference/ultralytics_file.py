@@ -77,7 +77,7 @@ class YoloBackend(OnnxBackend):
         self.stride = max(32, int(network.metadata.get("stride", 32)))
         self._final, self._oriented = _is_final(network), network.metadata["task"] == "obb"
         if _arguments(network).get("nms"):
-            # The graph's loop over the batch is unrolled, even where its size is left free.
+            # The graph's loop over the batch is unrolled, even if the batch size is dynamic.
             exported_batch = int(network.metadata.get("batch", 1))
             network.batch = network.batch or exported_batch
 
@@ -111,7 +111,7 @@ class YoloBackend(OnnxBackend):
 
 
 def _probiou_nms(boxes: Floats, classes: Indices) -> Indices:
-    """Drop each box that is too like an earlier one of its class, whether that is kept or not.
+    """Drop each box that is too similar to an earlier one of its class, even a dropped one.
 
     This is Fast NMS with ProbIoU, the rule that these models are tuned for. ProbIoU takes a box as
     the Gaussian of the same mean and covariance, and is 1 minus the Hellinger distance of two.

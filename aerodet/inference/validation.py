@@ -9,7 +9,7 @@ from aerodet.evaluation.protocols import Protocol, get_protocol
 from aerodet.evaluation.report import Report
 from aerodet.formats.records import LabelledImage, Split
 from aerodet.geometry.objects import Objects
-from aerodet.inference.group import ALONE, Group
+from aerodet.inference.group import SINGLE_PROCESS, Group
 from aerodet.inference.predictor import Predictor, in_stored_pixels, without_duplicates
 from aerodet.progress import Progress, quietly
 from aerodet.scenes.tiles import Window
@@ -40,7 +40,7 @@ class SplitPredictions:
     tiles: list[TileDetections]
 
     def merged(self, duplicate_iou: float | None = None) -> dict[str, Objects]:
-        """Return each scene's detections. `duplicate_iou` stands in for TEST.DUPLICATE_IOU."""
+        """Return each scene's detections. `duplicate_iou` overrides TEST.DUPLICATE_IOU."""
         settings = self.predictor.settings
         iou = settings.duplicate_iou if duplicate_iou is None else duplicate_iou
         tiles = ((image, window, without_duplicates(d, iou)) for image, window, d in self.tiles)
@@ -63,7 +63,7 @@ def predict_split(
     predictor: Predictor,
     split: Split | GroundTruth,
     progress: Progress = quietly,
-    group: Group = ALONE,
+    group: Group = SINGLE_PROCESS,
 ) -> SplitPredictions:
     """Run the network over the labelled parts of a split's images.
 
@@ -72,7 +72,7 @@ def predict_split(
     get_protocol(predictor.settings.protocol or "default")  # a wrong name fails before the work
     truth = GroundTruth(split, predictor.classes) if isinstance(split, Split) else split
     share = truth.images[group.get_rank() :: group.get_world_size()]
-    own = list(tile_detections(predictor.with_settings(duplicate_iou=1.0), share, progress))
+    local = list(tile_detections(predictor.with_settings(duplicate_iou=1.0), share, progress))
     rows = {image.id: row for row, image in enumerate(truth.images)}
-    tiles = sorted(chain.from_iterable(group.all_gather(own)), key=lambda tile: rows[tile[0]])
+    tiles = sorted(chain.from_iterable(group.all_gather(local)), key=lambda tile: rows[tile[0]])
     return SplitPredictions(predictor, truth, tiles)

@@ -1,4 +1,4 @@
-"""What a model gets to see of an image: which windows, at what scale, in which batches."""
+"""Planning and reading an image's views: which windows, at what scale, in which batches."""
 
 import logging
 import threading
@@ -30,19 +30,19 @@ logger = logging.getLogger(__name__)
 type Image = str | PathLike[str] | DatasetReader | NDArray[np.uint8]
 """A file, a URL, an open rasterio data set, or pixels as rows x columns (x RGB or RGBA)."""
 type AnyArea = str | PathLike[str] | Area | shapely.Geometry
-"""A file of polygons on the ground, or a Shapely geometry in pixels."""
+"""A GIS file of polygons, or a Shapely geometry in pixels."""
 _IN_PIXELS = (
     "Give a Shapely polygon in the image's pixels, or for map coordinates a .gpkg, .geojson or "
     ".shp file."
 )
 
-# A model copes with this much change of scale, and resampling would only blur.
-_NEAR_ENOUGH = 1.1
-# Beyond this the objects are not in the pixels, and the time grows with the factor's square.
+# A model tolerates this much change of scale, and resampling would only blur.
+_SCALE_TOLERANCE = 1.1
+# Beyond this factor the objects are too small to be visible, and the time grows with its square.
 MAX_ENLARGEMENT = 8
-# Nor are they in a scene that shrinks to fewer pixels a side than this.
+# Nor are they visible in a scene that shrinks to fewer pixels a side than this.
 _MIN_SIDE = 16
-# A decoder's memory follows its queries, however small the images are.
+# A decoder's memory grows with its queries, however small the images are.
 _CPU_QUERIES, _GPU_QUERIES = 1600, 16_000
 
 
@@ -89,11 +89,11 @@ def pixel_area(area: AnyArea | None) -> Callable[[Image], Any]:
         raise AerodetError(f"The area cannot be given as {type(area).__name__}. {_IN_PIXELS}")
     polygons = area if isinstance(area, Area) else Area(Path(area))
 
-    def on(image: Image) -> shapely.Geometry:
+    def in_pixels(image: Image) -> shapely.Geometry:
         with open_raster(image) as raster:
             return polygons.on(raster)
 
-    return on
+    return in_pixels
 
 
 def outside_imagery(area: AnyArea | None) -> AerodetError:
@@ -175,9 +175,9 @@ class TileReader:
         return views
 
     def batches(self, views: Iterable[View]) -> list[list[View]]:
-        """Batch only views that pad to one shape, so that none depends on its neighbours.
+        """Batch only views that pad to one shape, so that no result depends on its batch.
 
-        Views that are smaller or larger than a tile share the room of a batch of tiles.
+        A batch of views that are smaller or larger than a tile has about the usual pixel count.
         """
         batches: list[list[View]] = []
         for (height, width), run in groupby(views, lambda v: self.backend.input_shape(*v.shape)):
@@ -193,8 +193,8 @@ class TileReader:
         """Yield the batches with their pixels."""
         runs = groupby((view for batch in batches for view in batch), lambda view: view.image_id)
         jobs = (job for _, views in runs for job in _Source(self, list(views)).jobs())
-        lead = 2 * max([self.threads, *map(len, batches)])
-        with closing(in_order(jobs, self.threads, lead)) as tiles:
+        prefetched = 2 * max([self.threads, *map(len, batches)])
+        with closing(in_order(jobs, self.threads, prefetched)) as tiles:
             for batch in batches:
                 yield list(islice(tiles, len(batch)))
 
@@ -204,22 +204,24 @@ class TileReader:
         return cheapest_tile(width, height, settings.tile, settings.max_tile, settings.overlap)
 
     def _enlargement(self, raster: Raster | ArrayRaster | Scene | Header) -> float:
-        """Return the factor that brings a raster to a resolution that the model has learnt."""
+        """Return the factor that brings a raster to a resolution that the model was trained on."""
         resolutions = self.settings.resolution
-        if not (resolutions and (own := raster.resolution)):
+        if not (resolutions and (actual := raster.resolution)):
             return 1
-        learnt = min(max(own, min(resolutions)), max(resolutions))
-        factor = own / learnt
-        if 1 / _NEAR_ENOUGH <= factor <= _NEAR_ENOUGH:
+        trained = min(max(actual, min(resolutions)), max(resolutions))
+        factor = actual / trained
+        if 1 / _SCALE_TOLERANCE <= factor <= _SCALE_TOLERANCE:
             return 1
-        facts = f"{raster.path} has pixels of {own:.3g} m, and the model learnt from {learnt:.3g} m"
+        mismatch = (
+            f"{raster.path} has pixels of {actual:.3g} m, and the model learnt from {trained:.3g} m"
+        )
         if factor > MAX_ENLARGEMENT or factor * max(raster.width, raster.height) < _MIN_SIDE:
             raise AerodetError(
-                f"{facts}: no object would show. If the georeference is wrong, take the pixels as "
-                "they are, with `--set INPUT.RESOLUTION []`."
+                f"{mismatch}: no object would show. If the georeference is wrong, take the pixels "
+                "as they are, with `--set INPUT.RESOLUTION []`."
             )
         if (rough := round(np.log2(factor))) not in self._announced:
-            logger.info("%s. Such scenes are resized %.2g times.", facts, factor)
+            logger.info("%s. Such scenes are resized %.2g times.", mismatch, factor)
             self._announced.add(rough)
         return factor
 
@@ -261,7 +263,7 @@ class _Source:
             if not self._idle:
                 self._idle.append(view.scene.open(**self.reader.settings.raster_options))
                 self._files.push(self._idle[-1])
-            if view.scene.striped:  # readers take turns, or each would decode the same strips
+            if view.scene.striped:  # one shared reader, or each would decode the same strips
                 return read(self._idle[-1])
             source = self._idle.pop()
         loaded = read(source)

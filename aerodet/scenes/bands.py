@@ -17,7 +17,7 @@ Ranges = tuple[float, ...]
 """The values that become 0 and 255: one pair for all bands, or a pair for each."""
 
 EXTRA_MEAN, EXTRA_STD = 114.0, 57.5
-"""What normalises an extra channel: about the mean of ImageNet's three colours."""
+"""The normalisation of an extra channel: about the average of ImageNet's three colours."""
 
 # OpenCV's limit.
 _MAX_BANDS = 512
@@ -79,7 +79,7 @@ def band_groups(
 
 
 def joined(groups: Sequence[tuple[int, Ranges | None]]) -> Ranges | None:
-    """Return the ranges of all bands, from each group's size and range. None is 8-bit data's."""
+    """Return the ranges of all bands, from each group's size and range. 8-bit data has None."""
     if len(groups) == 1 or not any(pair for _, pair in groups):
         return groups[0][1]
     return tuple(end for size, pair in groups for end in (pair or (0.0, 255.0)) * size)

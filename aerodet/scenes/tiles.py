@@ -12,7 +12,7 @@ _SIZE_STEP = 32
 
 
 class Window(NamedTuple):
-    """An upright part of a scene, in pixels. The far edges x1 and y1 are excluded."""
+    """An axis-aligned part of a scene, in pixels. The far edges x1 and y1 are excluded."""
 
     x0: int
     y0: int
@@ -56,14 +56,18 @@ def tile_origins(length: int, size: int, overlap: int) -> list[int]:
     return [*range(0, last, size - overlap), last]
 
 
-def cheapest_tile(width: float, height: float, least: int, most: int, overlap: int) -> int:
-    """Return the tile size from `least` to `most` whose grid has the fewest pixels in all."""
+def cheapest_tile(width: float, height: float, smallest: int, largest: int, overlap: int) -> int:
+    """Return the tile size from `smallest` to `largest` whose grid has the fewest pixels."""
 
     def covered(length: float, size: int) -> float:
         return min(length, size) * max(1, math.ceil((length - overlap) / (size - overlap)))
 
-    sizes = range(least, min(most, math.ceil(max(width, height)) + _SIZE_STEP) + 1, _SIZE_STEP)
-    return min(sizes, key=lambda size: covered(width, size) * covered(height, size), default=least)
+    sizes = range(
+        smallest, min(largest, math.ceil(max(width, height)) + _SIZE_STEP) + 1, _SIZE_STEP
+    )
+    return min(
+        sizes, key=lambda size: covered(width, size) * covered(height, size), default=smallest
+    )
 
 
 def query_count(
@@ -71,7 +75,7 @@ def query_count(
 ) -> int:
     """Return the queries for a tile of so many pixels, under TEST.QUERY_TILE.
 
-    An export's sizes are symbols, which need their own function for the `larger` of two.
+    During export the sizes are symbolic, and need their own function for the `larger` of two.
     """
     return larger(queries, queries * pixels // query_tile**2) if query_tile else queries
 
