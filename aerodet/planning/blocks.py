@@ -1,4 +1,4 @@
-"""Holding out blocks of ground, where there are too few scenes to spare a whole one."""
+"""Holding out blocks of a scene, where there are too few scenes to hold out a whole one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ def outline(image: LabelledImage) -> shapely.Geometry:
 
 
 def moved(shapes: np.ndarray, source: LabelledImage, target: LabelledImage) -> np.ndarray:
-    """Take shapes from the pixels of one image of a scene to those of another."""
+    """Convert shapes from the pixels of one image of a scene to those of another."""
     if source is target:
         return shapes
     with Raster(source.path) as first, Raster(target.path) as second:
@@ -43,16 +43,17 @@ def scene_labels(scene: Sequence[LabelledImage]) -> tuple[Floats, Objects, Float
     for image in scene:
         labels.append(image.objects[centred_in(image.objects.corners, image.area)])
         shapes = np.append(shapely.points(labels[-1].corners.mean(1)), outline(image))
-        *own, frame = moved(shapes, image, scene[0])
-        centres.append(shapely.get_coordinates(own))
+        *points, frame = moved(shapes, image, scene[0])
+        centres.append(shapely.get_coordinates(points))
         frames.append(frame)
     return np.concatenate(centres), Objects.concatenate(labels), shapely.total_bounds(frames)
 
 
 def cut_blocks(scene: Sequence[LabelledImage]) -> list[tuple[shapely.Geometry, list[str]]]:
-    """Cut a scene into rectangles with about equal numbers of labels. Neighbours come together.
+    """Cut a scene into rectangles with about equal numbers of labels.
 
-    Return each rectangle, in the first image's pixels, with the classes of its labels.
+    Return each rectangle, in the first image's pixels, with the classes of its labels. Neighbours
+    are listed together.
     """
     points, labels, frame = scene_labels(scene)
     blocks = [(frame, np.arange(len(points)))]
@@ -84,8 +85,11 @@ def split_at(
     held = np.array([shapely.union_all(blocks)])
     train, val = list[LabelledImage](), list[LabelledImage]()
     for image in scene:
-        whole, (own,) = outline(image), moved(held, scene[0], image)
-        for images, area in (train, whole.difference(own)), (val, whole.intersection(own)):
+        whole, (held_here,) = outline(image), moved(held, scene[0], image)
+        for images, area in (
+            (train, whole.difference(held_here)),
+            (val, whole.intersection(held_here)),
+        ):
             if area.area >= 1:
                 images.append(replace(image, area=area.buffer(0)))
     return train, val

@@ -1,4 +1,4 @@
-"""Which ground a quantiser is calibrated on, and which other ground its result is scored on."""
+"""The data for int8 quantisation: one part to calibrate on, and a separate part to score on."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -41,31 +41,33 @@ def divide(predictor: Predictor, data: Path, options: LabelOptions) -> tuple[Spl
         pool, scored = set_aside(whole)
     if scored is None or not len(used_labels(scored.images)):
         raise AerodetError(f"{data} has too few labels to set some aside for scoring.")
-    if not (images := _off_ground(pool.images, scored.images)):
-        raise AerodetError(f"{data} has no imagery to calibrate on, beside that which is scored.")
+    if not (images := _without_scored_areas(pool.images, scored.images)):
+        raise AerodetError(f"{data} has no imagery to calibrate on, apart from the scored part.")
     return replace(pool, images=images), scored
 
 
-def _off_ground(pool: list[LabelledImage], scored: list[LabelledImage]) -> list[LabelledImage]:
-    """Take out what the scored images show, also through a copy, a patch or another raster."""
+def _without_scored_areas(
+    pool: list[LabelledImage], scored: list[LabelledImage]
+) -> list[LabelledImage]:
+    """Remove the areas that the scored images show, also in a copy, a patch or another raster."""
     taken: dict[int, list[shapely.Geometry]] = defaultdict(list)
     by_content = defaultdict(list)
     for image in scored:
         by_content[image_digest(image.path)].append(outline(image))
     images = [*pool, *scored]
     for group in shared_ground({number: image.path for number, image in enumerate(images)}):
-        own, first = [number for number in group if number < len(pool)], images[group[0]]
-        if own and (others := [images[number] for number in group if number >= len(pool)]):
+        in_pool, first = [number for number in group if number < len(pool)], images[group[0]]
+        if in_pool and (others := [images[number] for number in group if number >= len(pool)]):
             shown = np.concatenate([moved(np.array([outline(i)]), i, first) for i in others])
-            for number in own:
+            for number in in_pool:
                 taken[number].extend(moved(shown, first, pool[number]))
     scenes, kept = {scene_of(image) for image in scored}, []
     for number, image in enumerate(pool):
-        ground = shapely.union_all([*taken[number], *by_content[image_digest(image.path)]])
-        area = outline(image).difference(ground)
+        excluded = shapely.union_all([*taken[number], *by_content[image_digest(image.path)]])
+        area = outline(image).difference(excluded)
         is_patch = scene_of(image) != image.id and scene_of(image) in scenes
         if area.area >= 1 and not is_patch:
-            kept.append(image if ground.is_empty else replace(image, area=area))
+            kept.append(image if excluded.is_empty else replace(image, area=area))
     return kept
 
 

@@ -1,8 +1,8 @@
 """Where the labels of a raster are complete, when the user does not say.
 
-Training starts on the ground around the labels. Part of the way in, the model looks at the rest.
-If it finds many objects there, they are unlabelled and that ground stays unused. If it finds few,
-the raster is fully labelled and that ground joins the data as background.
+Training starts on the area around the labels. Part of the way in, the model predicts on the rest.
+If it detects many objects there, they are unlabelled and the rest stays unused. If it detects few,
+the raster is fully labelled and the rest is added to the data as background.
 """
 
 from collections.abc import Sequence
@@ -21,15 +21,15 @@ _CLOSING = 3
 # If less than this share of a raster is outside, the labels cover it.
 _NEGLIGIBLE = 0.1
 _MAX_WINDOWS, _MAX_DRAWS = 200, 5000
-# Unlabelled objects may be this share of the labels before the ground counts as unlabelled. The
-# clear ones are left out even then.
+# Unlabelled objects may be this share of the labels before the rest counts as unlabelled. The
+# confident ones are left out even then.
 _TOLERATED = 0.3
-# A detection is clear if it is as confident as this share of the correct ones on held-out data.
+# A detection is confident if it reaches the confidence that this share of the held-out hits reach.
 CLEAR_SHARE = 0.8
 
 
 def around_labels(image: LabelledImage) -> LabelledImage:
-    """Limit an image to the ground around and between its labels, unless that is nearly all."""
+    """Limit an image to the area around and between its labels, unless that is nearly all."""
     objects, whole = image.objects, outline(image)
     if not len(objects):
         return image
@@ -56,26 +56,26 @@ def windows_outside(images: Sequence[LabelledImage], side: int) -> list[tuple[in
     """Return a sample of the windows outside the images' areas, each with its image's number."""
     frames = [outline(replace(image, area=None)).bounds[2:] for image in images]
     grids = np.ceil(np.divide(frames, side)).astype(int)
-    ends, found = grids.prod(1).cumsum(), []
+    ends, windows = grids.prod(1).cumsum(), []
     for cell in np.random.default_rng(0).choice(ends[-1], min(ends[-1], _MAX_DRAWS), replace=False):
         number = int(np.searchsorted(ends, cell, "right"))
         row, column = divmod(ends[number] - 1 - cell, grids[number, 0])
         end = np.minimum(side * np.array([column + 1, row + 1]), frames[number])
         window = Window(*map(int, (*np.maximum(end - side, 0), *end)))
         if not shapely.covers(images[number].area, shapely.box(*window)):
-            found.append((number, window))
-        if len(found) == _MAX_WINDOWS:
+            windows.append((number, window))
+        if len(windows) == _MAX_WINDOWS:
             break
-    return sorted(found)
+    return sorted(windows)
 
 
 def is_unlabelled(confident: int, labels: int) -> bool:
-    """Judge by the number of clear detections outside the labelled area."""
+    """Whether the `confident` detections outside the labelled area show unlabelled objects."""
     return confident / CLEAR_SHARE > _TOLERATED * labels
 
 
 def background(window: Window, labelled: shapely.Geometry, confident: Objects) -> shapely.Geometry:
-    """Return the part of a window that is outside the labelled area and clear of detections."""
+    """Return the part of a window that is outside the labelled area and free of detections."""
     avoided = shapely.buffer(
         shapely.polygons(confident.corners), confident.boxes[:, 3] / 2, quad_segs=1
     )

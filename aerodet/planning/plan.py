@@ -13,14 +13,14 @@ from aerodet.planning.validation import MIN_LABELS
 
 
 class Model(NamedTuple):
-    """What the plan may ask of a model, and what a step costs.
+    """A model's limits for the plan, and the time of its training step.
 
     `tile`, `queries` and `batch` are those of its config. `seconds` is the time of a step: fixed,
     per million pixels and per thousand queries, on the `machine`.
     """
 
     tile: int
-    least_tile: int
+    min_tile: int
     queries: int
     batch: int
     seconds: tuple[float, float, float]
@@ -42,10 +42,10 @@ _BEST_SIZE, _SMALL_SIZE, _TINY_SIZE = 32, 16, 8
 _SCALES = (1 / 32, 1 / 16, 0.1, 0.125, 0.16, 0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.75, 1, 1.5, 2, 3, 4)
 _FEW_LABELS, _EPOCHS = 1000, 12
 _MIN_STEPS, _STEPS_PER_ROOT_LABEL = 500, 85
-_LEAST_TILE, _MIN_QUERIES, _ZOOM = 128, 40, (0.75, 1.33)
-# Upright boxes of long objects are square only at some angles, so many of them exceed this.
+_MIN_TILE, _MIN_QUERIES, _ZOOM = 128, 40, (0.75, 1.33)
+# Horizontal boxes of long objects are square only at some angles, so many of them exceed this.
 _ROUND_ASPECT = 1.6
-_PLAIN = {
+_UNPLANNED = {
     "INPUT.TURNS": "none",
     "INPUT.FLIPS": ("horizontal", "vertical", "diagonal"),
     "INPUT.WARP": False,
@@ -65,7 +65,7 @@ class Choice(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """Config keys, and the same as sentences. `scoring` is the time of all scoring, in steps."""
+    """Config keys, and the reasons for them. `scoring` is the time of all scoring, in steps."""
 
     model: str
     settings: dict[str, Any]
@@ -99,7 +99,7 @@ class Plan:
 def default_model(labels: Measurements, device: str, planned: bool = True) -> str:
     """Return the name of the model for the labels and a device.
 
-    QO-DETR is for upright labels, but from few of them the small IGOFormer learns more.
+    QO-DETR is for horizontal labels, but from few of them the small IGOFormer learns more.
     """
     few = planned and device == "cpu" and MIN_LABELS <= len(labels.boxes) < _FEW_LABELS
     family = "igoformer" if labels.oriented or few else "qodetr"
@@ -139,20 +139,20 @@ class _Planner:
     def plan(self) -> Plan:
         scale, labels = self._scale(), len(self.data.boxes)
         occupied = len(self.data.occupancy(self.model.tile / scale))
-        # With little data, many small and varied samples teach more than a few large ones.
+        # With little data, many small and varied samples train better than a few large ones.
         scarce = labels < _FEW_LABELS or _EPOCHS * occupied < _MIN_STEPS * self.model.batch
         tile, overlap = self._tiling(scale, scarce)
         queries = self._queries(tile / scale, scarce)
         self._augmentation(scarce)
-        if self.name == "igoformer-nano":  # which has no twin for upright labels
+        if self.name == "igoformer-nano":  # which has no QO-DETR version for horizontal labels
             self._choose("TEST.UPRIGHT_BOXES", not self.data.oriented)
         pixels = tile**2 if scarce else np.minimum(self.data.extents * scale, tile).prod(1).mean()
         queries += self.settings.get("MODEL.IGOFORMER.NOISY_QUERIES", 100)
         work = 1, self.batch * pixels / 1e6, self.batch * queries / 1e3
         seconds, machine = float(np.dot(self.model.seconds, work)), self.model.machine
 
-        least = _least_steps(labels, seconds) if scarce else 0
-        steps = self._steps(tile / scale, overlap / scale, least)
+        min_steps = _min_steps(labels, seconds) if scarce else 0
+        steps = self._steps(tile / scale, overlap / scale, min_steps)
         scoring = self._scoring(steps, tile / scale, overlap / scale)
         return Plan(self.name, self.settings, self.choices, steps, scoring, seconds, machine)
 
@@ -186,10 +186,10 @@ class _Planner:
     def _tiling(self, scale: float, scarce: bool) -> tuple[int, int]:
         length = np.percentile(self.data.boxes[:, 2], 95) * scale
         overlap = self.given.get("TILES.OVERLAP", _round_up(max(1.2 * length, 32), 16))
-        tile, reason = self.model.tile, "the model's own"
+        tile, reason = self.model.tile, "the model's default"
         if scarce:
             extent = np.percentile(self.data.extents.max(1), 90) * scale
-            wanted = min(max(2.5 * overlap, self.model.least_tile), max(extent, _LEAST_TILE))
+            wanted = min(max(2.5 * overlap, self.model.min_tile), max(extent, _MIN_TILE))
             tile = min(_round_up(wanted, 32), tile)
             reason = "with few labels, small tiles learn faster"
         tile = max(tile, 2 * self.given.get("TILES.OVERLAP", 0))
@@ -201,10 +201,10 @@ class _Planner:
         return tile, self._choose("TILES.OVERLAP", overlap, "overlap", reason, " px")
 
     def _queries(self, side: float, scarce: bool) -> int:
-        crowding, own = self.data.crowding(side), self.model.queries
-        least = min(_MIN_QUERIES, own) if scarce and self.model.batch < 8 else own
-        queries = min(max(_round_up(2 * crowding, 10), least), max(own, 300))
-        reason = f"the most objects in a tile, outliers aside, is {crowding}"
+        crowding, default = self.data.crowding(side), self.model.queries
+        min_queries = min(_MIN_QUERIES, default) if scarce and self.model.batch < 8 else default
+        queries = min(max(_round_up(2 * crowding, 10), min_queries), max(default, 300))
+        reason = f"a crowded tile has {crowding} objects"
         if self.name.startswith("igoformer"):  # its weights suit any number
             self.inherited.pop("MODEL.NUM_QUERIES", None)
         queries = self._choose("MODEL.NUM_QUERIES", queries, "queries", reason)
@@ -214,20 +214,20 @@ class _Planner:
 
     def _augmentation(self, scarce: bool) -> None:
         if self.inherited:  # undo an earlier plan
-            for key, value in _PLAIN.items():
+            for key, value in _UNPLANNED.items():
                 self._choose(key, value)
         if not scarce:
             self.choices.append(Choice("augmentation", "mosaics, flips", "there are many labels"))
             return
         angles = np.radians(self.data.boxes[:, 4])
-        # In an oblique view people stand upright and cars lie level, so rotating only misleads.
+        # In an oblique view people stand upright and cars lie level, so rotation would mislead.
         # The second bound is four standard errors of the mean for random angles.
         aligned = np.cos(4 * angles).mean() > max(0.25, 4 / math.sqrt(2 * len(angles)))
         aspect = np.percentile(self.data.boxes[:, 2] / self.data.boxes[:, 3], 90)
         if not self.data.oriented and aspect < _ROUND_ASPECT:
             turns, reason = "round", "any angle: the boxes are nearly square, like round objects'"
         elif not self.name.startswith("igoformer") or not self.data.oriented:
-            turns, reason = "quarter", "upright boxes stay tight only under quarter turns"
+            turns, reason = "quarter", "horizontal boxes stay tight only under 90° rotations"
         elif aligned and not self.data.georeferenced:
             turns, reason = "none", "most objects line up with the image, as in an oblique view"
         else:
@@ -242,17 +242,17 @@ class _Planner:
         reason = f"zoom {low:g} to {high:g}, colour jitter {jitter:g}: there are few labels"
         self.choices.append(Choice("augmentation", "strong", reason))
 
-    def _steps(self, side: float, overlap: float, least: float) -> int:
+    def _steps(self, side: float, overlap: float, min_steps: float) -> int:
         tiles = self.data.tiles(side, overlap)
         if "SOLVER.EPOCHS" in self.given and not self.given.get("SOLVER.MAX_ITER"):
             steps = math.ceil(self.given["SOLVER.EPOCHS"] * tiles / self.batch)
             self.choices.append(Choice("steps", f"about {steps}", "set by the epochs"))
             return steps
-        # Empty ground counts only in part, or a huge sparse raster would take hours.
+        # Empty tiles count only in part, or a huge sparse raster would take hours.
         steps = _EPOCHS * min(tiles, 2 * len(self.data.occupancy(side))) / self.batch
         reason = f"{_EPOCHS} epochs"
-        if steps < least:
-            steps, reason = least, f"{len(self.data.boxes)} labels to train on"
+        if steps < min_steps:
+            steps, reason = min_steps, f"{len(self.data.boxes)} labels to train on"
         return self._choose("SOLVER.MAX_ITER", _round_up(steps, 10), "steps", reason)
 
     def _scoring(self, steps: int, side: float, overlap: float) -> float:
@@ -265,8 +265,8 @@ class _Planner:
         return count * each
 
 
-def _least_steps(labels: int, step_seconds: float) -> float:
-    """More labels repay more steps, but up to 250 labels should not take over some 5 minutes."""
+def _min_steps(labels: int, step_seconds: float) -> float:
+    """More labels need more steps, but up to 250 labels should take about 5 minutes at most."""
     seconds = 300 * math.sqrt(max(1, labels / 250))
     return max(_MIN_STEPS, min(_STEPS_PER_ROOT_LABEL * math.sqrt(labels), seconds / step_seconds))
 

@@ -30,7 +30,7 @@ def check_and_plan(
     bands: Sequence[int] = (),
 ) -> Findings:
     """Check data for one of the planned models, by default the one that `train` would choose."""
-    # PyTorch may not be installed, so the driver's own program stands for a GPU.
+    # PyTorch may not be installed, so NVIDIA's driver tool is the sign of a GPU.
     device = device or ("cuda" if shutil.which("nvidia-smi") else "cpu")
     plans: list[Plan] = []
 

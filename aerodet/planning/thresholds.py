@@ -14,10 +14,10 @@ from aerodet.geometry.polygons import polygon_iou, touching_pairs
 from aerodet.inference.settings import DEFAULT_THRESHOLD
 
 _DUPLICATE_IOUS = (0.7, 0.5, 0.4, 0.3, 0.2)
-# The threshold of all classes together weighs as much as this many labels of a class's own.
+# The threshold of all classes together weighs as much as this many labels of one class.
 _POOLED_LABELS = 10
-# Trained models break even near this confidence. It weighs as much as so many held-out labels.
-_USUAL_THRESHOLD, _USUAL_LABELS = 0.35, 25
+# A prior: precision usually equals recall near this confidence. It weighs as this many labels.
+_PRIOR_THRESHOLD, _PRIOR_LABELS = 0.35, 25
 _STEP = 0.001  # thresholds are stored to three decimals
 _Z_95 = 1.96
 _USABLE_RECALL = 0.1
@@ -29,7 +29,7 @@ class Calibration:
 
     Attributes:
         thresholds: the minimum confidence of each class.
-        count_error: the 95% interval of (found - true) / true on new data of the same kind.
+        count_error: the 95% interval of (detected - true) / true on new data of the same kind.
             It is empty if it is unknown.
         model_made: whether a model drew the held-out labels.
     """
@@ -62,7 +62,7 @@ class Calibration:
         ]
 
     def __str__(self) -> str:
-        true, found = self.objects, self.hits + self.false_positives
+        true, detected = self.objects, self.hits + self.false_positives
         if not self.is_usable:
             return f"The model finds only {self.hits} of the {true} held-out objects."
         aside = f", leaving {self.difficult} difficult ones aside" if self.difficult else ""
@@ -81,15 +81,15 @@ class Calibration:
         if self.model_made:
             return fitted + (
                 "The held-out labels are a model's own boxes, so they cannot measure accuracy. The "
-                f"thresholds make it count as they do: {found} for {true}. {error}\n"
+                f"thresholds make it count as they do: {detected} for {true}. {error}\n"
                 "To measure it, check every box in a plot of 100 objects or more that the starting "
                 "weights were not trained on, empty their `score`, and train again."
             )
         return fitted + (
             f"On held-out data it finds {self.hits} of {true} objects (recall "
-            f"{self.hits / true:.0%}), and {self.hits} of its {found} detections are right "
-            f"(precision {self.hits / found:.0%}).\n"
-            f"It counts {found} where there are {true}{aside}. {error}"
+            f"{self.hits / true:.0%}), and {self.hits} of its {detected} detections are right "
+            f"(precision {self.hits / detected:.0%}).\n"
+            f"It counts {detected} where there are {true}{aside}. {error}"
         )
 
 
@@ -102,8 +102,8 @@ def duplicate_ious(labels: Sequence[Objects]) -> list[float]:
         i, j, highest = i[i < j], j[i < j], np.zeros(len(objects))
         np.maximum.at(highest, j, polygon_iou(corners[i], corners[j]))
         overlaps.append(highest)
-    least = np.percentile(np.concatenate([*overlaps, [0]]), 99)
-    return [iou for iou in _DUPLICATE_IOUS if iou > least] or [_DUPLICATE_IOUS[0]]
+    overlap_99 = np.percentile(np.concatenate([*overlaps, [0]]), 99)
+    return [iou for iou in _DUPLICATE_IOUS if iou > overlap_99] or [_DUPLICATE_IOUS[0]]
 
 
 def calibrate(
@@ -122,12 +122,14 @@ def calibrate(
     counts = np.bincount(matcher.truth_classes[matcher.wanted()], minlength=len(matcher.rows))
     total = int(counts.sum())
     pooled = _break_even(scores[outcome.counted], total)
-    own = [
+    per_class = [
         _break_even(scores[rows][outcome.counted[rows]], count)
         for rows, count in zip(matcher.rows, counts.tolist(), strict=True)
     ]
-    thresholds = (counts * own + _POOLED_LABELS * pooled) / (counts + _POOLED_LABELS)
-    thresholds += _steadied(pooled, scores[outcome.counted], outcome.hit[outcome.counted], total)
+    thresholds = (counts * per_class + _POOLED_LABELS * pooled) / (counts + _POOLED_LABELS)
+    thresholds += _towards_prior(
+        pooled, scores[outcome.counted], outcome.hit[outcome.counted], total
+    )
     thresholds = (thresholds - pooled).clip(_STEP, 1)
     thresholds = (
         np.array(given) if given else (np.floor(thresholds / _STEP + 1e-9) * _STEP).round(3)
@@ -148,27 +150,26 @@ def _break_even(scores: Floats, objects: int) -> float:
     """Return the confidence at which there are as many detections as objects.
 
     Precision then equals recall, and false positives make up for misses. The mean over a few ranks
-    is steadier than one score, and lands in the middle of a gap between the right and the wrong
-    ones.
+    varies less than one score, and lies in the middle of a gap between hits and false positives.
     """
     if not len(scores) or not objects:
         return DEFAULT_THRESHOLD
-    reach = max(1, round(np.sqrt(objects) / 2))
-    ranked = np.append(np.sort(scores)[::-1], np.zeros(objects + reach))
+    half_width = max(1, round(np.sqrt(objects) / 2))
+    ranked = np.append(np.sort(scores)[::-1], np.zeros(objects + half_width))
     # If the model has found all that it will, a far lower threshold would add only false positives.
     floor = ranked[min(objects // 2, len(scores) - 1)] / 3
-    return float(max(ranked[objects - reach : objects + reach].mean(), floor))
+    return float(max(ranked[objects - half_width : objects + half_width].mean(), floor))
 
 
-def _steadied(threshold: float, scores: Floats, right: Flags, objects: int) -> float:
-    """Move a threshold that few labels gave towards the usual one, as far as they allow.
+def _towards_prior(threshold: float, scores: Floats, is_hit: Flags, objects: int) -> float:
+    """Move a threshold fitted to few labels towards the prior, as far as those labels allow.
 
     The held-out count may change by two standard errors of its misses and false positives. So a
-    model that is right keeps its count, however unusual its confidences are.
+    model that is accurate keeps its count, however unusual its confidences are.
     """
-    moved = (objects * threshold + _USUAL_LABELS * _USUAL_THRESHOLD) / (objects + _USUAL_LABELS)
+    moved = (objects * threshold + _PRIOR_LABELS * _PRIOR_THRESHOLD) / (objects + _PRIOR_LABELS)
     kept = scores >= threshold
-    errors = objects - (kept & right).sum() + (kept & ~right).sum()
+    errors = objects - (kept & is_hit).sum() + (kept & ~is_hit).sum()
     slack, ranked = round(2 * np.sqrt(errors)), np.append(np.sort(scores)[::-1], 0)
     ranks = np.clip([kept.sum() + slack, kept.sum() - slack - 1], 0, len(scores))
     lowest, highest = ranked[ranks] + [_STEP, 0]
@@ -178,8 +179,8 @@ def _steadied(threshold: float, scores: Floats, right: Flags, objects: int) -> f
 def _count_error(matcher: Matcher, verdicts: Verdicts) -> tuple[float, float]:
     """Return the 95% interval of the count's relative error.
 
-    False positives and misses are taken as Poisson counts, with one of each added so that a clean
-    score on few labels claims no certainty. Where they cluster by image, that spread is used.
+    False positives and misses are taken as Poisson counts, with one of each added so that a perfect
+    score on few labels still has an interval. Where they cluster by image, that spread is used.
     """
     hits, false_positives, misses = verdicts
     true = max(len(hits) + len(misses), 1)
@@ -189,7 +190,7 @@ def _count_error(matcher: Matcher, verdicts: Verdicts) -> tuple[float, float]:
     error = extra.sum() / true
     objects = np.bincount(matcher.truth_images[matcher.wanted()], minlength=images)
     clustered = np.square(extra - error * objects).sum() * images / max(images - 1, 1)
-    reach = _Z_95 * np.sqrt(max(len(false_positives) + len(misses) + 2, clustered)) / true
+    half_width = _Z_95 * np.sqrt(max(len(false_positives) + len(misses) + 2, clustered)) / true
     # On a log scale, so that the lower end stays above -100%.
-    low, high = (1 + error) * np.exp([-reach, reach]) - 1
+    low, high = (1 + error) * np.exp([-half_width, half_width]) - 1
     return round(float(low), 3), round(float(high), 3)

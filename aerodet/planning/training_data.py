@@ -18,9 +18,9 @@ from aerodet.planning.coverage import around_labels
 from aerodet.planning.validation import (
     MIN_LABELS,
     is_large,
-    off_validation_ground,
     set_aside,
     used_labels,
+    without_val_areas,
 )
 from aerodet.scenes.raster import Raster
 
@@ -32,7 +32,7 @@ _ONE_SPOT = 3
 _FEW_IMAGES, _LARGE_SIDE = 3, 1000
 
 Background = Mapping[str, Mapping[str, str]]
-"""Ground without objects, for `train` and `val`: by image id, as WKT in the image's pixels."""
+"""Areas without objects, for `train` and `val`: by image id, as WKT in the image's pixels."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class TrainingData:
         presumed: the images whose labelled area is a guess, with all of that area.
         held_out_from: the value of TEST.HELD_OUT_FROM.
         recorded: whether the provenance must say what was held out, as names alone do not.
-        whole_val: the user's own val split, of which `val` is only the presumed part.
+        whole_val: the user's val split, of which `val` is only the presumed part.
         earlier: the provenance of the weights that training starts from.
     """
 
@@ -60,7 +60,7 @@ class TrainingData:
         return provenance.describe(self.train, self.val if self.recorded else None, self.earlier)
 
     def with_background(self, background: Background) -> "TrainingData":
-        """Return the data with the ground that was found empty, if there is any."""
+        """Return the data with the areas that were found empty, if there are any."""
         if not background:
             return self
         sources = {image.id: image for image in self.presumed}
@@ -68,8 +68,8 @@ class TrainingData:
         def widened(split: Split, areas: Mapping[str, str]) -> Split:
             images = {image.id: image for image in split.images}
             for name, text in areas.items():
-                own = [images[name].area] if name in images else []
-                area = shapely.union_all([*own, shapely.from_wkt(text)])
+                existing = [images[name].area] if name in images else []
+                area = shapely.union_all([*existing, shapely.from_wkt(text)])
                 images[name] = replace(sources[name], area=area)
             return replace(split, images=list(images.values()))
 
@@ -108,14 +108,14 @@ def prepare(
     Unless the run is `planned`, only GIS labels are taken to be incomplete.
     """
     whole, whole_val, presumed = train, None, tuple[LabelledImage, ...]()
-    on_a_map = any(map(_is_georeferenced, train.images[:_FEW_IMAGES]))
+    georeferenced = any(map(_is_georeferenced, train.images[:_FEW_IMAGES]))
     if area:
         train = _within(train, marked := Area(area))
         # An area without any of the val split's labels says nothing about that split.
         if val and len(used_labels((part := _within(val, marked, required=False)).images)):
             val = part
-    if val and on_a_map:
-        train = off_validation_ground(train, val)
+    if val and georeferenced:
+        train = without_val_areas(train, val)
     if not area and _may_be_partly_labelled(train, planned):
         images = list(map(around_labels, train.images))
         presumed = tuple(
@@ -124,14 +124,14 @@ def prepare(
         train = replace(train, images=images)
     if presumed:
         logger.info(
-            "No --area says where the labels are complete, so training starts on the ground "
+            "No --area says where the labels are complete, so training starts on the area "
             "around them. The rest is added as background only if the model finds it empty."
         )
         if val:
             whole_val, val = val, replace(val, images=list(map(around_labels, val.images)))
     if val:
         return TrainingData(train, val, presumed, whole_val=whole_val, earlier=earlier)
-    if not on_a_map and is_large(train):
+    if not georeferenced and is_large(train):
         return replace(as_whole_scenes(train, None), earlier=earlier)
     train, val = set_aside(train, earlier)
     digest = provenance.labels_digest(whole.images) if val else ""

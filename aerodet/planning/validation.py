@@ -59,16 +59,16 @@ def set_aside(split: Split, earlier: str = "") -> tuple[Split, Split | None]:
         what = "hand-drawn labels" + " that the starting weights never saw" * known
     elif known and len(used_labels(val := _unseen(split.images, trained, held))):
         train, val = _divided(split.images, val)
-        what = "ground that the starting weights never saw"
+        what = "areas that the starting weights never saw"
     else:
-        train, val, what = _a_fifth(split.images)
+        train, val, what = _hold_out_a_fifth(split.images)
         if not val:
             logger.warning("No labels can be held out, so the model is not scored.")
             return split, None
         if known:
             logger.warning(
-                "The starting weights were trained on nearly all this ground, so the held-out "
-                "score will be too high and the thresholds less exact. Label some new ground too."
+                "The starting weights were trained on nearly all this imagery, so the held-out "
+                "score will be too high and the thresholds less exact. Label some new imagery too."
             )
     counts = len(used_labels(val)), len(used_labels(split.images))
     logger.info("No val split: holding out %s, with %d of %d labels.", what, *counts)
@@ -81,8 +81,8 @@ def set_aside(split: Split, earlier: str = "") -> tuple[Split, Split | None]:
     return replace(split, images=train), replace(split, images=val)
 
 
-def _a_fifth(images: Images) -> tuple[Images, Images, str]:
-    """Hold out whole scenes, or else blocks of ground. Return both parts, and which it was."""
+def _hold_out_a_fifth(images: Images) -> tuple[Images, Images, str]:
+    """Hold out whole scenes, or else blocks of them. Return both parts, and which it was."""
     scenes = sorted(_scenes(images), key=lambda s: zlib.crc32(s[0].id.encode()))
     classes = [used_labels(scene).classes.tolist() for scene in scenes]
     derived = _are_derived(images)
@@ -94,21 +94,21 @@ def _a_fifth(images: Images) -> tuple[Images, Images, str]:
         val = [image for image in images if image.id in ids]
         return train, val, f"{len(held)} of {len(scenes)} whole scenes"
     cut = [] if derived else map(cut_blocks, scenes)
-    blocks = [(number, *block) for number, own in enumerate(cut) for block in own]
+    blocks = [(number, *block) for number, scene_blocks in enumerate(cut) for block in scene_blocks]
     held, train, val = _representative([names for _, _, names in blocks]), [], []
     for number, scene in enumerate(scenes):
         parts = split_at(scene, [blocks[row][1] for row in held if blocks[row][0] == number])
         train, val = train + parts[0], val + parts[1]
-    return train, val, f"{len(held)} of {len(blocks)} blocks of ground"
+    return train, val, f"{len(held)} of {len(blocks)} blocks of the imagery"
 
 
 def _are_derived(images: Images) -> bool:
-    """Patches and augmented copies have no common ground to cut into parts."""
+    """Patches and augmented copies have no common coordinates in which to cut blocks."""
     return any(scene_of(image) != image.id for image in images)
 
 
 def _hand_drawn(images: Images) -> Images | None:
-    """Return the ground without model-made labels, or None if there is no other."""
+    """Return the areas without model-made labels, or None if no label is model-made."""
 
     def by_model(part: Images) -> bool:
         return bool((used_labels(part).scores < 1).any())
@@ -121,7 +121,7 @@ def _hand_drawn(images: Images) -> Images | None:
 
 
 def _unseen(images: Images, trained: provenance.Parts, held: provenance.Parts) -> Images:
-    """Return what was held out for the starting weights, and a fifth of the ground new to them."""
+    """Return what was held out for the starting weights, and a fifth of what is new to them."""
     new, val = list[LabelledImage](), list[LabelledImage]()
     for image in images:
         whole, key = outline(image), provenance.image_digest(image.path)
@@ -129,7 +129,7 @@ def _unseen(images: Images, trained: provenance.Parts, held: provenance.Parts) -
         seen, kept = (whole if part is None else shapely.make_valid(part) for part in (seen, kept))
         val += _limited(image, whole.intersection(kept))
         new += _limited(image, whole.difference(seen).difference(kept))
-    return val + (_a_fifth(new)[1] if len(used_labels(new)) >= MIN_LABELS else [])
+    return val + (_hold_out_a_fifth(new)[1] if len(used_labels(new)) >= MIN_LABELS else [])
 
 
 def _divided(images: Images, val: Images) -> tuple[Images, Images]:
@@ -144,22 +144,22 @@ def _divided(images: Images, val: Images) -> tuple[Images, Images]:
     return parts
 
 
-def off_validation_ground(train: Split, val: Split) -> Split:
-    """Take the ground that val rasters also show out of the train split."""
+def without_val_areas(train: Split, val: Split) -> Split:
+    """Remove from the train split the areas that val rasters also show."""
     images = dict(enumerate([*train.images, *val.images]))
     kept, count = dict(enumerate(train.images)), len(train.images)
     for group in shared_ground({number: image.path for number, image in images.items()}):
-        for own, other in product(group, group):
-            if own in kept and other >= count:
-                (area,) = moved(np.array([outline(images[other])]), images[other], kept[own])
-                if (whole := outline(kept[own])).intersection(area).area > _SLIVER * whole.area:
-                    kept[own] = replace(kept[own], area=whole.difference(area).buffer(0))
+        for index, other in product(group, group):
+            if index in kept and other >= count:
+                (area,) = moved(np.array([outline(images[other])]), images[other], kept[index])
+                if (whole := outline(kept[index])).intersection(area).area > _SLIVER * whole.area:
+                    kept[index] = replace(kept[index], area=whole.difference(area).buffer(0))
     before, after = len(used_labels(train.images)), len(used_labels(list(kept.values())))
     if after == before:
         return train
     if 2 * after < before:  # probably the same site on another date, which the user intends
         problems.warning(
-            "The val rasters show the train rasters' ground, which flatters the score."
+            "The val and train rasters show the same area, so the score will be too high."
         )
         return train
     problems.warning(f"{before - after} train labels lie on val rasters and are not trained on.")
@@ -174,7 +174,7 @@ def _limited(image: LabelledImage, area: shapely.Geometry) -> list[LabelledImage
 
 
 def _scenes(images: Sequence[LabelledImage]) -> list[list[LabelledImage]]:
-    """Group rasters that share ground, and patches or copies of one image."""
+    """Group rasters that touch or overlap, and patches or copies of one image."""
     by_id = {image.id: image for image in images}
     scenes: dict[str, list[LabelledImage]] = defaultdict(list)
     for names in shared_ground({image.id: image.path for image in images}):
@@ -185,7 +185,7 @@ def _scenes(images: Sequence[LabelledImage]) -> list[list[LabelledImage]]:
 def _representative(units: Sequence[Sequence[str]]) -> set[int]:
     """Choose a fifth of the units, given by their labels' classes, with a fifth of each class.
 
-    The best of some seeded random draws wins. No class is held out altogether.
+    The best of some seeded random draws wins. No class is held out completely.
     """
     if len(units) < 2:
         return set()
@@ -195,11 +195,11 @@ def _representative(units: Sequence[Sequence[str]]) -> set[int]:
         for name, count in Counter(unit).items():
             counts[row, column[name]] = count
     random, totals = np.random.default_rng(0), counts.sum(0)
-    size, best, least = max(1, round(HELD_OUT_SHARE * len(units))), set[int](), np.inf
+    size, best, best_error = max(1, round(HELD_OUT_SHARE * len(units))), set[int](), np.inf
     for _ in range(_TRIES):
         rows = random.choice(len(units), size, replace=False)
         shares = counts[rows].sum(0) / totals
         error = np.square(shares - HELD_OUT_SHARE).sum()
-        if shares.any() and shares.max() < 1 and error < least:
-            best, least = set(rows.tolist()), error
+        if shares.any() and shares.max() < 1 and error < best_error:
+            best, best_error = set(rows.tolist()), error
     return best
