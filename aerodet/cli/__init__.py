@@ -41,7 +41,7 @@ from aerodet.cli.visualize import visualize
 @click.version_option(__version__)
 @click.pass_context
 def main(context: click.Context) -> None:
-    """Find tiny and oriented objects in aerial images. Start with `aerodet demo --out DIR`."""
+    """Detect tiny and oriented objects in aerial images. Start with `aerodet demo --out DIR`."""
     allocator.allow_tuning()
     # The encoding of a redirected output may lack the letters of a class name.
     if isinstance(sys.stdout, io.TextIOWrapper):

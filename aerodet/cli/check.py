@@ -48,14 +48,14 @@ def check(
     label_options = replace(label_options, area=area)
     with progress() as show:
         if model is None or model in MODELS:
-            findings = check_and_plan(data, model, device, label_options, show, bands)
+            result = check_and_plan(data, model, device, label_options, show, bands)
         else:
             from aerodet import api
 
             cfg = api.get_config(model)
             tiling = Tiling(cfg.TILES.SIZE, cfg.TILES.OVERLAP, cfg.MODEL.NUM_QUERIES)
             kind = api.label_kind(cfg)
-            findings = checking.check(
+            result = checking.check(
                 data,
                 tiling,
                 kind=kind,
@@ -63,8 +63,8 @@ def check(
                 bands=bands or cfg.INPUT.BANDS,
                 progress=show,
             )
-    click.echo(findings)
+    click.echo(result)
     if json_file:
-        findings.save(json_file, overwrite=overwrite)
-    if findings.messages("error"):
+        result.save(json_file, overwrite=overwrite)
+    if result.messages("error"):
         raise click.exceptions.Exit(1)

@@ -41,8 +41,8 @@ def reporting() -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        place = f"{error.filename2 or error.filename}: " if error.filename else ""
-        raise click.ClickException(f"{place}{error.strerror or error}") from None
+        location = f"{error.filename2 or error.filename}: " if error.filename else ""
+        raise click.ClickException(f"{location}{error.strerror or error}") from None
     except ImportError as error:
         if (advice := missing_extra(error)) is None:
             raise

@@ -19,7 +19,7 @@ from aerodet.formats.registry import WRITTEN_FORMATS
     required=True,
     help="The format to write.",
 )
-@click.option("--out", type=options.PATH, required=True, help="A folder; for gpkg also a .gpkg.")
+@click.option("--out", type=options.PATH, required=True, help="A folder or, for gpkg, a file.")
 @with_label_options
 @options.overwrite
 def convert(data: Path, to: str, out: Path, label_options: LabelOptions, overwrite: bool) -> None:

@@ -19,7 +19,7 @@ from aerodet.cli import options
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
-    help="Minimum confidence score.  [default: all of a map; else the model's thresholds, or 0.3]",
+    help="Minimum confidence.  [default: none for a map; else the model's thresholds, or 0.3]",
 )
 @options.overwrite
 def count(
@@ -32,8 +32,8 @@ def count(
 ) -> None:
     """Count DETECTIONS per class, and with --zones per zone and hectare.
 
-    DETECTIONS is what `aerodet predict` wrote, also after you have corrected it. Zones need a map.
-    An object belongs to the zone that holds its centre.
+    DETECTIONS is what `aerodet predict` wrote, with or without your corrections. Zones need a
+    map. An object belongs to the zone that holds its centre.
 
     \b
     aerodet count found.gpkg --zones fields.gpkg --out counts.csv

@@ -12,7 +12,7 @@ _TRAIN_SCENES, _VAL_SCENES = 160, 16
 
 @click.command()
 @click.argument("overrides", nargs=-1, metavar="[KEY VALUE ...]")
-@click.option("--out", type=options.FOLDER, required=True, help="The folder for everything.")
+@click.option("--out", type=options.FOLDER, required=True, help="The folder for all outputs.")
 @options.model
 @options.overwrite
 @options.device

@@ -20,8 +20,8 @@ from aerodet.formats.choices import LabelOptions
 @options.json_file
 @options.report
 @options.names
-@click.option("--scene-labels", type=options.PATH, help="With --names: the uncut scenes' labels.")
-@click.option("--area", type=options.FILE, help="Polygons on the ground: score only inside them.")
+@click.option("--scene-labels", type=options.PATH, help="With --names: the whole scenes' labels.")
+@click.option("--area", type=options.FILE, help="A GIS file of polygons: score only inside them.")
 @options.device
 @options.batch
 @options.bands

@@ -25,15 +25,15 @@ if TYPE_CHECKING:
     "--for",
     "target",
     type=click.Choice(["deepness"]),
-    help="Write the form that Deepness, the QGIS plug-in, takes.",
+    help="Write the model for Deepness, the QGIS plug-in.",
 )
 @click.option(
     "--int8",
     "data",
     type=options.PATH,
     metavar="DATA",
-    help="Quantise to int8. One part of these labelled images calibrates it, and another scores it "
-    "against fp32.",
+    help="Quantise to int8. One part of these labelled images is used for calibration, and "
+    "another to compare its accuracy with fp32.",
 )
 @options.overwrite
 @with_label_options
@@ -82,10 +82,10 @@ def export(
     if data:
         _export_int8(predictor, out, data, label_options, overwrite)
         return
-    gaps = export_onnx(predictor, out, for_deepness=target == "deepness", overwrite=overwrite)
+    difference = export_onnx(predictor, out, for_deepness=target == "deepness", overwrite=overwrite)
     click.echo(
-        f"Wrote {out}. ONNX Runtime agrees with PyTorch to {gaps.pixels:.1g} px and "
-        f"{gaps.score:.1g} in score on {gaps.images} of {TEST_IMAGES} test images."
+        f"Wrote {out}. ONNX Runtime agrees with PyTorch to {difference.pixels:.1g} px and "
+        f"{difference.score:.1g} in score on {difference.images} of {TEST_IMAGES} test images."
     )
 
 
@@ -97,8 +97,8 @@ def _export_int8(
 
     splits = divide(predictor, data, label_options)
     with TemporaryDirectory() as folder, progress() as show:
-        export_onnx(predictor, exact := Path(folder) / out.name)
-        from aerodet.engine.quantization import export_int8  # the export has found `onnx`
+        export_onnx(predictor, fp32 := Path(folder) / out.name)
+        from aerodet.engine.quantization import export_int8  # export_onnx checks for `onnx`
 
-        comparison = export_int8(exact, out, *splits, show, overwrite=overwrite)
+        comparison = export_int8(fp32, out, *splits, show, overwrite=overwrite)
     click.echo(f"Wrote {out}. {comparison}")

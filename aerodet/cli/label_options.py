@@ -16,7 +16,7 @@ def with_label_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--format",
         type=click.Choice(FORMATS, case_sensitive=False),
-        help="The labels to read.  [default: recognised from the files]",
+        help="The format of the labels.  [default: recognised from the files]",
     )
     @click.option(
         "--point-size",
@@ -29,7 +29,7 @@ def with_label_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--class-field",
         metavar="NAME",
-        help="The GIS attribute that holds the class.  [default: class, label or the like]",
+        help="The GIS attribute that holds the class.  [default: class, label or a similar name]",
     )
     @click.option(
         "--heading",

@@ -21,7 +21,8 @@ from aerodet.cli import options
     "--iou",
     type=click.FloatRange(0, 1),
     default=0.1,
-    help="NMS threshold: of two boxes of a class that overlap more, the less confident goes.",
+    help="The IoU threshold of NMS: of two boxes of a class that overlap more, only "
+    "the more confident is kept.",
 )
 @options.overwrite
 def merge(
@@ -30,7 +31,7 @@ def merge(
     """Join any detector's results on patches into results on whole scenes.
 
     \b
-    aerodet merge found_in_patches --manifest patches/manifest.json --out submission.zip
+    aerodet merge patch_detections --manifest patches/manifest.json --out submission.zip
     """
     from aerodet.evaluation.merging import merge_patches
     from aerodet.formats.detections import check_destination, read_detections, write_detections
@@ -41,20 +42,20 @@ def merge(
         raise click.UsageError("Say where the patches lie, with either --manifest or --names.")
     inputs = [source, *files_in(source), manifest, manifest and manifest / MANIFEST]
     check_destination(out, inputs=inputs, overwrite=overwrite)
-    found = read_detections(source)
+    detections = read_detections(source)
     patches = (
         read_manifest(manifest).patches
         if manifest
-        else patches_from_names(found.images, str(names))
+        else patches_from_names(detections.images, str(names))
     )
-    merged = merge_patches(found, patches, iou)
+    merged = merge_patches(detections, patches, iou)
     count = write_detections(
         out,
         merged.items(),
-        found.classes,
-        upright=found.upright,
-        thresholds=found.thresholds,
+        detections.classes,
+        upright=detections.upright,
+        thresholds=detections.thresholds,
         overwrite=overwrite,
     )
-    before = sum(map(len, found.images.values()))
+    before = sum(map(len, detections.images.values()))
     click.echo(f"Kept {count} of {before} detections, in {len(merged)} scenes. Wrote {out}")

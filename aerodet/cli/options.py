@@ -34,19 +34,19 @@ def scales(meaning: str, default: str | None = None) -> Callable[..., Any]:
 model = click.option(
     "--model",
     metavar="NAME_OR_YAML",
-    help="igoformer or qodetr (the papers' recipes), either with -plus (ours) or -small (ours, for "
-    "a CPU), igoformer-nano (the fastest), igoformer-tiny, or a config file.",
+    help="igoformer or qodetr (as in the papers); either with -plus (our recipe) or -small (for "
+    "a CPU); igoformer-nano (the fastest); igoformer-tiny; or a config file.",
 )
 device = click.option(
-    "--device", help="cpu, cuda, cuda:N or, for ONNX, openvino.  [default: the best present]"
+    "--device", help="cpu, cuda, cuda:N or, for ONNX, openvino.  [default: the best available]"
 )
-batch = click.option("--batch", type=click.IntRange(1), help="Tiles per step.")
+batch = click.option("--batch", type=click.IntRange(1), help="Batch size, in tiles.")
 bands = click.option(
     "--bands",
     callback=_numbers(int, "1,2,3,4"),
     metavar="R,G,B,...",
-    help="The raster bands to use, counted from 1: red, green, blue, then any others. Of one or "
-    "two, the first is grey.",
+    help="The raster bands to use, counted from 1: red, green, blue, then any others. With one or "
+    "two bands, the first is read as grey.",
 )
 protocol = click.option(
     "--protocol",
@@ -66,7 +66,7 @@ names = click.option(
 )
 json_file = click.option("--json", "json_file", type=FILE, help="Also write the result as JSON.")
 report = click.option(
-    "--report", "report_folder", type=FOLDER, help="Also write report.html, with plots, there."
+    "--report", "report_folder", type=FOLDER, help="A folder for report.html, with plots."
 )
 overwrite = click.option(
     "--overwrite",
@@ -76,7 +76,7 @@ overwrite = click.option(
 labelled_area = click.option(
     "--area",
     type=FILE,
-    help="Polygons within which every object is labelled.  [default: worked out from the labels]",
+    help="Polygons within which every object is labelled.  [default: estimated from the labels]",
 )
 
 

@@ -29,22 +29,24 @@ from aerodet.formats.registry import WRITTEN_FORMATS
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
-    help="Minimum confidence score.  [default: on a map and with --to, the model's thresholds, "
-    "or 0.3; otherwise all that is scored]",
+    help="Minimum confidence.  [default: for a map and with --to, the model's thresholds, or 0.3; "
+    "otherwise every detection that `evaluate` scores]",
 )
-@click.option("--area", type=options.FILE, help="Polygons on the ground: look only inside them.")
+@click.option("--area", type=options.FILE, help="A GIS file of polygons: predict only inside them.")
 @click.option(
     "--mosaic",
     type=click.Choice(["auto", "folder", "all", "none"]),
-    help="Which rasters that touch are one scene, with one box per object. `auto` keeps apart "
-    "those that look like different dates.  [default: auto on a map, otherwise none]",
+    help="Which touching rasters are joined into one scene, with one box per object. `auto` "
+    "separates those that seem to be of different dates.  [default: auto for a map, else none]",
 )
 @click.option(
     "--tile", type=click.IntRange(32), help="Tile size in pixels.  [default: the model's]"
 )
-@click.option("--overlap", type=click.IntRange(0), help="Of two tiles.  [default: the model's]")
+@click.option(
+    "--overlap", type=click.IntRange(0), help="Overlap of tiles in pixels.  [default: the model's]"
+)
 @options.scales(
-    "Look at each scene at these scales, and merge the results.  [default: the model's]"
+    "Predict each scene at these scales, and merge the results.  [default: the model's]"
 )
 @click.option(
     "--set", "overrides", nargs=2, multiple=True, metavar="KEY VALUE", help="Change a config key."
@@ -70,7 +72,7 @@ def predict(
     bands: tuple[int, ...],
     overwrite: bool,
 ) -> None:
-    """Find objects in images of any size: files, folders of them, or URLs.
+    """Detect objects in images of any size: files, folders of them, or URLs.
 
     MODEL is a run folder, a .safetensors or .onnx file, or hf://OWNER/NAME.
 
@@ -115,7 +117,7 @@ def predict(
         click.echo(f"The model is least sure of the {where} ({listed}). Correct those first.")
     if outcome.failures:
         raise click.ClickException(
-            f"Images left out: {len(outcome.failures)}. After mending them, run the command again; "
+            f"Images left out: {len(outcome.failures)}. After fixing them, run the command again; "
             "the others will not be predicted twice."
         )
 

@@ -15,7 +15,7 @@ from aerodet.formats.choices import LabelOptions
 @click.argument("detections", type=options.PATH)
 @options.protocol
 @options.iou
-@click.option("--area", type=options.FILE, help="Polygons on the ground: score only inside them.")
+@click.option("--area", type=options.FILE, help="A GIS file of polygons: score only inside them.")
 @options.json_file
 @options.report
 @options.bands
@@ -36,10 +36,10 @@ def score(
     """Score any detector's DETECTIONS on whole images against LABELS.
 
     LABELS is a path or a benchmark's name. DETECTIONS is a folder or a zip of Task1_<class>.txt or
-    Task2_<class>.txt files, COCO results, or a map. A map is scored on the ground that it covers.
+    Task2_<class>.txt files, COCO results, or a map. A map is scored in the area that it covers.
 
     \b
-    aerodet score DOTA/val/labelTxt found --protocol dota-v1.0
+    aerodet score DOTA/val/labelTxt detections --protocol dota-v1.0
     """
     from aerodet.evaluation.file_scoring import score_files
     from aerodet.formats.task1 import files_in

@@ -14,7 +14,9 @@ from aerodet.formats.choices import LabelOptions
 @click.argument("scenes", type=options.PATH)
 @click.option("--out", type=options.FOLDER, required=True, help="A new or empty folder.")
 @click.option("--size", type=click.IntRange(32), default=1024, help="Patch size in pixels.")
-@click.option("--overlap", type=click.IntRange(0), default=200, help="Of two patches.")
+@click.option(
+    "--overlap", type=click.IntRange(0), default=200, help="Overlap of patches in pixels."
+)
 @options.scales("At scale R, size and overlap are divided by R. Pixels are never resampled.", "1")
 @click.option("--workers", type=click.IntRange(1), help="Threads.  [default: one per core]")
 @options.bands
@@ -32,7 +34,7 @@ def split(
     """Cut SCENES and their labels into patches, as MMRotate does.
 
     SCENES is a data set, one split, a benchmark's name, or images without labels. aerodet's own
-    `train` and `predict` need no patches: they cut scenes as they go.
+    `train` and `predict` need no patches: they read tiles straight from the scenes.
 
     \b
     aerodet split DOTA/val --out patches --overlap 500 --scales 0.5,1,1.5

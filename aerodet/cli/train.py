@@ -11,7 +11,7 @@ from aerodet.cli.torchrun import is_main_process, one_job
 from aerodet.formats.choices import LabelOptions
 
 
-# A value such as the -1 of `SEED -1` is no option.
+# A value such as the -1 of `SEED -1` is not an option.
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("data")
 @click.argument("overrides", nargs=-1, metavar="[KEY VALUE ...]")
@@ -21,7 +21,11 @@ from aerodet.formats.choices import LabelOptions
 @click.option(
     "--minutes", type=click.FloatRange(0, min_open=True), help="Train for about this long."
 )
-@click.option("--epochs", type=click.FloatRange(0, min_open=True), help="[default: planned]")
+@click.option(
+    "--epochs",
+    type=click.FloatRange(0, min_open=True),
+    help="Passes over the data.  [default: planned]",
+)
 @click.option("--weights", type=options.PATH, help="A model file to fine-tune.")
 @click.option("--resume", is_flag=True, help="Continue from the folder's checkpoint.")
 @click.option("--overwrite", is_flag=True, help="Replace a run that is already in the folder.")
@@ -48,7 +52,8 @@ def train(
     """Train a model on DATA and score it.
 
     DATA is a folder of labelled images, with or without train/ and val/, or a registered name.
-    The scale, tiles, augmentation and length are planned from the labels. KEY VALUE settings win.
+    The scale, tiles, augmentation and number of steps are planned from the labels. KEY VALUE pairs
+    set config keys, and override the plan.
 
     \b
     aerodet train my_data --out runs/first

@@ -26,18 +26,18 @@ from aerodet.formats.choices import LabelOptions
     "figures",
     type=click.Choice(["detections", "matching", "correlations", "anchors"]),
     multiple=True,
-    help="What to draw of --model.  [default: all that suit it]",
+    help="A figure to draw for --model.  [default: all that the model has]",
 )
 @click.option("--out", type=options.FOLDER, required=True, help="The folder for the pictures.")
 @click.option(
     "--min-score",
     type=click.FloatRange(0, 1),
-    help="Minimum confidence score.  [default: all of a map; else the model's thresholds, or 0.3]",
+    help="Minimum confidence.  [default: none for a map; else the model's thresholds, or 0.3]",
 )
-@click.option("--area", type=options.FILE, help="Polygons on the ground: judge only inside them.")
+@click.option("--area", type=options.FILE, help="A GIS file of polygons: score only inside them.")
 @click.option("--scores", is_flag=True, help="Write each detection's confidence beside it.")
-@click.option("--protocol", metavar="NAME", default="default", help="The rules of what is a hit.")
-@click.option("--iou", type=options.OVERLAP, default=0.5, help="The IoU that a hit needs.")
+@click.option("--protocol", metavar="NAME", default="default", help="The scoring rules.")
+@click.option("--iou", type=options.OVERLAP, default=0.5, help="The IoU threshold of a hit.")
 @options.device
 @options.batch
 @options.bands
@@ -61,9 +61,9 @@ def visualize(
     overwrite: bool,
     label_options: LabelOptions,
 ) -> None:
-    """Draw labels, detections or a model's insides on images, or on folders of images.
+    """Draw labels, detections or a model's intermediate results on images, or on folders of them.
 
-    Beside labels, detections are shown as hits, misses and false positives.
+    With --labels, detections are shown as hits (true positives), misses and false positives.
 
     \b
     aerodet visualize my_data/val/images --labels my_data/val --detections found --out pictures
