@@ -30,13 +30,13 @@ logger = logging.getLogger(__name__)
 NO_ZONE = "(no zone)"
 
 _PRINTED_ROWS = 60
-# A zone with this share of it predicted is printed as a whole one.
+# A zone counts as fully covered if this share of it was predicted.
 _WHOLE = 0.999
 _MAX_COLUMNS = 1990  # SQLite's limit, less some for the GeoPackage's own
 # A zone's attribute gets `zone_` before its name if the table or a GeoPackage needs that name.
 _RESERVED = ("zone", "class", "count", "area_ha", "covered_ha", "per_ha", "fid", "geom")
 
-_Listed = tuple[list[str], Floats, dict[str, float]]
+_Detections = tuple[list[str], Floats, dict[str, float]]
 """Each object's class and confidence, and each class's minimum confidence."""
 
 
@@ -100,7 +100,7 @@ class Counts:
             lines.append("Some zones were not predicted whole. Densities are over covered_ha.")
         elif np.isnan(self.covered).all():
             lines.append(
-                "This map does not say what ground was predicted, so densities are over whole "
+                "This map does not say what area was predicted, so densities are over whole "
                 "zones. Clip any zone that reaches beyond the imagery."
             )
         return "\n".join(lines)
@@ -196,15 +196,17 @@ def count(
     layers, footprint = read_objects(path) if on_map else ([], None)
     crs = layers[0].crs if layers else CRS()
     polygons = None if zones is None else Zones(Path(zones), layer, crs)
-    names, scores, least = _listed(layers, min_score) if on_map else _read_pixels(path, min_score)
-    number = {name: n for n, name in enumerate(sorted(least) or ["object"])}
+    names, scores, thresholds = (
+        _from_layers(layers, min_score) if on_map else _read_pixels(path, min_score)
+    )
+    number = {name: n for n, name in enumerate(sorted(thresholds) or ["object"])}
     codes = np.fromiter(map(number.get, names), np.intp, len(names))
-    counted = scores >= np.array([least.get(name, 0) for name in number])[codes]
+    counted = scores >= np.array([thresholds.get(name, 0) for name in number])[codes]
     codes = codes[counted]
     if not counted.all():
         logger.info(
             "Counting the %d of %d detections with a confidence of at least %s (--min-score).",
-            *(len(codes), len(counted), describe_thresholds(least)),
+            *(len(codes), len(counted), describe_thresholds(thresholds)),
         )
     members = polygons.members(_centres(layers, polygons)[counted]) if polygons else []
     outside = np.ones(len(codes), bool)
@@ -217,7 +219,9 @@ def count(
     hectares = polygons.hectares() if polygons else np.empty(0)
     covered = polygons.hectares(footprint) if polygons and footprint else hectares * np.nan
     if polygons and outside.all() and not np.nansum(covered):
-        _report_apart(path, layers, footprint if np.isfinite(covered).any() else None, polygons)
+        _report_no_overlap(
+            path, layers, footprint if np.isfinite(covered).any() else None, polygons
+        )
     return Counts(
         dict(zip(number, totals.tolist(), strict=True)),
         polygons,
@@ -238,50 +242,54 @@ def check_table(path: Path, inputs: Iterable[AnyPath | None], *, overwrite: bool
     check_output(path, inputs, overwrite=overwrite, kind="counts")
 
 
-def _report_apart(
+def _report_no_overlap(
     path: Path, layers: list[MapLayer], footprint: shapely.Geometry | None, zones: Zones
 ) -> None:
-    """Say where a map and zones lie, which share no object. A footprint proves it a mistake."""
+    """Say where a map and zones that share no object lie. With a footprint, this is an error."""
 
-    def place(shapes: Any, crs: CRS) -> str:
+    def location(shapes: Any, crs: CRS) -> str:
         (middle,) = features.projected(shapely.point_on_surface(shapes[:1]), crs, maps.LONLAT)
         if not (middle and crs):
-            return "no known place"
+            return "no known location"
         return f"latitude {middle.y:.4f}, longitude {middle.x:.4f}"
 
     if footprint or (layers and len(layers[0].shapes)):
-        own = (
-            place([footprint], maps.LONLAT) if footprint else place(layers[0].shapes, layers[0].crs)
+        of_map = (
+            location([footprint], maps.LONLAT)
+            if footprint
+            else location(layers[0].shapes, layers[0].crs)
         )
         text = (
-            f"{path} lies at {own}, and the zones at "
-            f"{place(zones.shapes[~shapely.is_empty(zones.shapes)], zones.crs)}. Check that they "
-            "are for this site, and that their coordinate system is right."
+            f"{path} lies at {of_map}, and the zones at "
+            f"{location(zones.shapes[~shapely.is_empty(zones.shapes)], zones.crs)}. Check that "
+            "they are for this site, and that their coordinate system is right."
         )
         if footprint:
-            raise AerodetError(f"No zone touches the ground that was predicted. {text}")
+            raise AerodetError(f"No zone touches the area that was predicted. {text}")
         logger.warning("No object lies in any zone. %s", text)
 
 
-def _listed(layers: list[MapLayer], min_score: float | None) -> _Listed:
+def _from_layers(layers: list[MapLayer], min_score: float | None) -> _Detections:
     names = [name for layer in layers for name in layer.classes]
     scores = np.concatenate([[], *(layer.scores for layer in layers)])
     return names, scores, dict.fromkeys(names, -np.inf if min_score is None else min_score)
 
 
-def _read_pixels(path: Path, min_score: float | None) -> _Listed:
-    found = read_detections(path, ids_as_names=True)
-    if any(map(PATCH_NAME.fullmatch, found.images)):
+def _read_pixels(path: Path, min_score: float | None) -> _Detections:
+    detections = read_detections(path, ids_as_names=True)
+    if any(map(PATCH_NAME.fullmatch, detections.images)):
         raise AerodetError(
             f"{path}: holds detections on patches, which repeat the objects where they overlap. "
             "Join them with `aerodet merge` first."
         )
-    parts = found.images.values()
+    parts = detections.images.values()
     names = [name for part in parts for name in part.classes.tolist()]
-    spelling = class_spelling(path, Counter([*names, *found.classes]))
+    spelling = class_spelling(path, Counter([*names, *detections.classes]))
     scores = np.concatenate([[], *(part.scores for part in parts)])
-    least = {spelling[name]: value for name, value in found.minimum_scores(min_score).items()}
-    return [spelling[name] for name in names], scores, least
+    thresholds = {
+        spelling[name]: value for name, value in detections.minimum_scores(min_score).items()
+    }
+    return [spelling[name] for name in names], scores, thresholds
 
 
 def _centres(layers: list[MapLayer], zones: Zones) -> Floats:

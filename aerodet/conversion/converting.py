@@ -56,7 +56,7 @@ def convert(
         check_fronts(first, data)
     images = [image for split in splits.values() for image in split.images]
     output.check({file for i in images for file in (i.path, i.origin)}, classes=classes)
-    # A folder that was not given, such as that of one raster, may hold anything else.
+    # If only a file was given, the output may lie in its folder.
     output.check_outside({i.path.parent for i in images} if data.is_dir() else ())
     headers: dict[Path, Header] = {}
     for done, image in enumerate(images, 1):

@@ -31,7 +31,7 @@ class Dataset:
         oriented: the boxes have an angle.
         predicted: the objects are detections, with a confidence.
         folder: where to write. It is moved to `destination` afterwards.
-        raster_options: the arguments of `Raster` under which to show an image.
+        raster_options: the arguments of `Raster` with which to read an image for a preview.
     """
 
     splits: Mapping[str, Sequence[Item]]

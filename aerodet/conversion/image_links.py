@@ -1,4 +1,4 @@
-"""Giving an output its images without copying them."""
+"""Linking images into an output folder, instead of copying them."""
 
 import logging
 import re
@@ -45,7 +45,7 @@ class ImageLinker:
 
     Args:
         reads_vrt: the tool can open a VRT. If not, it gets a GeoTIFF of it.
-        progress: is told the number of each image that is added.
+        progress: is called with the number of each image that is added.
     """
 
     def __init__(self, reads_vrt: bool, progress: Callable[[int], None]) -> None:
@@ -90,7 +90,7 @@ class ImageLinker:
 
 
 def _link(source: Path, target: Path) -> str:
-    """Make `target` show the file `source`, and say how."""
+    """Link or copy `source` to `target`, and return which it was."""
     with suppress(OSError):
         target.hardlink_to(source)
         return "hard"

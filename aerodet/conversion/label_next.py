@@ -1,4 +1,4 @@
-"""What to label next: the images, or areas of a map, where a model is least sure."""
+"""Active learning: which images, or areas of a map, to label next, by the model's uncertainty."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from aerodet.scenes.tiles import Window
 
 LENGTH = 20
 LOWEST = 0.5
-"""A detection counts from this share of its class's threshold."""
+"""The lowest confidence that counts, as a share of the class's threshold."""
 
 
 class Candidate(NamedTuple):
@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
 
 
 def uncertainty(scores: Floats, thresholds: Floats) -> Floats:
-    """Return 1 at the threshold, falling evenly to 0 at half of it and at a confidence of 1."""
+    """Return 1 at the threshold, falling linearly to 0 at half of it and at a confidence of 1."""
     rising = (scores - LOWEST * thresholds) / np.maximum((1 - LOWEST) * thresholds, 1e-9)
     return np.minimum(rising, (1 - scores) / np.maximum(1 - thresholds, 1e-9)).clip(0, 1)
 
@@ -38,15 +38,15 @@ def candidates(
     thresholds: Mapping[str, float],
     side: float = np.inf,
 ) -> list[Candidate]:
-    """Cut an image into equal areas of about `side` pixels, and return those with any doubt."""
+    """Cut an image into equal areas of about `side` pixels, and return the uncertain ones."""
     numbers = {name: number for number, name in enumerate(thresholds)}
     classes = np.array([numbers[name] for name in detections.classes.tolist()], int)
-    doubts = uncertainty(detections.scores, np.array([*thresholds.values()])[classes])
+    uncertainties = uncertainty(detections.scores, np.array([*thresholds.values()])[classes])
     grid = np.maximum(1, np.round(np.divide(size, side)))
     cells = (detections.corners.mean(1) * grid // size).clip(0, grid - 1)
     cells, owners = np.unique(cells, axis=0, return_inverse=True)
     sums = np.zeros((len(cells), len(thresholds)))
-    np.add.at(sums, (owners.ravel(), classes), doubts)
+    np.add.at(sums, (owners.ravel(), classes), uncertainties)
     windows = np.hstack([cells * size / grid, (cells + 1) * size / grid]).round().astype(int)
     rows = np.flatnonzero(sums.any(1))
     return [Candidate(image, Window(*windows[row].tolist()), sums[row]) for row in rows]
@@ -70,7 +70,9 @@ def columns(
         "rank": np.arange(1, len(ranked) + 1, dtype=np.int32),
         "image": np.array([names[entry.image] for entry in ranked], object),
         "uncertainty": np.array([entry.uncertainty.sum() for entry in ranked]).round(2),
-        "main_class": np.array([classes[int(entry.uncertainty.argmax())] for entry in ranked], object),
+        "main_class": np.array(
+            [classes[int(entry.uncertainty.argmax())] for entry in ranked], object
+        ),
     }
 
 

@@ -82,7 +82,7 @@ class LabelOutput:
                 )
 
     def check_image(self, header: Header) -> None:
-        """Refuse an image that the format cannot place, or that its tool cannot open."""
+        """Refuse an image that the format cannot hold, or that its tool cannot open."""
         if is_url(header.source) and not self.is_file:
             raise AerodetError(
                 f"{header.path}: a data set needs its images on this computer. Download it, or "
@@ -134,8 +134,8 @@ class LabelOutput:
             )
             writer = import_module(f"aerodet.conversion.to_{self.format.replace('-', '_')}")
             with writing_folder(self.path, overwrite=self.overwrite) as folder:
-                places = folder, self.path, images, self.raster_options
-                writer.write(Dataset(items, classes, oriented, self.predicted, *places))
+                targets = folder, self.path, images, self.raster_options
+                writer.write(Dataset(items, classes, oriented, self.predicted, *targets))
                 self._write_ranking(folder, ranked, splits, classes)
             images.report()
         return sum(len(item.objects) for part in items.values() for item in part)

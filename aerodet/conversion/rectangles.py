@@ -1,4 +1,4 @@
-"""Boxes as the labelling tools hold them: a rectangle that is turned, or else a polygon."""
+"""Boxes as the labelling tools hold them: a rotated rectangle, or else a polygon."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _SAME_SHAPE = 0.992
 
 
 class Rectangle(NamedTuple):
-    """Before it is turned about its centre, its top side is the first side of its corners."""
+    """Before it is rotated about its centre, its top side is the first side of its corners."""
 
     x: float
     y: float
@@ -40,9 +40,9 @@ def shapes_of(objects: Objects) -> Iterator[Shape]:
     # If the corners run counter-clockwise, the first side is on top when read from its other end.
     along = np.where((across * along.conj()).real < 0, -along, along)
     # The longer sides tell the angle best.
-    turn = np.angle(along * abs(along) + across * abs(across))
-    width, height = ((side * np.exp(-1j * turn)).real for side in (along, across))
-    degrees = np.degrees(turn).round(4) % 360
+    radians = np.angle(along * abs(along) + across * abs(across))
+    width, height = ((side * np.exp(-1j * radians)).real for side in (along, across))
+    degrees = np.degrees(radians).round(4) % 360
     boxes = np.column_stack([objects.corners.mean(1), width, height, degrees])
     fits = polygon_iou(objects.corners, boxes_to_corners(boxes * [1, 1, 1, 1, -1])) >= _SAME_SHAPE
     return map(

@@ -1,6 +1,6 @@
 """Writing COCO's layout: `annotations/instances_SPLIT.json` and `images/SPLIT/`.
 
-An oriented box is a `segmentation` of four corners, and its `bbox` is the upright box around them.
+An oriented box is a `segmentation` of four corners, and its `bbox` is their envelope.
 """
 
 import json

@@ -47,10 +47,10 @@ def _add_shape(image: Element, shape: Shape, source: str) -> None:
         x, y, w, h, clockwise = shape.rectangle
         numbers = {"xtl": x - w / 2, "ytl": y - h / 2, "xbr": x + w / 2, "ybr": y + h / 2}
         numbers |= {"rotation": clockwise} if clockwise else {}
-        tag, place = "box", {key: f"{value:.4f}" for key, value in numbers.items()}
+        tag, geometry = "box", {key: f"{value:.4f}" for key, value in numbers.items()}
     else:
-        tag, place = "polygon", {"points": ";".join(f"{x},{y}" for x, y in shape.corners)}
+        tag, geometry = "polygon", {"points": ";".join(f"{x},{y}" for x, y in shape.corners)}
     common = {"label": shape.name, "source": source, "occluded": "0"}
-    element = SubElement(image, tag, common | place, z_order="0")
+    element = SubElement(image, tag, common | geometry, z_order="0")
     if shape.difficult:
         SubElement(element, "attribute", name="difficult").text = "true"

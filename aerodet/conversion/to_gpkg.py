@@ -46,8 +46,8 @@ def write_file(path: Path, items: Sequence[Item], predicted: bool) -> None:
         "image": np.array([item.name for item in items], object).repeat(list(map(len, parts))),
     } | ({"score": objects.scores.round(6)} if predicted or (objects.scores < 1).any() else {})
     if objects.has_front.any():
-        placed = ((item.objects, item.header.georeference) for item in items)
-        columns["heading"] = np.concatenate([front_headings(o, at) for o, at in placed if at])
+        pairs = ((item.objects, item.header.georeference) for item in items)
+        columns["heading"] = np.concatenate([front_headings(o, at) for o, at in pairs if at])
     write_layer(path, "labels", np.concatenate(parts), crs, columns)
     if len(background):
         write_layer(path, BACKGROUND, None, None, {"image": background})
@@ -61,17 +61,19 @@ def add_label_next(
 
 
 def _on_map(boxes: Sequence[tuple[Header, Floats]]) -> tuple[list[Shapes], CRS | None]:
-    """Return each raster's boxes as polygons in the first one's coordinate system, and that."""
+    """Return each raster's boxes as polygons in the first raster's CRS, and that CRS."""
     parts, crs = [], None
     for header, corners in boxes:
-        place = header.georeference
-        assert place is not None
-        crs = crs or place.crs
+        georeference = header.georeference
+        assert georeference is not None
+        crs = crs or georeference.crs
         # The rings are not reoriented, so that each box keeps its first side.
-        parts.append(projected(shapely.polygons(place.to_map(corners)), place.crs, crs))
+        parts.append(
+            projected(shapely.polygons(georeference.to_map(corners)), georeference.crs, crs)
+        )
         if shapely.is_missing(parts[-1]).any():
             raise AerodetError(
-                f"{header.path}: has no place in the coordinate system of {boxes[0][0].path}. "
+                f"{header.path}: cannot be projected to the CRS of {boxes[0][0].path}. "
                 "Choose a format in pixels, such as dota."
             )
     return parts, crs
@@ -90,6 +92,6 @@ def _each_object_once(items: Sequence[Item]) -> list[Item]:
             i, j, iou = overlapping_pairs(corners, corners, (classes, classes))
             kept = np.ones(len(corners), bool)
             kept[j[(owners[i] < owners[j]) & (iou > _SAME_OBJECT)]] = False
-            for number, own in zip(parts, np.split(kept, np.cumsum(counts)[:-1]), strict=True):
-                result[number] = items[number]._replace(objects=parts[number][own])
+            for number, rows in zip(parts, np.split(kept, np.cumsum(counts)[:-1]), strict=True):
+                result[number] = items[number]._replace(objects=parts[number][rows])
     return result

@@ -64,26 +64,26 @@ def _results(item: Item, predicted: bool) -> Iterator[dict[str, Any]]:
     for number, shape in enumerate(shapes_of(item.objects), 1):
         region = common | {"id": f"r{number}", "image_rotation": 0}
         region |= {"score": shape.score} if predicted else {}
-        place = _place(shape, width, height)
+        geometry = _in_percent(shape, width, height)
         # Label Studio refuses a whole import if one prediction has a number above 100.
-        if predicted and np.max(place.get("points") or [place[key] for key in _BOX]) > 100:
+        if predicted and np.max(geometry.get("points") or [geometry[key] for key in _BOX]) > 100:
             corners = np.minimum(shape.corners, item.size).tolist()
-            place = _place(shape._replace(corners=corners, rectangle=None), width, height)
-        tool = "polygon" if "points" in place else "rectangle"
-        value = place | {f"{tool}labels": [shape.name]}
+            geometry = _in_percent(shape._replace(corners=corners, rectangle=None), width, height)
+        tool = "polygon" if "points" in geometry else "rectangle"
+        value = geometry | {f"{tool}labels": [shape.name]}
         yield region | {"from_name": tool, "type": f"{tool}labels", "value": value}
         if shape.difficult:
-            value = place | {"choices": [DIFFICULT]}
+            value = geometry | {"choices": [DIFFICULT]}
             yield region | {"from_name": "flags", "type": "choices", "value": value}
 
 
-def _place(shape: Shape, width: int, height: int) -> dict[str, Any]:
+def _in_percent(shape: Shape, width: int, height: int) -> dict[str, Any]:
     """Return a shape in percent of the image's sides."""
     if not shape.rectangle:
         points = [[100 * x / width, 100 * y / height] for x, y in shape.corners]
         return {"points": points, "closed": True}
     x, y, w, h, clockwise = shape.rectangle
-    # The box turns about its first corner.
+    # The box rotates about its first corner.
     first = complex(x, y) - complex(w, h) * cmath.rect(0.5, math.radians(clockwise))
     fractions = first.real / width, first.imag / height, w / width, h / height
     percents = (round(100 * fraction, 8) for fraction in fractions)

@@ -23,12 +23,12 @@ def write(data: Dataset) -> None:
             data.add_image(item, images)
             corners = item.objects.corners / item.size
             # Ultralytics drops a whole image if a box's centre or size is not within 0 to 1.
-            boxes = _upright(corners)
+            boxes = _horizontal_boxes(corners)
             beyond = ((boxes < 0) | (boxes > 1)).any(1)
             corners[beyond] = corners[beyond].clip(0, 1)
             cut += int(beyond.sum())
             difficult += int(np.count_nonzero(item.objects.difficult))
-            rows = corners.reshape(-1, 8) if data.oriented else _upright(corners)
+            rows = corners.reshape(-1, 8) if data.oriented else _horizontal_boxes(corners)
             kept = areas(corners) > 0
             lines = (
                 f"{numbers[name]} {' '.join(f'{value:.9f}' for value in row)}\n"
@@ -48,7 +48,7 @@ def write(data: Dataset) -> None:
     save_text(data.folder / "data.yaml", text)
 
 
-def _upright(corners: Floats) -> Floats:
+def _horizontal_boxes(corners: Floats) -> Floats:
     """Return cx, cy, w, h of the corners' envelopes."""
     low, high = np.hsplit(envelopes(corners), 2)
     return np.hstack([(low + high) / 2, high - low])

@@ -24,21 +24,23 @@ SIDE = 168
 DETECTION: Colour = (70, 200, 255)
 
 
-def square_around(corners: Floats, margin: float = 2, least: float = 40) -> tuple[Floats, float]:
+def square_around(corners: Floats, margin: float = 2, min_side: float = 40) -> tuple[Floats, float]:
     """Return the top left corner and the side of a square `margin` times as large as `corners`."""
     low, high = corners.reshape(-1, 2).min(0), corners.reshape(-1, 2).max(0)
-    side = max(margin * float((high - low).max()), least)
+    side = max(margin * float((high - low).max()), min_side)
     return (low + high - side) / 2, side
 
 
 def draw_mistake(
-    diagnosis: Diagnosis, mistake: Mistake, colour: Colour, **reading: Any
+    diagnosis: Diagnosis, mistake: Mistake, colour: Colour, **raster_options: Any
 ) -> Pixels | None:
     """Draw a mistake among the labels and kept detections; None if its image cannot be read."""
     report, matcher = diagnosis.report, diagnosis.matcher
     origin, side = square_around(mistake.box.corners)
     try:
-        picture = _read_square(list(report.files.values())[mistake.image], origin, side, reading)
+        picture = _read_square(
+            list(report.files.values())[mistake.image], origin, side, raster_options
+        )
     except AerodetError as error:
         logger.warning("The report lacks a crop: %s", error)
         return None
@@ -50,16 +52,16 @@ def draw_mistake(
         (matcher.detections[kept], DETECTION, 1),
         (mistake.box, colour, 2),
     ]
-    for objects, ink, thickness in layers:
+    for objects, layer_colour, thickness in layers:
         corners = upright_corners(objects.corners) if report.upright else objects.corners
-        placed = objects.with_corners((corners - origin) * SIDE / side)
-        colours = dict.fromkeys(report.classes, ink)
-        picture = draw_objects(picture, placed, colours, thickness=thickness)
+        in_crop = objects.with_corners((corners - origin) * SIDE / side)
+        colours = dict.fromkeys(report.classes, layer_colour)
+        picture = draw_objects(picture, in_crop, colours, thickness=thickness)
     return picture
 
 
 def _read_square(
-    files: Sequence[tuple[Path, Patch]], origin: Floats, side: float, reading: dict[str, Any]
+    files: Sequence[tuple[Path, Patch]], origin: Floats, side: float, raster_options: dict[str, Any]
 ) -> Pixels:
     """Read from the patch that starts closest before the square. What it lacks stays black."""
 
@@ -69,7 +71,7 @@ def _read_square(
 
     path, patch = min(files, key=distance)
     start, side = origin * patch.zoom - (patch.x, patch.y), side * patch.zoom
-    with Raster(path, **reading) as raster:
+    with Raster(path, **raster_options) as raster:
         size = np.array([raster.width, raster.height])
         low = np.floor(start).clip(0, size - 1).astype(int)
         high = np.ceil(start + side).clip(low + 1, size).astype(int)

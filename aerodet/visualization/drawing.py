@@ -64,11 +64,11 @@ def draw_objects(
     canvas = np.array(image, order="C")
     thickness = thickness or 1 + (max(image.shape[:2]) > 1500)
     for name in np.unique(objects.classes):
-        own, ink = objects[objects.classes == name], colours[name]
-        outlines = _fixed_point(own.corners)
-        cv2.polylines(canvas, outlines, True, ink, thickness, cv2.LINE_AA, _SUBPIXEL_BITS)
-        for arrowhead in _fixed_point(_arrowheads(own.corners[own.has_front])):
-            cv2.fillConvexPoly(canvas, arrowhead, ink, cv2.LINE_AA, _SUBPIXEL_BITS)
+        of_class, colour = objects[objects.classes == name], colours[name]
+        outlines = _fixed_point(of_class.corners)
+        cv2.polylines(canvas, outlines, True, colour, thickness, cv2.LINE_AA, _SUBPIXEL_BITS)
+        for arrowhead in _fixed_point(_arrowheads(of_class.corners[of_class.has_front])):
+            cv2.fillConvexPoly(canvas, arrowhead, colour, cv2.LINE_AA, _SUBPIXEL_BITS)
     large = objects if scores else objects[areas(objects.corners) >= _CAPTION_MIN_AREA]
     if not (scores or (captions and 0 < len(large) <= _MAX_CAPTIONS)):
         return canvas
@@ -77,8 +77,8 @@ def draw_objects(
     for corners, name, score in zip(large.corners, large.classes, large.scores, strict=True):
         x, y = corners[corners[:, 1].argmin()].clip(-1e6, 1e6).tolist()
         text = f"{score:.2f}" if scores else name if score == 1 else f"{name} {score:.2f}"
-        place = x, max(y - 1, _TEXT_SIZE)
-        pen.text(place, text, colours[name], _font(), "md", stroke_width=1, stroke_fill="black")
+        position = x, max(y - 1, _TEXT_SIZE)
+        pen.text(position, text, colours[name], _font(), "md", stroke_width=1, stroke_fill="black")
     return np.array(picture)
 
 
@@ -103,16 +103,16 @@ def add_legend(image: Pixels, entries: dict[str, Colour]) -> Pixels:
         return image
     size = _strip_text_size(image)
     line, x, y = size + size // 2, 6.0, 3
-    places: list[tuple[float, int]] = []
+    positions: list[tuple[float, int]] = []
     for text in entries:
         length = line + _font(size).getlength(text) + size - 2
-        if places and x + length > image.shape[1]:
+        if positions and x + length > image.shape[1]:
             x, y = 6, y + line
-        places.append((x, y))
+        positions.append((x, y))
         x += length
     strip = Image.new("RGB", (image.shape[1], y + line + 2), STRIP)
     pen = ImageDraw.Draw(strip)
-    for (x, y), (text, colour) in zip(places, entries.items(), strict=True):
+    for (x, y), (text, colour) in zip(positions, entries.items(), strict=True):
         pen.rectangle((x, y + 3, x + size - 2, y + size + 1), colour)
         pen.text((x + size + 3, y + 1), text, WHITE, _font(size))
     return np.vstack([image, np.array(strip)])

@@ -75,7 +75,7 @@ def inputs_of(module: nn.Module) -> Iterator[list[Any]]:
 
 
 class FigureView(ModelView):
-    """A PyTorch model, with the figures of its insides."""
+    """A PyTorch model, with the figures of its intermediate results."""
 
     def __init__(
         self, predictor: Any, title: str, offered: Mapping[str, Drawer], asked: Sequence[str] = ()

@@ -11,7 +11,7 @@ DETECTIONS = "detections"
 
 
 class ModelView:
-    """A `Predictor` of any back end, with the figures that were asked of it; by default all."""
+    """A `Predictor` of any back end, with the requested figures; by default all that it has."""
 
     def __init__(
         self, predictor: Any, title: str, asked: Sequence[str] = (), offered: Sequence[str] = ()
@@ -20,7 +20,7 @@ class ModelView:
         for name in sorted(set(asked) - set(names)):
             raise AerodetError(f"{title} has no figure '{name}'. It has: {', '.join(names)}.")
         self.title, self.classes, self.predict = title, predictor.classes, predictor.predict
-        self.reading = predictor.settings.raster_options
+        self.raster_options = predictor.settings.raster_options
         self.upright = predictor.settings.upright
         self.path = predictor.backend.path
         self.figures = [name for name in offered if not asked or name in asked]
@@ -35,5 +35,5 @@ class ModelView:
         *,
         overwrite: bool = False,
     ) -> list[Path]:
-        """Write the figures of the network's insides. Only PyTorch models have any."""
+        """Write the figures of intermediate results. Only PyTorch models have any."""
         return []

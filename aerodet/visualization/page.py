@@ -46,9 +46,14 @@ class _Crop(NamedTuple):
 
 
 def write_report(
-    report: Report, folder: Path, title: str = "Score", *, overwrite: bool = False, **reading: Any
+    report: Report,
+    folder: Path,
+    title: str = "Score",
+    *,
+    overwrite: bool = False,
+    **raster_options: Any,
 ) -> Path:
-    """Write `folder/report.html` and return that path. `reading` is passed to `Raster`."""
+    """Write `folder/report.html` and return that path. `raster_options` go to `Raster`."""
     diagnosis, files = Diagnosis(report), report.files.values()
     curves = [*diagnosis.curves.items(), ("all classes", diagnosis.overall)]
     present = np.array([any(path.is_file() for path, _ in parts) for parts in files])
@@ -60,9 +65,9 @@ def write_report(
         diagnosis=diagnosis,
         thresholds=[[name, *_best(curve)] for name, curve in curves],
         present=present,
-        misses=[_crop(diagnosis, mistake, MISS, reading) for mistake in misses],
+        misses=[_crop(diagnosis, mistake, MISS, raster_options) for mistake in misses],
         false_positives=[
-            _crop(diagnosis, mistake, FALSE_POSITIVE, reading) for mistake in false_positives
+            _crop(diagnosis, mistake, FALSE_POSITIVE, raster_options) for mistake in false_positives
         ],
     )
     write_output(path := folder / "report.html", page, overwrite=overwrite)
@@ -80,12 +85,14 @@ def _best(curve: Curve) -> list[str]:
     return [f"{threshold:f}", *figures]
 
 
-def _crop(diagnosis: Diagnosis, mistake: Mistake, colour: Colour, reading: dict[str, Any]) -> _Crop:
+def _crop(
+    diagnosis: Diagnosis, mistake: Mistake, colour: Colour, raster_options: dict[str, Any]
+) -> _Crop:
     (name,), (score,) = mistake.box.classes.tolist(), mistake.box.scores
     name += f" {score:.2f}" if colour == FALSE_POSITIVE else ""
     x, y = mistake.box.corners[0].mean(0)
     location = f"{list(diagnosis.report.files)[mistake.image]} at {x:.0f}, {y:.0f}"
-    pixels = draw_mistake(diagnosis, mistake, colour, **reading)
+    pixels = draw_mistake(diagnosis, mistake, colour, **raster_options)
     return _Crop(name, mistake.reason, location, None if pixels is None else _jpeg(pixels))
 
 

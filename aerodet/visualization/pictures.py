@@ -41,7 +41,7 @@ def draw_files(
 
     Return those paths, and the ids of any images among several that could not be drawn. With
     `heading`, the first sides of `detections` are marked as fronts. Only what is centred in `area`,
-    and in a map's footprint, is judged.
+    and in a map's footprint, is scored.
     """
     _check_folder(images, out)
     inputs = [
@@ -55,24 +55,28 @@ def draw_files(
     check_outputs(pictures, inputs, overwrite=overwrite)
     rules, marked = get_protocol(protocol), Area(area) if area else None
     ids = labels.ids if labels else None
-    found = [read_detections(path, ids, images, heading=heading) for path in detections]
-    kinds = [source.upright for source in found] + ([model.upright] if model else [])
+    detection_sets = [read_detections(path, ids, images, heading=heading) for path in detections]
+    kinds = [source.upright for source in detection_sets] + ([model.upright] if model else [])
     splits = {upright: labels.split(upright) for upright in set(kinds or [False]) if labels}
-    truth = {upright: _own(split.labels, images) for upright, split in splits.items()}
+    truth = {upright: _by_image_id(split.labels, images) for upright, split in splits.items()}
     known = [name for split in splits.values() for name in split.classes]
-    results = [_own(source.images, images) for source in found]
-    for path, source, own in zip(detections, found, results, strict=True):
-        if source.images and not own:
+    results = [_by_image_id(source.images, images) for source in detection_sets]
+    for path, source, by_image in zip(detections, detection_sets, results, strict=True):
+        if source.images and not by_image:
             example = next(iter(source.images))
             logger.warning("%s names none of these images; it has '%s'.", path, example)
-    if unlabelled := [name for name in images if any(name not in own for own in truth.values())]:
+    if unlabelled := [
+        name for name in images if any(name not in by_image for by_image in truth.values())
+    ]:
         logger.warning(
-            "The labels do not name %d of these images, such as '%s'. Nothing in those is judged.",
+            "The labels do not name %d of these images, such as '%s'. Those are not scored.",
             *(len(unlabelled), unlabelled[0]),
         )
-    names = [name for source in found for name in source.classes] + (model.classes if model else [])
+    names = [name for source in detection_sets for name in source.classes] + (
+        model.classes if model else []
+    )
     classes = sorted({*known, *spelling_of(names, known).values()})
-    sources = list(zip(_titles(detections), found, results, strict=True))
+    sources = list(zip(_titles(detections), detection_sets, results, strict=True))
 
     def panel(name: str, objects: Objects | None, title: str = "", upright: bool = False) -> Panel:
         if objects is not None:
@@ -83,8 +87,8 @@ def draw_files(
         panels, inside = [], known_part(path, marked)
         if inside is not None and inside.is_empty:
             return
-        for title, source, own in sources:
-            shown = own.get(name, Objects.empty()).confident(source.minimum_scores(min_score))
+        for title, source, by_image in sources:
+            shown = by_image.get(name, Objects.empty()).confident(source.minimum_scores(min_score))
             part = known_part(path, marked, source.footprint)
             panels.append(panel(name, shown, title, source.upright)._replace(area=part))
         if model:
@@ -95,7 +99,7 @@ def draw_files(
                 model.write_figures(path, out / name, live.labels, predicted, overwrite=overwrite)
             )
         if panels or not model:
-            with Raster(path, **(model.reading if model else {"bands": bands})) as raster:
+            with Raster(path, **(model.raster_options if model else {"bands": bands})) as raster:
                 panels = panels or [panel(name, None)._replace(area=inside)]
                 picture = draw_panels(raster, panels, classes, rules, iou, scores=scores)
             written.append(out / f"{name}.png")
@@ -125,7 +129,7 @@ def _check_folder(images: Mapping[str, Path], out: Path) -> None:
             raise AerodetError(f"{out} holds the images themselves. Choose another folder.")
 
 
-def _own(source: Mapping[str, Objects], images: Mapping[str, Path]) -> dict[str, Objects]:
+def _by_image_id(source: Mapping[str, Objects], images: Mapping[str, Path]) -> dict[str, Objects]:
     """Return what `source` has on each of the images, by their ids here."""
     keys = {
         name: next((key for key in _possible_ids(name, path) if key in source), None)
@@ -141,6 +145,6 @@ def _possible_ids(name: str, path: Path) -> list[str]:
 
 
 def _titles(paths: Sequence[Path]) -> list[str]:
-    """Name each path from the folder that they all are in."""
+    """Name each path relative to their common folder."""
     whole = [path.absolute() for path in paths]
     return [str(path.relative_to(os.path.commonpath([p.parent for p in whole]))) for path in whole]

@@ -41,8 +41,8 @@ class Panel(NamedTuple):
     """One view of a scene.
 
     Attributes:
-        upright: the detections are judged as upright boxes.
-        area: in pixels. What is centred outside it is drawn in grey, and not judged.
+        upright: the detections are scored as horizontal boxes.
+        area: in pixels. What is centred outside it is drawn in grey, and not scored.
     """
 
     labels: Objects | None
@@ -114,14 +114,14 @@ def _layers(
         return [("", part, None) for part in (labels, detections) if part is not None]
     matcher = Matcher([labels], [detections], classes, protocol, upright)
     hits, false_positives, misses = Verdicts.of(matcher, matcher.match(iou))
-    truth, found = (
+    truth, detected = (
         part.with_corners(upright_corners(part.corners)) if upright else part
         for part in (matcher.truth, matcher.detections)
     )
     layers: list[tuple[str, Objects, Colour | None]] = [
-        ("hits", found[hits], HIT),
+        ("hits", detected[hits], HIT),
         ("misses", truth[misses], MISS),
-        ("false positives", found[false_positives], FALSE_POSITIVE),
+        ("false positives", detected[false_positives], FALSE_POSITIVE),
     ]
     ignored = truth[np.logical_not(matcher.wanted())]
     return [("ignored labels", ignored, IGNORED), *layers] if len(ignored) else layers

@@ -1,4 +1,4 @@
-"""The layout of a figure of a model's insides: the tile, and a row of close-ups per object."""
+"""The layout of a model's figure: the tile, and a row of close-ups for each object."""
 
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -79,7 +79,7 @@ class Sheet:
         if around is None:
             origin, side = np.zeros(2), float(max(self.sample.pixels.shape[:2]))
         else:
-            origin, side = square_around(around, margin=1.4, least=24)
+            origin, side = square_around(around, margin=1.4, min_side=24)
         size = np.array(self.sample.pixels.shape[1::-1])
         x0, y0 = low = np.floor(origin).clip(0, size - 1).astype(int)
         x1, y1 = np.ceil(origin + side).clip(low + 1, size).astype(int)
@@ -108,8 +108,8 @@ class Sheet:
             corner = corners[row, np.argmax(corners[row] @ direction)]
             x, y = (corner + 0.07 * side * direction).clip(0.03 * side, 0.97 * side)
             axes.plot([corner[0], x], [corner[1], y], color="yellow", linewidth=0.8)
-            place = {"ha": "center", "va": "center", "transform": axes.transData}
-            badge(axes, str(number), "yellow", x=x, y=y, **place)
+            position = {"ha": "center", "va": "center", "transform": axes.transData}
+            badge(axes, str(number), "yellow", x=x, y=y, **position)
 
     def _axes(self, x: float, y: float, side: float) -> Axes:
         width, height = self._width, self._height
@@ -131,8 +131,8 @@ def outline(axes: Axes, corners: Floats, colour: Any, width: float, dashes: str 
     axes.add_collection(shapes, autolim=False)
 
 
-def badge(axes: Axes, text: str, colour: Any, **place: Any) -> None:
+def badge(axes: Axes, text: str, colour: Any, **position: Any) -> None:
     """Write on a patch of colour, by default in the top left corner."""
     corner: dict[str, Any] = {"x": 0.03, "y": 0.97, "va": "top", "transform": axes.transAxes}
     patch = {"facecolor": colour, "edgecolor": "none", "pad": 1.2}
-    axes.text(s=text, size=8, bbox=patch, **corner | place)
+    axes.text(s=text, size=8, bbox=patch, **corner | position)
