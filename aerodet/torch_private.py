@@ -1,7 +1,7 @@
 """Every use of PyTorch's private or undocumented parts. A new release may change any of them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -25,6 +25,12 @@ def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer) -> None:
     """Step a fused optimiser unless `skip` is true, without the host waiting to know which."""
     optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
     optimizer.step()
+
+
+def stop_allocating_to_pool(device: torch.device, pool: tuple[int, int]) -> None:
+    """Tell the CUDA allocator that a graph capture has ended, unless PyTorch has done so."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 @contextmanager

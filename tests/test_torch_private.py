@@ -46,3 +46,7 @@ def test_a_fused_optimiser_skips_its_step_on_a_flag(skip, result):
     weight.grad = torch.ones(1)
     torch_private.step_unless(torch.tensor(skip), torch.optim.Adam([weight], 0.1, fused=True))
     assert weight.item() == pytest.approx(result)
+
+
+def test_the_allocator_has_a_call_that_ends_a_capture():
+    assert callable(torch.cuda.memory._cuda_endAllocateToPool)

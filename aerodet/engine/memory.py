@@ -77,7 +77,7 @@ class Passes:
             logger.warning("Out of memory: tiles per pass go from %d to %d.", size, self.limit)
             for part in vars(self.model).values():
                 if isinstance(part, Replay):  # its graphs hold memory for the larger passes
-                    part.forget()
+                    part.reset()
             gc.collect()
 
     def fit_training(self, forward: Callable[[int], object], tiles: int) -> None:

@@ -112,7 +112,7 @@ class QueryDetector(nn.Module):
     def train(self, mode: bool = True) -> Self:
         self._weights, self._overflowed = [], False
         for replay in filter(None, (self.replay, self.training_replay)):
-            replay.forget()
+            replay.reset()
         return super().train(mode)
 
     def replays(self, targets: Targets) -> bool:

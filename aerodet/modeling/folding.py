@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchvision.ops import FrozenBatchNorm2d
 
 from aerodet.compiling import region
-from aerodet.modeling.replay import hold, may_keep
+from aerodet.modeling.replay import keep_alive, may_cache
 from aerodet.ops.convolution import convolve
 from aerodet.torch_private import version
 
@@ -85,7 +85,7 @@ class FoldingConv(nn.Conv2d):
         def scaled() -> Tensor:
             return (self.weight * scale).to(dtype)
 
-        if not may_keep(self.weight):
+        if not may_cache(self.weight):
             scale, bias = factors()
             return scaled(), bias
         state = versions(norm.buffers()), torch.is_inference_mode_enabled()
@@ -97,7 +97,7 @@ class FoldingConv(nn.Conv2d):
     def _keep(self, name: str, state: Hashable, make: Callable[[], Any]) -> Any:
         if name not in self._kept or self._kept[name][0] != state:
             self._kept[name] = state, make()
-        return hold(self._kept[name][1])
+        return keep_alive(self._kept[name][1])
 
 
 class FoldedBlock(nn.Module):

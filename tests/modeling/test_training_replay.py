@@ -1,6 +1,7 @@
 """CUDA graphs in training: real ones on a GPU, and recorded lists of operators on a CPU."""
 
 import copy
+import gc
 from contextlib import contextmanager, nullcontext
 
 import pytest
@@ -9,8 +10,9 @@ from detectron2.utils.events import EventStorage
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from aerodet.modeling import training_replay
+from aerodet.modeling.replay import Replay
 from aerodet.modeling.structures import Step
+from aerodet.modeling.training_replay import TrainingReplay
 from aerodet.ops import gather_torch
 from aerodet.ops.accelerator import runs_triton
 from tests.models import sample, tiny_model
@@ -61,7 +63,7 @@ def check_accumulated_gradients(model, plain):
 @pytest.mark.parametrize("name", ["igoformer", "qodetr-small"])
 def test_replayed_passes_add_up_to_the_plain_gradient(name, monkeypatch):
     @contextmanager
-    def capture(graph, *_):
+    def capture(self, graph, device):
         with graph:
             yield
 
@@ -70,11 +72,10 @@ def test_replayed_passes_add_up_to_the_plain_gradient(name, monkeypatch):
         total.index_add_(0, index.flatten(), (weight[..., None] * grad[:, None]).flatten(0, 1))
 
     monkeypatch.setattr(gather_torch, "add_table_gradient", add_table_gradient)
-    monkeypatch.setattr(training_replay, "capture", capture)
+    monkeypatch.setattr(Replay, "_capture", capture)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", ListedGraph)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.cuda, "device_of", nullcontext)
-    monkeypatch.setattr(training_replay.TrainingReplay, "_has_room", lambda _: True)
+    monkeypatch.setattr(TrainingReplay, "_has_memory", lambda _: True)
     model = tiny_model(name, shaken=True, MODEL__PRECISION="fp32")
     plain = copy.deepcopy(model)
     model.replays = lambda _: True
@@ -89,3 +90,20 @@ def test_on_a_gpu(name):
     model = tiny_model(name, shaken=True, MODEL__DEVICE="cuda", MODEL__PRECISION="fp32")
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         check_accumulated_gradients(model, copy.deepcopy(model))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_failed_capture_leaves_the_gpu_usable(caplog):
+    def synchronising(x):
+        return [x * x.sum().item()]
+
+    replay, ones = Replay(), torch.ones(2, device="cuda")
+    for _ in range(6):
+        assert replay(synchronising, [ones], None)[0].tolist() == [2, 2]
+    assert "No CUDA graph" in caplog.text and "previous error" not in caplog.text
+    assert gc.isenabled() and torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.rand(2, device="cuda").max() < 1
+    torch.empty(1 << 26, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < reserved
