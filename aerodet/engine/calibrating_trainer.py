@@ -38,6 +38,7 @@ class CalibratingTrainer(Trainer):
     """
 
     calibration: Calibration | None = None
+    _max_tile = 0
 
     def train(self) -> dict[str, Report]:
         reports = super().train()
@@ -49,7 +50,7 @@ class CalibratingTrainer(Trainer):
     def _with(self, fitted: Calibration) -> CfgNode:
         cfg = self.cfg.clone()
         cfg.defrost()
-        merge_overrides(cfg, fitted.settings())
+        merge_overrides(cfg, [*fitted.settings(), "TEST.MAX_TILE", self._max_tile])
         return cfg
 
     def _score(self) -> dict[str, Any]:
@@ -68,7 +69,7 @@ class CalibratingTrainer(Trainer):
                 file.load_into(self.result)
                 logger.info("Keeping the model of step %d.", (file.training or {})["steps"])
                 predictions = self._predict()
-            return self._finish(predictions, rests_on_model(report))
+            return self._finish(self._check_larger_tiles(predictions), rests_on_model(report))
 
     def _save(self) -> None:
         super()._save()
@@ -78,11 +79,28 @@ class CalibratingTrainer(Trainer):
     def _may_change_after_scoring(self) -> bool:
         return True
 
-    def _predict(self) -> SplitPredictions:
+    def _predict(self, **settings: Any) -> SplitPredictions:
         evaluator = next(iter(self.evaluators.values()))
-        predictor = self.predictor.with_settings(protocol=evaluator.protocol.name)
+        predictor = self.predictor.with_settings(protocol=evaluator.protocol.name, **settings)
         with inference_context(self.result):
             return predict_split(predictor, evaluator.truth, self.progress, comm)
+
+    def _check_larger_tiles(self, larger: SplitPredictions) -> SplitPredictions:
+        """Return the predictions in tiles of the training size instead, if they are better."""
+        if not larger.predictor.settings.max_tile or "TEST.MAX_TILE" in self.state.get("given", ()):
+            return larger
+        readers = larger.predictor.reader, larger.predictor.with_settings(max_tile=0).reader
+        if all(
+            len({len(reader.plan(image.id, image.path)) for reader in readers}) == 1
+            for image in larger.truth.images
+        ):
+            return larger
+        plain = self._predict(max_tile=0)
+        report = plain.score()
+        if _quality(larger.score()) >= _quality(report) - _noise(report):
+            return larger
+        logger.info("Larger tiles lose held-out accuracy, so the model keeps to its training size.")
+        return plain
 
     def _record(self, report: Report, save: bool) -> bool:
         """Add to the curve, and say whether this is the best model. Near ties go to the later."""
@@ -95,10 +113,9 @@ class CalibratingTrainer(Trainer):
         curve = self.state.setdefault("curve", [])
         curve.append([self._steps_done, ap50, ap])
         save_learning_curve(self.folder.curve, curve)
-        score, before = (ap50 + ap) / 2, self.folder.best_score()
-        noise = _NOISE / math.sqrt(max(1, sum(row.objects for row in report.classes.values())))
+        score, before = _quality(report), self.folder.best_score()
         # Model-made labels would favour the model that has changed least.
-        if (best := model_made or score >= before - noise) and save:
+        if (best := model_made or score >= before - _noise(report)) and save:
             training = {"steps": self._steps_done, "score": max(score, before)}
             save_model(self.folder.best, self.result, self.cfg, self.classes, training)
         return best
@@ -112,7 +129,7 @@ class CalibratingTrainer(Trainer):
         if model_made:
             error = chained_error(fitted.count_error, self.state.get("earlier_error", ()))
             fitted = replace(fitted, count_error=error, model_made=True)
-        self.calibration = fitted
+        self.calibration, self._max_tile = fitted, predictions.predictor.settings.max_tile
         by_main(lambda: self._save_calibrated(self._with(fitted)))
 
         first, *others = self.evaluators.values()
@@ -121,8 +138,9 @@ class CalibratingTrainer(Trainer):
             first.thresholds = fitted.thresholds
         for image, window, detections in predictions.tiles if comm.is_main_process() else ():
             first.add(image, window, without_duplicates(detections, fitted.duplicate_iou))
+        predictor = self.predictor.with_settings(max_tile=self._max_tile)
         for evaluator in others:
-            run_evaluator(self.predictor, evaluator, self.progress)
+            run_evaluator(predictor, evaluator, self.progress)
         return first.evaluate()
 
     def _save_calibrated(self, cfg: CfgNode) -> None:
@@ -130,3 +148,11 @@ class CalibratingTrainer(Trainer):
         if self.folder.best.exists():
             training = ModelFile.open(self.folder.best).training
             save_model(self.folder.best, self.result, cfg, self.classes, training)
+
+
+def _quality(report: Report) -> float:
+    return ((report.mean("ap50") or 0) + (report.mean("ap50_95") or 0)) / 2
+
+
+def _noise(report: Report) -> float:
+    return _NOISE / math.sqrt(max(1, sum(row.objects for row in report.classes.values())))

@@ -45,6 +45,9 @@ _MIN_STEPS, _STEPS_PER_ROOT_LABEL = 500, 85
 _MIN_TILE, _MIN_QUERIES, _ZOOM = 128, 40, (0.75, 1.33)
 # Horizontal boxes of long objects are square only at some angles, so many of them exceed this.
 _ROUND_ASPECT = 1.6
+_LARGER_TILE_MODELS = "igoformer-nano", "igoformer-small"
+# Their tiles' sides may grow by this factor, within the default TEST.DETECTIONS_PER_IMAGE.
+_MAX_GROWTH, _MAX_QUERIES = 2, 500
 _UNPLANNED = {
     "INPUT.TURNS": "none",
     "INPUT.FLIPS": ("horizontal", "vertical", "diagonal"),
@@ -143,6 +146,7 @@ class _Planner:
         scarce = labels < _FEW_LABELS or _EPOCHS * occupied < _MIN_STEPS * self.model.batch
         tile, overlap = self._tiling(scale, scarce)
         queries = self._queries(tile / scale, scarce)
+        self._prediction_tiles(tile, queries)
         self._augmentation(scarce)
         if self.name == "igoformer-nano":  # which has no QO-DETR version for horizontal labels
             self._choose("TEST.UPRIGHT_BOXES", not self.data.oriented)
@@ -211,6 +215,15 @@ class _Planner:
         if scarce and self.name in ("igoformer-small", "igoformer-nano"):
             self._choose("MODEL.IGOFORMER.NOISY_QUERIES", min(max(30, crowding), 100))
         return queries
+
+    def _prediction_tiles(self, tile: int, queries: int) -> None:
+        """Larger tiles repeat less of a scene. A size that the user has set is not enlarged."""
+        if self.name not in _LARGER_TILE_MODELS:
+            return
+        growth = min(_MAX_GROWTH, math.sqrt(_MAX_QUERIES / max(1, queries)))
+        largest = 0 if "TILES.SIZE" in self.given else int(tile * growth) // 32 * 32
+        largest = self._choose("TEST.MAX_TILE", largest if largest > tile else 0)
+        self._choose("TEST.QUERY_TILE", tile if largest else 0)
 
     def _augmentation(self, scarce: bool) -> None:
         if self.inherited:  # undo an earlier plan

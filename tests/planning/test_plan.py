@@ -46,6 +46,17 @@ def test_crowded_tiles_get_more_queries_than_objects():
     assert keys["MODEL.NUM_QUERIES"] > (keys["TILES.SIZE"] / keys["INPUT.SCALE"] / 25) ** 2
 
 
+def test_prediction_tiles_grow_as_far_as_the_queries_allow():
+    def sizes(objects, *arguments, **more):
+        keys = planned(objects, *arguments, **more)
+        return keys.get("TEST.QUERY_TILE", 0), keys.get("TEST.MAX_TILE", 0)
+
+    sparse = lattice(0, 0, 600, 600, 150, (30, 15))
+    assert sizes(sparse) == sizes(sparse, "igoformer-nano") == (256, 512)
+    assert sizes(lattice(0, 0, 800, 800, 25, (22, 12)), side=800)[1] in range(288, 512)
+    assert sizes(sparse, given={"TILES.SIZE": 256}) == sizes(sparse, "qodetr-small") == (0, 0)
+
+
 def test_rotation_follows_the_labels():
     random = lattice(0, 0, 600, 600)
     boxes = random.boxes

@@ -134,6 +134,24 @@ def test_a_clearly_better_earlier_model_is_the_one_kept(tmp_path, seeing, monkey
     assert (tmp_path / "run/validation.png").exists()
 
 
+@pytest.mark.parametrize(("sees_up_to", "max_tile"), [(512, 512), (256, 0)])
+def test_larger_tiles_are_kept_unless_they_lose_accuracy(
+    tmp_path, monkeypatch, sees_up_to, max_tile
+):
+    class Limited(Blobs):
+        def forward(self, inputs):
+            images = [item["image"] for item in inputs]
+            shown = [image * (max(image.shape) <= sees_up_to) for image in images]
+            return super().forward([i | {"image": s} for i, s in zip(inputs, shown, strict=True)])
+
+    build = trainers.build_predictor
+    monkeypatch.setattr(trainers, "build_predictor", lambda cfg, _, c: build(cfg, Limited(), c))
+    site = write_site(tmp_path / "site", 300, LABELS, LABELS)
+    overrides = tiny_settings(SOLVER__MAX_ITER=1, SOLVER__IMS_PER_BATCH=1)
+    assert "recall 100%" in str(train(site, tmp_path / "run", overrides))
+    assert ModelFile.open(tmp_path / "run").config["TEST.MAX_TILE"] == max_tile
+
+
 def test_a_folder_in_use_or_with_the_users_files_is_left_alone(tmp_path, scenes):
     with RunFolder(tmp_path / "busy").locked(), pytest.raises(AerodetError, match="another run"):
         train(scenes, tmp_path / "busy")
