@@ -1,4 +1,4 @@
-"""Hungarian matching for all stages and images, by a kernel on a GPU and otherwise by SciPy."""
+"""Hungarian matching for all stages and images, by a Triton kernel or else by SciPy."""
 
 import logging
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from aerodet.ops.accelerator import runs_triton
 
 logger = logging.getLogger(__name__)
 
-_WORST = 1e8
+_MAX_COST = 1e8
 _warned: set[int] = set()
 
 
@@ -22,8 +22,8 @@ def _warn_crowded(objects: int, queries: int) -> None:
         _warned.add(queries)
         logger.warning(
             "A tile has %d objects but the model has %d queries, so only that many are matched at "
-            "a time. If many tiles are so full, lower TILES.SIZE, or raise MODEL.NUM_QUERIES and "
-            "TEST.DETECTIONS_PER_IMAGE.",
+            "a time. If many tiles are so crowded, lower TILES.SIZE, or raise MODEL.NUM_QUERIES "
+            "and TEST.DETECTIONS_PER_IMAGE.",
             *(objects, queries),
         )
 
@@ -39,7 +39,7 @@ def match(costs: Tensor, counts: Sequence[int]) -> Matches:
     if 0 < max(counts) <= costs.shape[2] and runs_triton(costs.device):
         from aerodet.ops import assignment_triton
 
-        finite = costs.nan_to_num(_WORST, _WORST, _WORST)
+        finite = costs.nan_to_num(_MAX_COST, _MAX_COST, _MAX_COST)
         on_device = torch.from_numpy(bounds).to(costs.device, non_blocking=True)
         queries = assignment_triton.solve(finite, on_device)
         return Matches(queries, torch.arange(bounds[-1], device=costs.device).expand_as(queries))
@@ -47,7 +47,7 @@ def match(costs: Tensor, counts: Sequence[int]) -> Matches:
     table = costs.cpu().numpy()
     if not np.isfinite(table).all():
         logger.warning("Some matching costs are not finite; those pairs are chosen last.")
-        table = np.nan_to_num(table, nan=_WORST, posinf=_WORST, neginf=_WORST)
+        table = np.nan_to_num(table, nan=_MAX_COST, posinf=_MAX_COST, neginf=_MAX_COST)
     if max(counts) > table.shape[2]:
         _warn_crowded(max(counts), table.shape[2])
     pairs = []
@@ -59,7 +59,7 @@ def match(costs: Tensor, counts: Sequence[int]) -> Matches:
 
 
 def identity_shift(matches: Matches) -> float | None:
-    """Return how often an object's query differs from the one it had a stage earlier."""
+    """Return the fraction of objects whose query differs from that of the previous stage."""
     if len(matches.objects) < 2 or not matches.objects.numel():
         return None
     query_of = matches.objects.new_full((len(matches.objects), int(matches.objects.max()) + 1), -1)

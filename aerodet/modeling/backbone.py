@@ -30,7 +30,7 @@ logging.getLogger("timm.models._builder").addFilter(
 
 
 def pixel_statistics(name: str) -> dict[str, list[float]]:
-    """Return the mean and deviation that a timm network was pretrained with, by config key."""
+    """Return the pixel mean and standard deviation of a timm network's pretraining."""
     try:
         pretraining: Any = timm.get_pretrained_cfg(name, allow_unregistered=False)
     except RuntimeError:  # building the backbone reports a wrong name
@@ -41,12 +41,12 @@ def pixel_statistics(name: str) -> dict[str, list[float]]:
 
 def _check_weights(name: str, path: str) -> None:
     """Refuse a file that does not fit. timm would load what matches and leave the rest random."""
-    whole: Any = timm.create_model(name, num_classes=0)
+    network: Any = timm.create_model(name, num_classes=0)
     state = timm.models.load_state_dict(path)
-    if rename := getattr(inspect.getmodule(whole), "checkpoint_filter_fn", None):
-        state = rename(state, whole)
-    missing, extra = whole.load_state_dict(state, strict=False)
-    extra = [key for key in extra if not key.startswith(whole.pretrained_cfg["classifier"])]
+    if rename := getattr(inspect.getmodule(network), "checkpoint_filter_fn", None):
+        state = rename(state, network)
+    missing, extra = network.load_state_dict(state, strict=False)
+    extra = [key for key in extra if not key.startswith(network.pretrained_cfg["classifier"])]
     if missing or extra:
         raise ValueError(f"it lacks {missing[0]}." if missing else f"it also has {extra[0]}.")
 
@@ -96,7 +96,7 @@ def _add_channels(net: nn.Module, count: int) -> None:
 
 
 class TimmBackbone(Backbone):
-    """Gives `res2` to `res5`, at strides 4 to 32.
+    """A timm network that outputs `res2` to `res5`, at strides 4 to 32.
 
     Args:
         weights: "pretrained", a file, or "" for random weights.
@@ -160,7 +160,7 @@ class TimmBackbone(Backbone):
         }
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        # Fused convolutions leave a compiler little to do.
+        # With fused convolutions, compiling would gain little.
         run = self.net if self._folded and fuses(images.device) else self._compiled
         return {
             name: stage.permute(0, 3, 1, 2) if self._channels_last else stage

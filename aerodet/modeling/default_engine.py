@@ -1,4 +1,4 @@
-"""Stopping Detectron2's `DefaultTrainer` and `DefaultPredictor` where they would go wrong."""
+"""Errors for configs that Detectron2's `DefaultTrainer` or `DefaultPredictor` would get wrong."""
 
 import traceback
 from pathlib import Path
@@ -8,13 +8,13 @@ from detectron2.engine import DefaultPredictor, DefaultTrainer
 
 from aerodet.errors import AerodetError
 
-_ADVICE = "Use aerodet.engine.Trainer in its place, which takes the same overrides"
+_ADVICE = "Use aerodet.engine.Trainer instead, which takes the same overrides"
 
 
 def check_default_engine(cfg: CfgNode) -> None:
-    """Raise if one of them is building this model, and cannot do what the config says.
+    """Raise if either class is building this model, and cannot do what the config says.
 
-    They ask a model nothing and read no key of ours, so only the call stack shows them.
+    They call no hook and read none of aerodet's keys, so only the call stack reveals them.
     """
     weights = Path(cfg.MODEL.WEIGHTS)
     is_ours = weights.suffix == ".safetensors" or (weights.name and weights.is_dir())

@@ -12,8 +12,8 @@ from aerodet.modeling.structures import Targets
 class Copies(NamedTuple):
     """The objects that (B, n) denoising queries copy.
 
-    `weights` make a sum over the queries count each object of the batch once, however many copies
-    it has. They are 0 where a query copies nothing.
+    `weights` are loss weights: each object of the batch counts once, however many copies it has.
+    They are 0 where a query copies nothing.
     """
 
     boxes: Tensor
@@ -22,7 +22,7 @@ class Copies(NamedTuple):
 
 
 class Noise:
-    """Random numbers for a batch's images, which are the same however a step is cut into passes.
+    """Random numbers for a batch's images, which do not depend on gradient accumulation.
 
     Each pass draws the whole step's numbers from the step's seed, and keeps its own images' rows.
     """
@@ -53,9 +53,9 @@ class Noise:
 
 
 def copy_objects(targets: Targets, slots: int, noise: Noise, *, repeat: bool) -> Copies:
-    """Deal each image's objects, in random order, into `slots` queries.
+    """Assign each image's objects, in random order, to `slots` queries.
 
-    Objects that do not fit are left out. With `repeat` they are dealt again until all slots are
+    Objects that do not fit are left out. With `repeat` they are repeated until all slots are
     full; without it, the rest stay empty.
     """
     slot, total = torch.arange(slots), len(targets.boxes)
@@ -70,6 +70,6 @@ def copy_objects(targets: Targets, slots: int, noise: Noise, *, repeat: bool) ->
     objects, weights = (
         part.to(targets.boxes.device, non_blocking=True) for part in (objects, weights)
     )
-    # Empty slots copy one more row, which is a valid box of every kind.
+    # Empty slots copy a padding row, which is a valid box of every kind.
     boxes = F.pad(targets.boxes, (0, 0, 0, 1), value=0.5)[objects]
     return Copies(boxes, F.pad(targets.classes, (0, 1))[objects], weights / targets.normaliser)

@@ -1,4 +1,4 @@
-"""Dense supervision of proposals, an option of ours for short schedules.
+"""Dense supervision of proposals, aerodet's option for short schedules.
 
 One-to-one matching gives a proposal head one positive per object, which teaches it slowly. Here
 each object supervises its k nearest positions, and only local maxima become queries.
@@ -16,23 +16,23 @@ from aerodet.ops.pyramid import Layout, Pyramid
 # An object belongs to the level on which it is about this many strides wide.
 STRIDES_PER_OBJECT = 4
 _STEPS_PER_LOGIT, _OVERFLOW = 1024, 100.0
-# Taken off a position's rank to put it after all the wanted ones.
-_DEMOTION = 1e6
+# Subtracted from a position's rank, to put it after all positions without this penalty.
+_PENALTY = 1e6
 
 
 def best_positions(
     pyramid: Pyramid, logits: Tensor, usable: Tensor, count: int, peaks_only: bool
 ) -> Tensor:
     """Return the (B, count) positions with the best (B, L, K) logits, `usable` ones first."""
-    # Over flat ground many logits differ only by rounding. Counting them in coarse steps, and
-    # taking the earlier of equal ones, makes every device and runtime choose alike.
-    # Logits that overflowed go first, so that they show in the result.
+    # In uniform image regions many logits differ only by rounding. Quantising them, and breaking
+    # ties by position, makes every device and runtime choose the same positions. Logits that
+    # overflowed go first, so that they show in the result.
     best = logits.detach().amax(-1).nan_to_num(_OVERFLOW, _OVERFLOW, _OVERFLOW)
-    rank = (best * _STEPS_PER_LOGIT).round() - 2 * _DEMOTION * ~usable
+    rank = (best * _STEPS_PER_LOGIT).round() - 2 * _PENALTY * ~usable
     if peaks_only:
         levels = pyramid.split(rank[..., None])
-        around = torch.cat([F.max_pool2d(level, 3, 1, 1).flatten(1) for level in levels], 1)
-        rank = rank - _DEMOTION * (rank < around)
+        local_max = torch.cat([F.max_pool2d(level, 3, 1, 1).flatten(1) for level in levels], 1)
+        rank = rank - _PENALTY * (rank < local_max)
     length = rank.shape[1]
     if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
         return _stable_topk(rank, torch.sym_min(count, length))
@@ -60,10 +60,10 @@ def nearest_positions(layout: Layout, boxes: Tensor, count: int) -> tuple[Tensor
     level = (size / (STRIDES_PER_OBJECT * layout.strides)).log().abs().argmin(-1, keepdim=True)
     centre, width = boxes[..., :2] / layout.strides[level], layout.widths[level]
     limit = torch.cat([width, layout.heights[level]], -1)[..., None, :]
-    reach = int(count**0.5)
-    steps = torch.arange(-reach, reach + 1, device=boxes.device)
-    home = centre.floor().long()[..., None, :].clamp(min=0).minimum(limit - 1)
-    cells = home + torch.cartesian_prod(steps, steps)
+    radius = int(count**0.5)
+    steps = torch.arange(-radius, radius + 1, device=boxes.device)
+    centre_cell = centre.floor().long()[..., None, :].clamp(min=0).minimum(limit - 1)
+    cells = centre_cell + torch.cartesian_prod(steps, steps)
     exists = ((cells >= 0) & (cells < limit)).all(-1)
     distance = (cells + 0.5 - centre[..., None, :]).norm(dim=-1).where(exists, torch.inf)
     positions = (layout.starts[level] + cells[..., 1] * width + cells[..., 0]) * exists
@@ -80,19 +80,19 @@ def dense_losses(
     targets: Targets,
 ) -> dict[str, Tensor]:
     """Supervise all (B, L, K) logits, and the `boxes` at each object's (G, k) `positions`."""
-    # A position that two objects want goes to the nearer one.
+    # A position that is near two objects is assigned to the nearer one.
     slots = targets.images[:, None] * logits.shape[1] + positions
     nearest = distances.new_full((logits.shape[0] * logits.shape[1],), torch.inf)
     nearest.scatter_reduce_(0, slots.flatten(), distances.flatten(), "amin")
-    owned = distances.isfinite() & (distances == nearest[slots])
+    assigned = distances.isfinite() & (distances == nearest[slots])
     count = positions.shape[1] * targets.normaliser
 
     losses, overlap = terms.box_losses(
-        boxes, targets.boxes[:, None], owned / count, "loss_proposal"
+        boxes, targets.boxes[:, None], assigned / count, "loss_proposal"
     )
-    quality = overlap * owned if terms.iou_aware else owned.float()
+    quality = overlap * assigned if terms.iou_aware else assigned.float()
     cells = slots * logits.shape[2] + targets.classes[:, None]
-    wanted = torch.zeros_like(logits).flatten()
-    wanted.scatter_reduce_(0, cells.flatten(), quality.flatten(), "amax")
-    class_loss = terms.class_loss(logits, wanted.view_as(logits)) / count
+    class_targets = torch.zeros_like(logits).flatten()
+    class_targets.scatter_reduce_(0, cells.flatten(), quality.flatten(), "amax")
+    class_loss = terms.class_loss(logits, class_targets.view_as(logits)) / count
     return {"loss_proposal_cls": class_loss} | losses

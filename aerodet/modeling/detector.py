@@ -1,4 +1,4 @@
-"""The edge of a query-based detector: Detectron2's inputs and outputs, and numeric precision."""
+"""The base class of query-based detectors: Detectron2's inputs and outputs, and precision."""
 
 import logging
 from collections.abc import Sequence
@@ -43,13 +43,14 @@ def padded(length: int) -> int:
 class QueryDetector(nn.Module):
     """Runs a subclass's `all_stages` and `losses`, which see only tensors, as a Detectron2 model.
 
-    Both get normalised `images` (B, C, H, W), padded at the right and bottom, and each image's own
-    `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's `box_type`.
+    Both get normalised `images` (B, C, H, W), padded at the right and bottom, and each image's
+    unpadded `sizes` (B, 2) as width and height. Their boxes are in pixels and of the class's
+    `box_type`.
 
     Args:
-        scale: INPUT.SCALE. In inference it applies to an input whose `height` and `width` are its
-            image's own, as from `DefaultPredictor`, unless that input is marked `scaled`.
-        refuse_resized: stop at an input that was resized, because no one asked for that.
+        scale: INPUT.SCALE. In inference it applies to an input whose `height` and `width` equal its
+            image's, as from `DefaultPredictor`, unless that input is marked `scaled`.
+        refuse_resized: raise for an input that Detectron2's default settings have resized.
     """
 
     backbone: Backbone
@@ -116,9 +117,9 @@ class QueryDetector(nn.Module):
         return super().train(mode)
 
     def replays(self, targets: Targets) -> bool:
-        """Whether training may use CUDA graphs. A `Step` promises one backward pass per call.
+        """Whether training may use CUDA graphs. A `Step` guarantees one backward pass per call.
 
-        Without Triton, the gather's backward pass waits for the device, which a graph cannot.
+        Without Triton, the gather's backward pass synchronises, which a graph cannot.
         """
         return bool(self.training_replay and targets.step) and runs_triton(self.device)
 
@@ -144,7 +145,7 @@ class QueryDetector(nn.Module):
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         """Return named losses in training, and otherwise each image's `instances`."""
         if not self.training:
-            batched_inputs = [self._at_own_scale(item) for item in batched_inputs]
+            batched_inputs = [self._apply_scale(item) for item in batched_inputs]
         images, sizes = self.preprocess([item["image"] for item in batched_inputs])
         if self.training:
             targets = self._targets(batched_inputs)
@@ -158,10 +159,10 @@ class QueryDetector(nn.Module):
         width, height = map(padded, sizes.amax(0).tolist())
         shape = len(images), len(self.pixel_mean), height, width
         batch = torch.empty(shape, device=self.device, memory_format=self.memory_format)
-        for slot, image in zip(batch, images, strict=True):
-            if image.shape != slot.shape:
-                slot.copy_(self.pixel_mean)
-            slot[:, : image.shape[1], : image.shape[2]] = image.to(self.device, non_blocking=True)
+        for target, image in zip(batch, images, strict=True):
+            if image.shape != target.shape:
+                target.copy_(self.pixel_mean)
+            target[:, : image.shape[1], : image.shape[2]] = image.to(self.device, non_blocking=True)
         batch.sub_(self.pixel_mean).div_(self.pixel_std)
         return batch, sizes.float().to(self.device, non_blocking=True)
 
@@ -174,7 +175,7 @@ class QueryDetector(nn.Module):
         chosen = pick(boxes, index // logits.shape[2])
         return chosen, best.sigmoid(), classes.flatten(1).gather(1, index)
 
-    def _at_own_scale(self, item: dict[str, Any]) -> dict[str, Any]:
+    def _apply_scale(self, item: dict[str, Any]) -> dict[str, Any]:
         image, size = item["image"], (item.get("height"), item.get("width"))
         if item.get("scaled") or None in size:
             return item
@@ -207,15 +208,19 @@ class QueryDetector(nn.Module):
                 torch.is_inference_mode_enabled(),
                 weights,
             )
-            found = Predictions(*self.replay(run, (images, sizes), state))
+            predictions = Predictions(*self.replay(run, (images, sizes), state))
         else:
-            found = run(images, sizes)
-        narrow = number_type(self.device, self.precision) == torch.float16
-        if narrow and not self._overflowed and not all(part.isfinite().all() for part in found):
-            logger.warning("This model's numbers overflow fp16, so it runs in fp32.")
+            predictions = run(images, sizes)
+        in_fp16 = number_type(self.device, self.precision) == torch.float16
+        if (
+            in_fp16
+            and not self._overflowed
+            and not all(part.isfinite().all() for part in predictions)
+        ):
+            logger.warning("This model's activations overflow fp16, so it runs in fp32.")
             self._overflowed = True
             return run(images, sizes)
-        return found
+        return predictions
 
     def _targets(self, batch: list[dict[str, Any]]) -> Targets:
         """A batch that is one pass of a larger step carries that `Step` as `step`."""
@@ -247,9 +252,11 @@ class QueryDetector(nn.Module):
         self, item: dict[str, Any], boxes: Tensor, scores: Tensor, classes: Tensor
     ) -> dict[str, Instances]:
         """By Detectron2's convention, boxes refer to the input's `height` and `width` if given."""
-        seen = tuple(item["image"].shape[1:])
-        size = item.get("height", seen[0]), item.get("width", seen[1])
-        found = self.box_type(boxes if size == seen else boxes.clone())
-        if size != seen:
-            found.scale(size[1] / seen[1], size[0] / seen[0])
-        return {"instances": Instances(size, pred_boxes=found, scores=scores, pred_classes=classes)}
+        seen_size = tuple(item["image"].shape[1:])
+        size = item.get("height", seen_size[0]), item.get("width", seen_size[1])
+        pred_boxes = self.box_type(boxes if size == seen_size else boxes.clone())
+        if size != seen_size:
+            pred_boxes.scale(size[1] / seen_size[1], size[0] / seen_size[0])
+        return {
+            "instances": Instances(size, pred_boxes=pred_boxes, scores=scores, pred_classes=classes)
+        }

@@ -20,15 +20,15 @@ from aerodet.torch_private import version
 
 
 def versions(tensors: Iterable[Tensor]) -> tuple[tuple[int, int], ...]:
-    """Return what changes when any of the tensors is moved or written to, but by an optimiser."""
+    """Return a key that changes when a tensor is moved or written to, except by an optimiser."""
     return tuple((t.data_ptr(), version(t)) for t in tensors)
 
 
 class FoldedNorm(FrozenBatchNorm2d):
-    """A frozen norm that only holds its numbers. The `FoldingConv` before it applies them.
+    """A frozen norm that only holds its parameters. The `FoldingConv` before it applies them.
 
     Attributes:
-        activation: that of a norm which holds its own, as a MobileNet's do.
+        activation: the activation, if the norm includes one, as in a MobileNet.
     """
 
     activation: nn.Module | None
@@ -43,10 +43,10 @@ class FoldedNorm(FrozenBatchNorm2d):
 
 
 class FoldingConv(nn.Conv2d):
-    """A convolution that scales its few weights by a frozen norm, instead of its many outputs.
+    """A convolution that applies the frozen norm after it to its weights, not to its outputs.
 
     Attributes:
-        relu: whether it also stands for the ReLU after the norm.
+        relu: whether it also applies the ReLU after the norm.
     """
 
     def __init__(self, conv: nn.Conv2d, norm: FoldedNorm) -> None:
@@ -56,7 +56,7 @@ class FoldingConv(nn.Conv2d):
         )
         self.weight, self.relu = conv.weight, False
         self._norm = (norm,)  # in a tuple, so that the state dict keeps timm's names
-        self._kept: dict[str, tuple[Hashable, Any]] = {}
+        self._cache: dict[str, tuple[Hashable, Any]] = {}
 
     @property
     def is_simple(self) -> bool:
@@ -65,12 +65,14 @@ class FoldingConv(nn.Conv2d):
         return square and self.groups == 1 and self.dilation == (1, 1)
 
     def train(self, mode: bool = True) -> Self:
-        self._kept.clear()
+        self._cache.clear()
         return super().train(mode)
 
     def forward(self, x: Tensor, shortcut: Tensor | None = None) -> Tensor:
-        lowered = torch.is_autocast_enabled(x.device.type)
-        weight, bias = self._folded(torch.get_autocast_dtype(x.device.type) if lowered else x.dtype)
+        in_autocast = torch.is_autocast_enabled(x.device.type)
+        weight, bias = self._folded(
+            torch.get_autocast_dtype(x.device.type) if in_autocast else x.dtype
+        )
         if not (self.relu or self.is_simple):
             return self._conv_forward(x, weight, bias)
         return convolve(x, weight, bias, shortcut, self.stride[0], self.padding[0], self.relu)
@@ -89,19 +91,19 @@ class FoldingConv(nn.Conv2d):
             scale, bias = factors()
             return scaled(), bias
         state = versions(norm.buffers()), torch.is_inference_mode_enabled()
-        scale, bias = self._keep("factors", state, factors)
+        scale, bias = self._cached("factors", state, factors)
         if self.weight.requires_grad and (self.training or torch.is_grad_enabled()):
             return scaled(), bias
-        return self._keep("weight", (state, dtype, versions([self.weight])), scaled), bias
+        return self._cached("weight", (state, dtype, versions([self.weight])), scaled), bias
 
-    def _keep(self, name: str, state: Hashable, make: Callable[[], Any]) -> Any:
-        if name not in self._kept or self._kept[name][0] != state:
-            self._kept[name] = state, make()
-        return keep_alive(self._kept[name][1])
+    def _cached(self, name: str, state: Hashable, make: Callable[[], Any]) -> Any:
+        if name not in self._cache or self._cache[name][0] != state:
+            self._cache[name] = state, make()
+        return keep_alive(self._cache[name][1])
 
 
 class FoldedBlock(nn.Module):
-    """Stands in for one of timm's blocks, whose last convolution now adds the shortcut."""
+    """Replaces one of timm's residual blocks. Its last convolution adds the shortcut."""
 
     def __init__(self, block: nn.Module) -> None:
         super().__init__()
@@ -148,13 +150,13 @@ def fold_frozen_norms(network: nn.Module) -> None:
 
 
 def _fold_resnet(resnet: Any) -> None:
-    """The stem and the blocks that have nothing else but ReLUs and a shortcut fold those in too."""
+    """Also fold ReLUs and shortcuts, in the stem and in blocks that have no other layers."""
     if all(map(_is_simple, (resnet.conv1, resnet.bn1, resnet.act1))):
         resnet.conv1.relu, resnet.act1 = True, nn.Identity()
     if type(pool := resnet.maxpool) is nn.MaxPool2d:
         resnet.maxpool = StemPool(pool.kernel_size, pool.stride, pool.padding)
     for stage in resnet.children():
         for name, block in list(stage.named_children()):
-            layers = (layer for own, layer in block.named_children() if own != "downsample")
+            layers = (layer for key, layer in block.named_children() if key != "downsample")
             if type(block) in (BasicBlock, Bottleneck) and all(map(_is_simple, layers)):
                 setattr(stage, name, FoldedBlock(block))

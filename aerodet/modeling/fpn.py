@@ -1,4 +1,4 @@
-"""Feature pyramid networks: Detectron2's with fewer passes over its maps, and a light one."""
+"""Feature pyramid networks: Detectron2's with fused convolutions, and a light one."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from aerodet.ops.convolution import convolve
 
 
 class FusedFPN(FPN):
-    """Each lateral convolution adds the coarser level itself. For sums, and without norms."""
+    """Adds the coarser level inside each lateral convolution. Only for sums, without norms."""
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         stages, merged, levels = self.bottom_up(images), None, list[Tensor]()

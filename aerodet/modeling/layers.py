@@ -33,7 +33,7 @@ class LayerNorm(nn.LayerNorm):
 
 
 class ClassLayer:
-    """Marks a module whose tensors have one row per class, which fine-tuning has to remake."""
+    """Marks a module whose tensors have one row per class, which fine-tuning may reinitialise."""
 
 
 class Scorer(nn.Linear):
@@ -53,7 +53,7 @@ class ExactClassifier(Classifier, ExactLinear):
 
 
 def zeroed(layer: nn.Linear) -> nn.Linear:
-    """Start a layer at zero, so that a box head first leaves its boxes as they are."""
+    """Initialise a layer to zero, so that a box head first leaves its boxes as they are."""
     nn.init.zeros_(layer.weight)
     nn.init.zeros_(layer.bias)
     return layer
@@ -80,7 +80,7 @@ def sine_embedding(values: Tensor, width: int, temperature: float = 10_000) -> T
 
 def check_heads(channels: int, heads: int) -> None:
     if heads < 1 or channels % heads:
-        raise AerodetError(f"{channels} channels cannot be shared among {heads} heads.")
+        raise AerodetError(f"{channels} channels cannot be divided among {heads} heads.")
 
 
 class SelfAttention(nn.Module):
@@ -98,7 +98,7 @@ class SelfAttention(nn.Module):
     def forward(
         self, x: Tensor, position: Tensor | None = None, allowed: Tensor | None = None
     ) -> Tensor:
-        """`position` is added to queries and keys. `allowed[i, j]` lets query i see query j."""
+        """`position` is added to queries and keys. `allowed[i, j]` lets query i attend to j."""
         parts = *self.query_key(x if position is None else x + position).chunk(2, -1), self.value(x)
         query, key, value = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in parts)
         mixed = F.scaled_dot_product_attention(query, key, value, allowed)
@@ -114,12 +114,12 @@ class FeedForward(nn.Module):
         self.norm = LayerNorm(channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        # On a batch the hidden values would be a view, which a ReLU in place makes autograd copy.
+        # On a batch the hidden values would be a view, which an in-place ReLU makes autograd copy.
         return self.norm(x + self.layers(x.flatten(0, -2)).view(x.shape))
 
 
 def xavier(*modules: nn.Module) -> None:
-    """Give every matrix in `modules` the initial values that both papers' baselines use."""
+    """Apply Xavier initialisation to every matrix in `modules`, as both papers' baselines do."""
     for module in modules:
         for parameter in module.parameters():
             if parameter.ndim > 1:

@@ -15,7 +15,7 @@ from aerodet.modeling.structures import Matches, Predictions, Targets
 from aerodet.registry import BOX_DISTANCE_REGISTRY
 
 ALPHA, GAMMA = 0.25, 2
-# Pairs of an object and a query per pass, which bounds the memory that crowded tiles take.
+# Pairs of an object and a query per chunk, which bounds the memory that crowded tiles take.
 _CHUNK = 1 << 20
 
 BoxMeasure = Callable[[Tensor, Tensor], Tensor]
@@ -31,8 +31,8 @@ def check_distances(cfg: CfgNode) -> None:
             )
 
 
-def box_distances(cfg: CfgNode, own: BoxMeasure) -> dict[str, Any]:
-    """Return `SetLoss`'s two distances: those that the config names, or else the model's `own`."""
+def box_distances(cfg: CfgNode, default: BoxMeasure) -> dict[str, Any]:
+    """Return `SetLoss`'s two distances: those that the config names, or else `default`."""
 
     def missing(boxes: Tensor, truth: Tensor) -> Any:
         check_distances(cfg)  # only now, as a trained model predicts without them
@@ -41,7 +41,7 @@ def box_distances(cfg: CfgNode, own: BoxMeasure) -> dict[str, Any]:
         return BOX_DISTANCE_REGISTRY.get(name)(cfg) if name in BOX_DISTANCE_REGISTRY else missing
 
     names = {"distance": cfg.MODEL.BOX_LOSS, "cost_distance": cfg.MODEL.BOX_COST}
-    return {field: build(name) if name else own for field, name in names.items()}
+    return {field: build(name) if name else default for field, name in names.items()}
 
 
 def focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def quality_focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def focal_cost(logits: Tensor) -> Tensor:
-    """Return what the focal loss gains when a logit's target turns from 0 to 1."""
+    """Return the change in the focal loss when a logit's target goes from 0 to 1."""
     logits = logits.float()
     p = logits.sigmoid()
     as_object = ALPHA * (1 - p) ** GAMMA * F.softplus(-logits)
@@ -69,7 +69,7 @@ class SetLoss:
     """A class term, a box distance and 1 - overlap, as matching costs and as losses.
 
     Attributes:
-        cost_distance: takes the place of `distance` in matching.
+        cost_distance: replaces `distance` in matching.
         cost_weights, loss_weights: for the three terms in that order.
         iou_aware: a matched query's class target is its overlap, under the quality focal loss.
     """
@@ -113,31 +113,33 @@ class SetLoss:
         """Return the three weighted losses, summed over the stages."""
         weight = 1 / targets.normaliser
         stages = torch.arange(len(matches.queries), device=matches.queries.device)[:, None]
-        place = stages, targets.images[matches.objects], matches.queries
+        matched = stages, targets.images[matches.objects], matches.queries
         losses, overlap = self.box_losses(
-            predictions.boxes[place], targets.boxes[matches.objects], weight, prefix
+            predictions.boxes[matched], targets.boxes[matches.objects], weight, prefix
         )
-        wanted = torch.zeros_like(predictions.logits)
-        wanted[*place, targets.classes[matches.objects]] = (
+        class_targets = torch.zeros_like(predictions.logits)
+        class_targets[*matched, targets.classes[matches.objects]] = (
             overlap if self.iou_aware else torch.ones_like(overlap)
         )
-        return {f"{prefix}_cls": weight * self.class_loss(predictions.logits, wanted)} | losses
+        return {
+            f"{prefix}_cls": weight * self.class_loss(predictions.logits, class_targets)
+        } | losses
 
     @region
-    def class_loss(self, logits: Tensor, wanted: Tensor) -> Tensor:
-        return self.class_losses(logits, wanted).sum()
+    def class_loss(self, logits: Tensor, class_targets: Tensor) -> Tensor:
+        return self.class_losses(logits, class_targets).sum()
 
-    def class_losses(self, logits: Tensor, wanted: Tensor) -> Tensor:
+    def class_losses(self, logits: Tensor, class_targets: Tensor) -> Tensor:
         """Return each logit's weighted loss."""
         loss = quality_focal_loss if self.iou_aware else focal_loss
-        return self.loss_weights[0] * loss(logits, wanted)
+        return self.loss_weights[0] * loss(logits, class_targets)
 
     def box_losses(
         self, boxes: Tensor, truth: Tensor, weight: Tensor, prefix: str
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Return the two box losses, summed under a `weight` per pair, and each pair's quality."""
+        """Return the two box losses, summed under a `weight` per pair, and each pair's overlap."""
         shape = boxes.shape[:-1]
-        # As one flat list, the pairs of every kind of loss are served by one compiled region.
+        # Flatten the pairs, so that one compiled region serves every kind of loss.
         boxes, truth = (t.expand_as(boxes).flatten(0, -2).contiguous() for t in (boxes, truth))
         weight = weight.expand(shape).flatten().contiguous()
         box, iou, quality = self._box_losses(boxes, truth, weight)

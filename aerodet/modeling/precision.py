@@ -1,4 +1,4 @@
-"""Which numbers a network computes in."""
+"""The floating-point precision that a network computes in."""
 
 import re
 
@@ -33,7 +33,7 @@ def number_type(device: torch.device, precision: str = "auto") -> torch.dtype:
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    """The context for a network. Box maths has no matrix product, so it stays in fp32."""
+    """Return a network's autocast context. Box maths has no matrix product, so it stays fp32."""
     dtype = number_type(device, precision)
     enabled = dtype != torch.float32
     # Inside a caller's own autocast, cached casts of the weights would outlive this call, and a

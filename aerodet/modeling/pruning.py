@@ -20,9 +20,9 @@ def keep_blocks(net: Any, count: int) -> int:
             "MODEL.TIMM.NUM_BLOCKS is for MobileNets and EfficientNets. Set it to 0."
         )
     stages: Any = net.blocks
-    least = 1 + sum(map(len, stages[: net.feature_info.get("stage")[-2]]))
-    if count < least:
-        raise AerodetError(f"MODEL.TIMM.NUM_BLOCKS must be at least {least}, to reach stride 32.")
+    minimum = 1 + sum(map(len, stages[: net.feature_info.get("stage")[-2]]))
+    if count < minimum:
+        raise AerodetError(f"MODEL.TIMM.NUM_BLOCKS must be at least {minimum}, to reach stride 32.")
     for stage in stages:
         del stage[count:]
         count -= len(stage)
@@ -37,7 +37,8 @@ def prune_stem(net: Any, count: int) -> None:
     """Keep `count` of the stem's channels, and refit the next convolution to do without the rest.
 
     A pivoted QR decomposition picks the channels that best explain all of them. Least squares
-    then gives each channel as a mix of the kept ones, which goes into the next layer's weights.
+    then gives each channel as a linear combination of the kept ones, which goes into the next
+    layer's weights.
     """
     after: Any = dict(net.named_modules()).get("blocks.0.0")
     if not hasattr(after, "conv") or after.has_skip:

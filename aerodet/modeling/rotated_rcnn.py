@@ -1,4 +1,4 @@
-"""Detectron2's rotated Faster R-CNN, as the peer that our models are compared with.
+"""Detectron2's rotated Faster R-CNN, as the baseline that our models are compared with.
 
 The network, its losses and its sampling are Detectron2's. The fast path replaces three operators
 that would make training on a CPU take days: the anchors' IoU, the proposals' NMS and the pooling.
@@ -23,23 +23,26 @@ from aerodet.ops.roi_align import roi_align_gather
 
 
 def _half_extents(boxes: Tensor) -> Tensor:
-    """Return half the width and height of the upright boxes around (N, 5) boxes."""
+    """Return half the width and height of the envelopes of (N, 5) boxes."""
     angle, sides = torch.deg2rad(boxes[:, 4:]), boxes[:, 2:4]
     return (sides * angle.cos().abs() + sides.flip(1) * angle.sin().abs()) / 2
 
 
 class NearbyRRPN(RRPN):
-    """Takes the IoU only of boxes that can touch, and suppresses proposals by their envelopes."""
+    """Computes the IoU only of boxes that can touch, and runs NMS on the proposals' envelopes."""
 
     @torch.no_grad()
     def label_and_sample_anchors(
         self, anchors: list[RotatedBoxes], gt_instances: list[Instances]
     ) -> tuple[list[Tensor], list[Tensor]]:
         boxes = RotatedBoxes.cat(anchors).tensor
-        reach, labels, targets = _half_extents(boxes), [], []
+        anchor_half, labels, targets = _half_extents(boxes), [], []
         for truth in (instances.gt_boxes.tensor for instances in gt_instances):
-            own = _half_extents(truth)
-            x, y = ((truth[:, [n]] - boxes[:, n]).abs() < own[:, [n]] + reach[:, n] for n in (0, 1))
+            half = _half_extents(truth)
+            x, y = (
+                (truth[:, [n]] - boxes[:, n]).abs() < half[:, [n]] + anchor_half[:, n]
+                for n in (0, 1)
+            )
             rows, columns = (x & y).nonzero(as_tuple=True)
             overlaps = boxes.new_zeros(len(truth), len(boxes))
             overlaps[rows, columns] = iou(truth[rows], boxes[columns])
@@ -75,8 +78,11 @@ class NearbyRRPN(RRPN):
             kept = (envelopes.isfinite().all(1) & (boxes[:, 2:4] > 0).all(1)).nonzero()[:, 0]
             kept = kept[batched_nms(envelopes[kept], scores[kept], levels[kept], self.nms_thresh)]
             kept = kept[: self.post_nms_topk[self.training]]
-            found = {"proposal_boxes": RotatedBoxes(boxes[kept]), "objectness_logits": scores[kept]}
-            proposals.append(Instances(size, **found))
+            fields = {
+                "proposal_boxes": RotatedBoxes(boxes[kept]),
+                "objectness_logits": scores[kept],
+            }
+            proposals.append(Instances(size, **fields))
         return proposals
 
 
@@ -88,15 +94,18 @@ class GatherPooler(nn.Module):
         self.size, self.strides = size, strides
 
     def forward(self, maps: list[Tensor], boxes: list[RotatedBoxes]) -> Tensor:
-        padded = pad_sequence([own.tensor for own in boxes], batch_first=True)
+        padded = pad_sequence([image_boxes.tensor for image_boxes in boxes], batch_first=True)
         pooled = roi_align_gather(Pyramid(maps, self.strides), padded, self.size)
-        real = [rois[: len(own)] for rois, own in zip(pooled.transpose(2, 3), boxes, strict=True)]
+        real = [
+            rois[: len(image_boxes)]
+            for rois, image_boxes in zip(pooled.transpose(2, 3), boxes, strict=True)
+        ]
         return torch.cat(real).unflatten(2, (self.size, self.size))
 
 
 @META_ARCH_REGISTRY.register()
 class RotatedRCNN(GeneralizedRCNN):
-    """`GeneralizedRCNN` under MODEL.PRECISION and MODEL.FAST_PATH, with labels spelled for it."""
+    """`GeneralizedRCNN` under MODEL.PRECISION and MODEL.FAST_PATH, with normalised angles."""
 
     box_type = RotatedBoxes
 
@@ -104,11 +113,11 @@ class RotatedRCNN(GeneralizedRCNN):
     def __init__(self, *, precision: str = "fp32", **parts: Any) -> None:
         super().__init__(**parts)
         self.precision = precision
-        # Detectron2 decodes boxes in the type of their deltas, which in bf16 is pixels off.
+        # Detectron2 decodes boxes in the dtype of their deltas, and bf16 would be off by pixels.
         for head in self.proposal_generator.rpn_head, self.roi_heads.box_predictor:
             head.register_forward_hook(lambda _, __, outputs: _in_fp32(outputs))
         if not isinstance(pooler := self.roi_heads.box_pooler, GatherPooler):
-            # Its own pooling takes only fp32.
+            # Detectron2's pooling takes only fp32.
             pooler.register_forward_pre_hook(lambda _, x: ([m.float() for m in x[0]], x[1]))
 
     @classmethod
@@ -125,13 +134,13 @@ class RotatedRCNN(GeneralizedRCNN):
 
     def forward(self, batched_inputs: list[dict[str, Any]]) -> Any:
         if self.training:
-            batched_inputs = [_respelled(item) for item in batched_inputs]
+            batched_inputs = [_with_normalised_angles(item) for item in batched_inputs]
         with autocast(self.device, self.precision):
             return super().forward(batched_inputs)
 
 
-def _respelled(item: dict[str, Any]) -> dict[str, Any]:
-    """Detectron2 regresses an angle as it is written, so give it the one nearest to its anchors."""
+def _with_normalised_angles(item: dict[str, Any]) -> dict[str, Any]:
+    """Detectron2 regresses angles as given, so normalise them to ±45°, near its anchors'."""
     labels = item["instances"]
     boxes = RotatedBoxes(normalise_angles(labels.gt_boxes.tensor))
     return item | {

@@ -33,9 +33,9 @@ class Step(NamedTuple):
 
     Attributes:
         counts: the number of objects in each of the step's images, in this process.
-        first: the place of the pass's first image among those.
-        seed: of the denoising queries' noise.
-        normaliser: that of `Targets`.
+        first: the index of the pass's first image among those.
+        seed: the seed of the denoising queries' noise.
+        normaliser: as in `Targets`.
     """
 
     counts: list[int]
@@ -52,7 +52,7 @@ class Targets:
         boxes: (G, D).
         classes: (G,).
         images: (G,) the image that each object is in.
-        counts: the number of objects in each image, known without waiting for the device.
+        counts: the number of objects in each image, kept on the host.
         normaliser: what summed losses are divided by: the objects of the whole step, per process.
         step: None if the batch is a whole step.
     """

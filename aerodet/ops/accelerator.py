@@ -40,8 +40,8 @@ def _runs_triton(device: torch.device) -> bool:
 def locate_conda_tools(prefix: Path) -> None:
     """Tell conda-forge's Triton where its tools are, unless the user has.
 
-    Unlike PyPI's, it brings none. It searches the PATH, which in a notebook often lacks the
-    environment, and for Blackwell cards it asks for a name that no package has. These are
+    Unlike PyPI's, it does not include them. It searches the PATH, which in a notebook often lacks
+    the environment, and for Blackwell cards it asks for a name that no package has. These are
     environment variables because `torch.compile` builds its kernels in other processes.
     """
     if not any(prefix.glob("conda-meta/triton-[0-9]*.json")):

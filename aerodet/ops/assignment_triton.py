@@ -1,7 +1,7 @@
 """The Hungarian algorithm as a Triton kernel, so that a training step need not wait for the host.
 
 A program solves one image at one stage. It adds one object at a time along the shortest augmenting
-path (Jonker and Volgenant 1987), in fp64, and keeps all that it knows of the queries in registers.
+path (Jonker and Volgenant 1987), in fp64, and keeps each query's state in registers.
 """
 
 # Triton reads a parameter's annotation as its type in the kernel, so most must have none.
@@ -15,33 +15,38 @@ from torch import Tensor
 
 
 @triton.jit
-def at(values, query, wanted):
-    """Return one query's value, or 0 if `wanted` is -1."""
-    return tl.sum(tl.where(query == wanted, values, 0))
+def at(values, query, index):
+    """Return one query's value, or 0 if `index` is -1."""
+    return tl.sum(tl.where(query == index, values, 0))
 
 
 @triton.jit(do_not_specialize=["objects", "queries"])
 def kernel(costs, bounds, out, objects, queries, BLOCK: tl.constexpr):
     stage, image, query = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    real, rows = query < queries, costs + stage * objects * queries + query
+    valid, rows = query < queries, costs + stage * objects * queries + query
     owner, price = tl.full((BLOCK,), -1, tl.int32), tl.zeros((BLOCK,), tl.float64)
     for new in range(tl.load(bounds + image), tl.load(bounds + image + 1)):
-        # Dijkstra's search, from the new object through taken queries' owners to a free query.
+        # Dijkstra's search, from the new object through matched pairs to a free query.
         distance = tl.full((BLOCK,), float("inf"), tl.float64)
-        before, unseen = tl.full((BLOCK,), -1, tl.int32), real
+        previous, unvisited = tl.full((BLOCK,), -1, tl.int32), valid
         row, last = new + tl.zeros((), tl.int32), tl.full((), -1, tl.int32)
         reached = tl.zeros((), tl.float64)
         while row >= 0:
-            reduced = tl.load(rows + row.to(tl.int64) * queries, real, 0).to(tl.float64) - price
+            reduced = tl.load(rows + row.to(tl.int64) * queries, valid, 0).to(tl.float64) - price
             through = reached + reduced - at(reduced, query, last)
-            shorter = unseen & (through < distance)
-            distance, before = tl.where(shorter, through, distance), tl.where(shorter, last, before)
-            reached, last = tl.min(tl.where(unseen, distance, float("inf")), 0, return_indices=True)
-            unseen = unseen & (query != last)
+            shorter = unvisited & (through < distance)
+            distance, previous = (
+                tl.where(shorter, through, distance),
+                tl.where(shorter, last, previous),
+            )
+            reached, last = tl.min(
+                tl.where(unvisited, distance, float("inf")), 0, return_indices=True
+            )
+            unvisited = unvisited & (query != last)
             row = at(owner, query, last)
-        price -= tl.where(real & ~unseen, reached - distance, 0)
+        price -= tl.where(valid & ~unvisited, reached - distance, 0)
         while last >= 0:
-            source = at(before, query, last)
+            source = at(previous, query, last)
             moved = tl.where(source >= 0, at(owner, query, source), new)
             owner = tl.where(query == last, moved, owner)
             last = source
@@ -51,7 +56,7 @@ def kernel(costs, bounds, out, objects, queries, BLOCK: tl.constexpr):
 def solve(costs: Tensor, bounds: Tensor) -> Tensor:
     """Return each object's query, (S, G), from finite (S, G, N) costs.
 
-    Image b has the objects from `bounds[b]` to `bounds[b + 1]`, which must be at most N.
+    Image b has the objects from `bounds[b]` to `bounds[b + 1]`, and at most N of them.
     """
     stages, objects, queries = costs.shape
     out, block = (

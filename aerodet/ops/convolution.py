@@ -31,15 +31,15 @@ def convolve_plain(
 
 def fuses(device: torch.device) -> bool:
     """Whether convolutions run as `FusedConvolution` here: on a GPU, under autocast to bf16."""
-    lowered = device.type == "cuda" and torch.is_autocast_enabled("cuda")
-    in_bf16 = lowered and torch.get_autocast_dtype("cuda") == torch.bfloat16
+    in_autocast = device.type == "cuda" and torch.is_autocast_enabled("cuda")
+    in_bf16 = in_autocast and torch.get_autocast_dtype("cuda") == torch.bfloat16
     return in_bf16 and not torch.compiler.is_compiling() and runs_triton(device)
 
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor, shortcut: Tensor | None, *settings: Any
 ) -> Tensor:
-    """Return what `convolve_plain` does, by the fastest way that the device has."""
+    """Return what `convolve_plain` does, in the fastest way for the device."""
     if not fuses(x.device):
         return convolve_plain(x, weight, bias, shortcut, *settings)
     shortcut = None if shortcut is None else shortcut.bfloat16()
@@ -65,13 +65,15 @@ class FusedConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, out), (stride, padding, relu) = ctx.saved_tensors, ctx.settings
-        *wanted, has_shortcut = ctx.needs_input_grad[:4]
+        *needs_grad, has_shortcut = ctx.needs_input_grad[:4]
         grad = torch.ops.aten.threshold_backward(grad, out, 0) if relu else _channels_last(grad)
         layout = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], 1
-        own = torch.ops.aten.convolution_backward(grad, x, weight, [len(weight)], *layout, wanted)
+        grads = torch.ops.aten.convolution_backward(
+            grad, x, weight, [len(weight)], *layout, needs_grad
+        )
         if ctx.halved:
             grad = F.avg_pool2d(grad, 2, divisor_override=1)
-        return *own, grad if has_shortcut else None, None, None, None
+        return *grads, grad if has_shortcut else None, None, None, None
 
 
 def _channels_last(maps: Tensor) -> Tensor:

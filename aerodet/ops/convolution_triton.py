@@ -1,8 +1,8 @@
 """A convolution with its bias, shortcut and ReLU as one Triton kernel. See `convolution`.
 
-With channels last, what one row of the filter covers is `span` numbers in a row of memory. So the
+With channels last, one row of the filter covers `span` contiguous values. So the
 convolution is a matrix product, of BLOCK_P pixels by BLOCK_O outputs per program, that walks along
-those spans. The sizes are no compile-time constants, so that a few builds serve a whole network.
+those spans. The sizes are not compile-time constants, so that a few builds serve a whole network.
 """
 
 # Triton reads a parameter's annotation as its type in the kernel, so most must have none.
@@ -24,8 +24,8 @@ def kernel(
     PADDED: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     blocks = tl.cdiv(outputs, BLOCK_O)
-    wanted = tl.program_id(0) // blocks * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
-    p = tl.minimum(wanted, pixels - 1)
+    pixel = tl.program_id(0) // blocks * BLOCK_P + tl.arange(0, BLOCK_P)[:, None]
+    p = tl.minimum(pixel, pixels - 1)
     o = tl.program_id(0) % blocks * BLOCK_O + tl.arange(0, BLOCK_O)[None, :]
     column, row, image = p % out_width, p // out_width % out_height, p // out_width // out_height
     top, left = row * stride - padding, (column * stride - padding) * channels
@@ -38,17 +38,17 @@ def kernel(
         if PADDED:
             inside &= (top + down >= 0) & (top + down < height)
             inside &= (left + along >= 0) & (left + along < row_length)
-        seen = tl.load(corner + (down * row_length + along), inside, 0)
-        taps = weight + (o * side + down) * span + k[:, None]
-        total = tl.dot(seen, tl.load(taps, (k[:, None] < span) & (o < outputs), 0), total)
+        inputs = tl.load(corner + (down * row_length + along), inside, 0)
+        filters = weight + (o * side + down) * span + k[:, None]
+        total = tl.dot(inputs, tl.load(filters, (k[:, None] < span) & (o < outputs), 0), total)
 
     total += tl.load(bias + o, o < outputs, 0)
     if shortcut is not None:
-        place = (image * (out_height >> halved) + (row >> halved)) * (out_width >> halved)
-        place = (place + (column >> halved)).to(tl.int64)
-        total += tl.load(shortcut + place * outputs + o, o < outputs, 0)
+        offset = (image * (out_height >> halved) + (row >> halved)) * (out_width >> halved)
+        offset = (offset + (column >> halved)).to(tl.int64)
+        total += tl.load(shortcut + offset * outputs + o, o < outputs, 0)
     result = tl.where(total < floor, floor, total).to(out.dtype.element_ty)  # NaN stays NaN
-    tl.store(out + wanted.to(tl.int64) * outputs + o, result, (wanted < pixels) & (o < outputs))
+    tl.store(out + pixel.to(tl.int64) * outputs + o, result, (pixel < pixels) & (o < outputs))
 
 
 def options(pixels: int, outputs: int, span: int, side: int) -> dict[str, int]:

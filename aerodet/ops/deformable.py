@@ -64,9 +64,9 @@ def _neighbours(pixels: Tensor, stride: Tensor, length: Tensor) -> tuple[Tensor,
     position = pixels / stride - 0.5
     # A diverged model must end in a non-finite loss, not in a read outside the maps.
     low = position.detach().floor().nan_to_num_(0)
-    high, last, beyond = low + 1, (length - 1).float(), position - low
+    high, last, fraction = low + 1, (length - 1).float(), position - low
     low_cell, high_cell = low.clamp(min=0).minimum(last), high.clamp(min=0).minimum(last)
-    weights = (1 - beyond) * (low == low_cell), beyond * (high == high_cell)
+    weights = (1 - fraction) * (low == low_cell), fraction * (high == high_cell)
     return low_cell.int(), high_cell.int(), *weights
 
 
@@ -83,9 +83,9 @@ def sample_gather(
     x0, x1, left, right = _neighbours(x, stride.float(), columns)
     y0, y1, upper, lower = _neighbours(y, stride.float(), rows)
 
-    # A head's own rows lie together, so that neighbouring samples share the cache.
-    owners = torch.arange(batch * heads, device=x.device, dtype=torch.int32)
-    first = start + positions * owners.view(batch, 1, heads, 1)
+    # A head's rows are contiguous, so that neighbouring samples share the cache.
+    head_index = torch.arange(batch * heads, device=x.device, dtype=torch.int32)
+    first = start + positions * head_index.view(batch, 1, heads, 1)
     y0, y1 = first + y0 * columns, first + y1 * columns
     upper, lower = upper * weights, lower * weights
     index = torch.cat([y0 + x0, y0 + x1, y1 + x0, y1 + x1], -1)
@@ -95,13 +95,13 @@ def sample_gather(
 
 
 def sample_plain(pyramid: Pyramid, values: Tensor, x: Tensor, y: Tensor, weights: Tensor) -> Tensor:
-    """Sample level by level with `grid_sample`, in fp32, then weigh and add the samples."""
+    """Sample level by level with `grid_sample`, in fp32, then take the weighted sum."""
     batch, _, heads, _ = values.shape
     maps = pyramid.split(values.float().transpose(1, 2).flatten(0, 1))
-    places = torch.stack([x, y], -1).transpose(1, 2).flatten(0, 1).chunk(len(maps), 2)
+    points = torch.stack([x, y], -1).transpose(1, 2).flatten(0, 1).chunk(len(maps), 2)
     sampled = []
-    for level, place, stride in zip(maps, places, pyramid.strides, strict=True):
-        extent = place.new_tensor([level.shape[3], level.shape[2]]) * stride
-        sampled.append(F.grid_sample(level, 2 * place / extent - 1, align_corners=False))
+    for level, level_points, stride in zip(maps, points, pyramid.strides, strict=True):
+        extent = level_points.new_tensor([level.shape[3], level.shape[2]]) * stride
+        sampled.append(F.grid_sample(level, 2 * level_points / extent - 1, align_corners=False))
     mixed = (torch.cat(sampled, -1) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(-1)
     return mixed.unflatten(0, (batch, heads)).flatten(1, 2).transpose(1, 2)

@@ -1,9 +1,9 @@
 """Deformable sampling as one Triton kernel, and its gradient as another. See `deformable`.
 
-They are the gather with its taps worked out in registers: as tensors, the taps of one encoder layer
-would be eight times the size of its values. A program takes BLOCK_Q queries of one head of one
-image, since neighbouring queries read neighbouring rows. `levels` is (4, LEVELS): the strides,
-heights, widths and starts.
+They are the gather, with its indices and bilinear weights computed inside the kernel: as tensors,
+those of one encoder layer would be eight times the size of its values. A program takes BLOCK_Q
+queries of one head of one image, since neighbouring queries read neighbouring rows. `levels` is (4,
+LEVELS): the strides, heights, widths and starts.
 """
 
 # Triton reads a parameter's annotation as its type in the kernel, so most must have none.
@@ -22,7 +22,7 @@ _VALUES_PER_PROGRAM = 1024
 
 @triton.jit
 def block(positions, queries, H: tl.constexpr, D: tl.constexpr, BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr):  # fmt: skip  # noqa: E501
-    """Return this program's results, its channels, which exist, and where its values start."""
+    """Return this program's output rows, channels and row mask, and the offset of its values."""
     head, image = tl.program_id(1), tl.program_id(2).to(tl.int64)
     q, d = (
         tl.program_id(0) * BLOCK_Q + tl.arange(0, BLOCK_Q)[:, None],
@@ -33,7 +33,7 @@ def block(positions, queries, H: tl.constexpr, D: tl.constexpr, BLOCK_Q: tl.cons
 
 @triton.jit
 def axis(pixels, stride, length):
-    """Return the cell before a sample, the share of the next, and whether each is on the map."""
+    """Return the cell before a sample, the next cell's weight, and whether each is on the map."""
     position = pixels / stride - 0.5
     low = tl.floor(position)
     first, second = (low >= 0) & (low < length), (low >= -1) & (low < length - 1)
@@ -47,13 +47,13 @@ def corner(row, width, x_ok0, x_ok1, y_ok0, y_ok1, N: tl.constexpr):
 
 
 @triton.jit
-def sample(levels, x, y, place, live, level, LEVELS: tl.constexpr):
-    """Return the stride, the shares of the right and lower cells, and what `corner` takes."""
+def sample(levels, x, y, offset, valid, level, LEVELS: tl.constexpr):
+    """Return the stride, the weights of the right and lower cells, and what `corner` takes."""
     stride, height = tl.load(levels + level).to(tl.float32), tl.load(levels + LEVELS + level)
     width, start = tl.load(levels + 2 * LEVELS + level), tl.load(levels + 3 * LEVELS + level)
-    column, right, x_ok0, x_ok1 = axis(tl.load(x + place, live, 0), stride, width)
-    row, lower, y_ok0, y_ok1 = axis(tl.load(y + place, live, 0), stride, height)
-    cells = start + row * width + column, width, x_ok0 & live, x_ok1 & live, y_ok0, y_ok1
+    column, right, x_ok0, x_ok1 = axis(tl.load(x + offset, valid, 0), stride, width)
+    row, lower, y_ok0, y_ok1 = axis(tl.load(y + offset, valid, 0), stride, height)
+    cells = start + row * width + column, width, x_ok0 & valid, x_ok1 & valid, y_ok0, y_ok1
     return stride, right, lower, cells
 
 
@@ -63,43 +63,47 @@ def forward_kernel(
     H: tl.constexpr, D: tl.constexpr, S: tl.constexpr, LEVELS: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    p, d, live, first = block(positions, queries, H, D, BLOCK_Q, BLOCK_D)
+    p, d, valid, first = block(positions, queries, H, D, BLOCK_Q, BLOCK_D)
     total = tl.zeros((BLOCK_Q, BLOCK_D), tl.float32)
     for s in range(S):
-        _, right, lower, cells = sample(levels, x, y, p * S + s, live, s * LEVELS // S, LEVELS)
-        weight = tl.load(weights + p * S + s, live, 0)
+        _, right, lower, cells = sample(levels, x, y, p * S + s, valid, s * LEVELS // S, LEVELS)
+        weight = tl.load(weights + p * S + s, valid, 0)
         for n in tl.static_range(4):
             cell, ok = corner(*cells, n)
-            share = weight * (right if n % 2 else 1 - right) * (lower if n // 2 else 1 - lower)
-            total += share * tl.load(values + first + (cell * H * D + d), ok & (d < D), 0)
-    tl.store(out + p * D + d, total.to(out.dtype.element_ty), live & (d < D))
+            factor = weight * (right if n % 2 else 1 - right) * (lower if n // 2 else 1 - lower)
+            total += factor * tl.load(values + first + (cell * H * D + d), ok & (d < D), 0)
+    tl.store(out + p * D + d, total.to(out.dtype.element_ty), valid & (d < D))
 
 
 @triton.jit
 def backward_kernel(
-    levels, values, x, y, weights, grad, for_values, for_x, for_y, for_weights, positions, queries,
+    levels, values, x, y, weights, grad, d_values, d_x, d_y, d_weights, positions, queries,
     H: tl.constexpr, D: tl.constexpr, S: tl.constexpr, LEVELS: tl.constexpr,
     BLOCK_Q: tl.constexpr, BLOCK_D: tl.constexpr,
 ):  # fmt: skip
-    """Adds to the fp32 `for_values`, and writes the other three."""
-    p, d, live, first = block(positions, queries, H, D, BLOCK_Q, BLOCK_D)
-    incoming = tl.load(grad + p * D + d, live & (d < D), 0).to(tl.float32)
+    """Adds to the fp32 `d_values`, and overwrites the other three gradients."""
+    p, d, valid, first = block(positions, queries, H, D, BLOCK_Q, BLOCK_D)
+    incoming = tl.load(grad + p * D + d, valid & (d < D), 0).to(tl.float32)
     for s in range(S):
-        stride, right, lower, cells = sample(levels, x, y, p * S + s, live, s * LEVELS // S, LEVELS)
-        weight = tl.load(weights + p * S + s, live, 0)
+        stride, right, lower, cells = sample(
+            levels, x, y, p * S + s, valid, s * LEVELS // S, LEVELS
+        )
+        weight = tl.load(weights + p * S + s, valid, 0)
         dx, dy, dweight = tl.zeros_like(weight), tl.zeros_like(weight), tl.zeros_like(weight)
         for n in tl.static_range(4):
             cell, ok = corner(*cells, n)
             across, down = right if n % 2 else 1 - right, lower if n // 2 else 1 - lower
-            own, mask, share = first + (cell * H * D + d), ok & (d < D), weight * across * down
-            tl.atomic_add(for_values + own, share * incoming, mask & (share != 0), sem="relaxed")
-            product = tl.sum(incoming * tl.load(values + own, mask, 0), 1, keep_dims=True)
+            address, mask, factor = first + (cell * H * D + d), ok & (d < D), weight * across * down
+            tl.atomic_add(
+                d_values + address, factor * incoming, mask & (factor != 0), sem="relaxed"
+            )
+            product = tl.sum(incoming * tl.load(values + address, mask, 0), 1, keep_dims=True)
             dx += (down if n % 2 else -down) * product
             dy += (across if n // 2 else -across) * product
             dweight += across * down * product
-        tl.store(for_x + p * S + s, dx * weight / stride, live)
-        tl.store(for_y + p * S + s, dy * weight / stride, live)
-        tl.store(for_weights + p * S + s, dweight, live)
+        tl.store(d_x + p * S + s, dx * weight / stride, valid)
+        tl.store(d_y + p * S + s, dy * weight / stride, valid)
+        tl.store(d_weights + p * S + s, dweight, valid)
 
 
 def constants(heads: int, width: int, samples: int, levels: int) -> dict[str, int]:

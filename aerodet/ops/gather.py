@@ -1,4 +1,4 @@
-"""Sum a few weighted rows of a table: the one operation under pooling and deformable sampling.
+"""Sum a few weighted rows of a table: the operation behind RoIAlign and deformable sampling.
 
 Shapes: the table is (R, C); `index` and `weight` are (P, K); the result is (P, C).
 """
@@ -25,13 +25,13 @@ def gather(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     """
     # While it compiles, Dynamo also claims to be exporting.
     if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
-        # Standard ONNX has no such operator. Tap by tap, memory stays that of the result.
-        taps = zip(index.unbind(1), weight.unbind(1), strict=True)
-        return reduce(torch.add, (table.index_select(0, rows) * w[:, None] for rows, w in taps))
+        # Standard ONNX has no such operator. Adding one term at a time keeps memory low.
+        terms = zip(index.unbind(1), weight.unbind(1), strict=True)
+        return reduce(torch.add, (table.index_select(0, rows) * w[:, None] for rows, w in terms))
     return _gather(table, index, weight)
 
 
-# As operators of PyTorch's, the kernels can stand in the middle of a compiled region.
+# As custom operators, the kernels can be called inside a compiled region.
 @torch.library.custom_op("aerodet::gather", mutates_args=())
 def _gather(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     return _kernels(table).forward(table, index, weight)
@@ -45,8 +45,8 @@ def _gradients(grad: Tensor, table: Tensor, index: Tensor, weight: Tensor) -> tu
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
-    for_table, for_weight = _gradients(grad, *ctx.saved_tensors)
-    return for_table, None, for_weight
+    table_grad, weight_grad = _gradients(grad, *ctx.saved_tensors)
+    return table_grad, None, weight_grad
 
 
 _gather.register_autograd(
@@ -71,7 +71,7 @@ class SharedTable:
     def __init__(self, table: Tensor) -> None:
         self._table, self._total = table, list[Tensor]()
         if torch.is_grad_enabled() and table.requires_grad:
-            self._handle = _HandOver.apply(table, self._total)
+            self._handle = _CollectGradient.apply(table, self._total)
         else:
             self._handle = None
 
@@ -81,8 +81,8 @@ class SharedTable:
         return _Read.apply(self._handle, self._table.detach(), index, weight, self._total)
 
 
-class _HandOver(torch.autograd.Function):
-    """Gives an empty handle. Autograd comes back to it once every read has added its part."""
+class _CollectGradient(torch.autograd.Function):
+    """Returns an empty handle, whose backward runs after every `_Read` has added its gradient."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, total: list[Tensor]) -> Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from scipy.sparse import csr_array
 from torch import Tensor
 
-# With rows this narrow, sorting the taps takes several times as long as SciPy's scattering them.
+# With rows this narrow, sorting the indices takes several times as long as SciPy's scatter.
 _NARROW = 32
 
 
@@ -42,7 +42,7 @@ def add_table_gradient(total: Tensor, grad: Tensor, index: Tensor, weight: Tenso
 
 
 def weight_gradient(grad: Tensor, table: Tensor, index: Tensor) -> Tensor:
-    if len(table) < index.shape[1]:  # a sparse matrix may not have more entries than places
+    if len(table) < index.shape[1]:  # a sparse matrix may not have more entries than cells
         table = F.pad(table, (0, 0, 0, index.shape[1]))
     with warnings.catch_warnings(action="ignore"):  # that sparse matrices are in beta
         zeros = torch.zeros(index.numel(), device=index.device)

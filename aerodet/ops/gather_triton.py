@@ -19,7 +19,7 @@ _VALUES_PER_PROGRAM = 2048
 
 @triton.jit
 def block(count, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr):
-    """Return this program's results and channels, and which of them exist."""
+    """Return this program's output rows and channels, and their masks."""
     p = tl.program_id(0).to(tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P)
     c = tl.arange(0, BLOCK_C)[None, :]
     return p, c, p < count, (p < count)[:, None] & (c < C)
@@ -30,12 +30,12 @@ def forward_kernel(
     table, index, weight, out, count,
     K: tl.constexpr, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    p, c, live, mask = block(count, C, BLOCK_P, BLOCK_C)
+    p, c, valid, mask = block(count, C, BLOCK_P, BLOCK_C)
     total = tl.zeros((BLOCK_P, BLOCK_C), tl.float32)
     for k in range(K):
-        row = tl.load(index + p * K + k, live, 0).to(tl.int64)[:, None]
-        share = tl.load(weight + p * K + k, live, 0).to(tl.float32)[:, None]
-        total += share * tl.load(table + row * C + c, mask, 0).to(tl.float32)
+        row = tl.load(index + p * K + k, valid, 0).to(tl.int64)[:, None]
+        factor = tl.load(weight + p * K + k, valid, 0).to(tl.float32)[:, None]
+        total += factor * tl.load(table + row * C + c, mask, 0).to(tl.float32)
     tl.store(out + p[:, None] * C + c, total.to(out.dtype.element_ty), mask)
 
 
@@ -45,18 +45,20 @@ def table_gradient_kernel(
     K: tl.constexpr, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     BLOCK_K: tl.constexpr = triton.next_power_of_2(K)
-    p, c, live, mask = block(count, C, BLOCK_P, BLOCK_C)
+    p, c, valid, mask = block(count, C, BLOCK_P, BLOCK_C)
     incoming = tl.load(grad + p[:, None] * C + c, mask, 0).to(tl.float32)
-    # A small box's taps mostly fall on the same rows. The first on each adds for all of them.
-    taps = tl.arange(0, BLOCK_K)[None, :]
-    rows = tl.load(index + p[:, None] * K + taps, live[:, None] & (taps < K), -1)
-    shares = tl.load(weight + p[:, None] * K + taps, live[:, None] & (taps < K), 0).to(tl.float32)
+    # A small box's samples mostly read the same rows, so each distinct row gets one atomic add.
+    terms = tl.arange(0, BLOCK_K)[None, :]
+    rows = tl.load(index + p[:, None] * K + terms, valid[:, None] & (terms < K), -1)
+    factors = tl.load(weight + p[:, None] * K + terms, valid[:, None] & (terms < K), 0).to(
+        tl.float32
+    )
     for k in range(K):
-        row = tl.load(index + p * K + k, live, 0)[:, None]
-        share = tl.sum(tl.where(rows == row, shares, 0), 1, keep_dims=True)
-        first = tl.min(tl.where(rows == row, taps, K), 1, keep_dims=True) == k
-        adds = mask & first & (share != 0)
-        tl.atomic_add(out + row.to(tl.int64) * C + c, share * incoming, adds, sem="relaxed")
+        row = tl.load(index + p * K + k, valid, 0)[:, None]
+        factor = tl.sum(tl.where(rows == row, factors, 0), 1, keep_dims=True)
+        first = tl.min(tl.where(rows == row, terms, K), 1, keep_dims=True) == k
+        adds = mask & first & (factor != 0)
+        tl.atomic_add(out + row.to(tl.int64) * C + c, factor * incoming, adds, sem="relaxed")
 
 
 @triton.jit
@@ -64,24 +66,24 @@ def weight_gradient_kernel(
     grad, index, table, out, count,
     K: tl.constexpr, C: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    p, c, live, mask = block(count, C, BLOCK_P, BLOCK_C)
+    p, c, valid, mask = block(count, C, BLOCK_P, BLOCK_C)
     incoming = tl.load(grad + p[:, None] * C + c, mask, 0).to(tl.float32)
     for k in range(K):
-        row = tl.load(index + p * K + k, live, 0).to(tl.int64)[:, None]
+        row = tl.load(index + p * K + k, valid, 0).to(tl.int64)[:, None]
         values = tl.load(table + row * C + c, mask, 0).to(tl.float32)
-        tl.store(out + p * K + k, tl.sum(incoming * values, 1), live)
+        tl.store(out + p * K + k, tl.sum(incoming * values, 1), valid)
 
 
-def constants(taps: int, channels: int) -> dict[str, int]:
+def constants(terms: int, channels: int) -> dict[str, int]:
     """Return the compile-time arguments of the three kernels."""
     block_c = triton.next_power_of_2(channels)
     block_p = max(1, _VALUES_PER_PROGRAM // block_c)
-    return {"K": taps, "C": channels, "BLOCK_P": block_p, "BLOCK_C": block_c}
+    return {"K": terms, "C": channels, "BLOCK_P": block_p, "BLOCK_C": block_c}
 
 
 def _launch(kernel: Any, rows: Tensor, index: Tensor, other: Tensor, out: Tensor) -> Tensor:
-    count, taps = index.shape
-    sizes, inputs = constants(taps, rows.shape[1]), (t.contiguous() for t in (rows, index, other))
+    count, terms = index.shape
+    sizes, inputs = constants(terms, rows.shape[1]), (t.contiguous() for t in (rows, index, other))
     if count:
         with torch.cuda.device_of(out):
             kernel[(triton.cdiv(count, sizes["BLOCK_P"]),)](*inputs, out, count, **sizes)

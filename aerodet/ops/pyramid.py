@@ -30,19 +30,19 @@ _in_graphs: list[Layout] = []
 
 
 def _layout(levels: tuple[tuple[int, int, int], ...], device: torch.device) -> Layout:
-    """In an export the heights and widths are symbols, so each becomes a tensor on its own."""
+    """In an export the heights and widths are symbols, so each becomes a separate tensor."""
     strides, heights, widths = (
         torch.cat([torch.full((1,), value, dtype=torch.int32) for value in column])
         for column in zip(*levels, strict=True)
     )
     counts = heights * widths
-    centres, owners = [], []
+    centres, level_index = [], []
     for number, (stride, height, width) in enumerate(levels):
         y, x = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
         centres.append((torch.stack([x, y], -1).flatten(0, 1) + 0.5) * stride)
-        owners.append(torch.full((height * width,), number))
+        level_index.append(torch.full((height * width,), number))
     starts = counts.cumsum(0, dtype=torch.int32) - counts
-    parts = strides, heights, widths, starts, torch.cat(owners), torch.cat(centres)
+    parts = strides, heights, widths, starts, torch.cat(level_index), torch.cat(centres)
     return Layout(*(part.to(device) for part in parts))
 
 

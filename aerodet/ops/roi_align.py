@@ -35,27 +35,29 @@ def _neighbours(position: Tensor, length: Tensor) -> tuple[Tensor, Tensor, Tenso
     near = (position >= -1) & (position <= length)
     position = position.clamp(min=0).minimum(length - 1)
     low = position.int()
-    beyond = position - low
-    return low, (low + 1).minimum(length - 1), (1 - beyond) * near, beyond * near
+    fraction = position - low
+    return low, (low + 1).minimum(length - 1), (1 - fraction) * near, fraction * near
 
 
 def roi_align_gather(pyramid: Pyramid, boxes: Tensor, size: int, samples: int = 2) -> Tensor:
     """Pool each bin as a weighted sum of rows of the pyramid's table, four for each sample."""
-    taps = _taps(pyramid.layout, pyramid.strides, boxes.detach(), size, samples)
-    pooled = pyramid.rows.gather(*taps)
+    rows_and_weights = _rows_and_weights(
+        pyramid.layout, pyramid.strides, boxes.detach(), size, samples
+    )
+    pooled = pyramid.rows.gather(*rows_and_weights)
     return pooled.view(*boxes.shape[:2], size * size, pooled.shape[1])
 
 
 @region
-def _taps(
+def _rows_and_weights(
     layout: Layout, strides: list[int], boxes: Tensor, size: int, samples: int
 ) -> tuple[Tensor, Tensor]:
-    """Return each bin's rows and their weights."""
+    """Return the table rows that each bin reads, and their bilinear weights."""
     boxes, level = _prepare(strides, boxes, samples)
     batch, positions, level = boxes.shape[0], layout.levels.shape[0], level[..., None]
     stride, height, width = layout.strides[level], layout.heights[level], layout.widths[level]
 
-    # The samples in a unit box, ordered by bin row, bin column, then place in the bin.
+    # The samples in a unit box, ordered by bin row, bin column, then position in the bin.
     count = size * samples
     steps = ((torch.arange(count, device=boxes.device) + 0.5) / count - 0.5).view(size, samples)
     v, u = (t.flatten() for t in torch.broadcast_tensors(steps[:, None, :, None], steps[:, None]))
@@ -71,8 +73,8 @@ def _taps(
     upper, lower = upper / samples**2, lower / samples**2
     index = torch.stack([y0 + x0, y0 + x1, y1 + x0, y1 + x1], -1)
     weight = torch.stack([upper * left, upper * right, lower * left, lower * right], -1)
-    taps = 4 * samples**2
-    return index.view(-1, taps), weight.view(-1, taps)
+    terms = 4 * samples**2
+    return index.view(-1, terms), weight.view(-1, terms)
 
 
 def roi_align_plain(pyramid: Pyramid, boxes: Tensor, size: int, samples: int = 2) -> Tensor:
