@@ -20,7 +20,7 @@ _failed: set[Callable[..., Any]] = set()
 
 @contextmanager
 def compiled(backend: Any = "inductor") -> Iterator[None]:
-    """Within this block, regions run compiled by `backend`, or as written if it is None."""
+    """Within this block, regions run compiled by `backend`, or eagerly if it is None."""
     token = _backend.set(backend)
     try:
         yield
@@ -31,7 +31,7 @@ def compiled(backend: Any = "inductor") -> Iterator[None]:
 def region[**Arguments, Result](
     function: Callable[Arguments, Result],
 ) -> Callable[Arguments, Result]:
-    """Mark a function without side effects as worth compiling. If that fails, it runs as it is.
+    """Mark a function without side effects as worth compiling. If that fails, it runs eagerly.
 
     It must not scatter into a tensor: Inductor may move a later read ahead of the write.
     """
@@ -57,5 +57,5 @@ def region[**Arguments, Result](
 
 
 def backend() -> Any:
-    """Return what regions are compiled by here, or None."""
+    """Return the current `torch.compile` backend, or None."""
     return _backend.get()

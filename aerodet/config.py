@@ -59,25 +59,25 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.PLAN = True
 
     cfg.MODEL.DEVICE = "cuda" if gpu else "cpu"
-    # False selects the ordinary implementation: the oracle of the tests, the baseline for speed.
+    # False selects the plain path: the tests' reference, and the baseline for speed.
     cfg.MODEL.FAST_PATH = True
     # "bf16", "fp16", "fp32", or "auto": on the fast path, the first that the hardware has.
     cfg.MODEL.PRECISION = "auto"
-    # "always", "never", or "auto": on a GPU's fast path, for jobs that are long enough to repay it.
+    # "always", "never", or "auto": on a GPU's fast path, for jobs long enough to gain from it.
     cfg.MODEL.COMPILE = "auto"
-    # Whether the model takes and gives rotated boxes, or upright ones.
+    # Whether the model takes and gives oriented boxes, or horizontal ones.
     cfg.MODEL.ORIENTED = True
     # IGOFormer learns which side is an object's front, from the labels' first sides.
     cfg.MODEL.HEADING = False
     # Training sets this from the data set.
     cfg.MODEL.NUM_CLASSES = 15
-    # The most objects that one pass over a tile can find.
+    # The most objects that the model can detect in one tile.
     cfg.MODEL.NUM_QUERIES = 500
     # Names in `aerodet.registry.BOX_DISTANCE_REGISTRY`, which replace the model's own box distance
     # in its loss and in its matching cost.
     cfg.MODEL.BOX_LOSS = ""
     cfg.MODEL.BOX_COST = ""
-    # Left like this, they become those that a timm backbone was pretrained with.
+    # If unchanged, these are replaced by the values that a timm backbone was pretrained with.
     cfg.MODEL.PIXEL_MEAN = [123.675, 116.28, 103.53]
     cfg.MODEL.PIXEL_STD = [58.395, 57.12, 57.375]
 
@@ -87,9 +87,9 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # anything else is a file. Not used when MODEL.WEIGHTS is set.
     cfg.MODEL.TIMM.WEIGHTS = "pretrained"
     cfg.MODEL.TIMM.FREEZE_NORMS = True
-    # Keep only the first so many blocks of a MobileNet or an EfficientNet. 0 keeps all.
+    # Keep only this many leading blocks of a MobileNet or an EfficientNet. 0 keeps all.
     cfg.MODEL.TIMM.NUM_BLOCKS = 0
-    # Prune the stem of MobileNetV4-Conv-S to so many channels. 0 keeps all 32.
+    # Prune the stem of MobileNetV4-Conv-S to this many channels. 0 keeps all 32.
     cfg.MODEL.TIMM.STEM_CHANNELS = 0
 
     cfg.TILES = CfgNode()
@@ -101,7 +101,7 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # "seams" compares only boxes from different tiles; "nms" suppresses at NMS_IOU.
     cfg.TILES.MERGE = "seams"
     cfg.TILES.NMS_IOU = 0.1
-    # Look again, in overlapping quarters, at a tile that uses up its queries.
+    # Predict a tile again, in overlapping quarters, if it uses all its queries.
     cfg.TILES.SUBDIVIDE = True
 
     cfg.INPUT.FORMAT = "RGB"
@@ -113,15 +113,15 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # The raster values that become 0 and 255: two for all bands, or two for each. If it is empty,
     # training fills it in for rasters that are not 8-bit.
     cfg.INPUT.VALUE_RANGE = ()
-    # The least and the most metres per pixel that the model has learnt from. Training fills it in
-    # for georeferenced rasters; prediction resamples other such scenes into it.
+    # The range of ground resolutions in the training data, in metres per pixel. Training fills it
+    # in for georeferenced rasters; prediction resamples georeferenced scenes into this range.
     cfg.INPUT.RESOLUTION = ()
-    # The model sees every image this many times as large, in training and in prediction.
+    # Every image is resized by this factor, in training and in prediction.
     cfg.INPUT.SCALE = 1.0
-    # Training draws one of these, or none, with equal chances.
+    # Training applies one of these flips, or none, with equal probability.
     cfg.INPUT.FLIPS = ("horizontal", "vertical", "diagonal")
-    # "none", "quarter" for multiples of 90°, "any", or "round": any angle, for upright boxes of
-    # round objects, which stay tight around them.
+    # Random rotation: "none", "quarter" for multiples of 90°, "any", or "round": any angle, for
+    # horizontal boxes of round objects, which stay tight around them.
     cfg.INPUT.TURNS = "none"
     # Training tiles are resized by a factor from this range.
     cfg.INPUT.SCALE_RANGE = (1.0, 1.0)
@@ -130,15 +130,15 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.INPUT.WARP = False
     # Brightness, contrast and saturation change by up to about this fraction.
     cfg.INPUT.COLOR_JITTER = 0.0
-    # The chance that a sample is pieced together from several tiles, until near the run's end.
+    # The probability that a sample is a mosaic of several tiles, until near the run's end.
     cfg.INPUT.MOSAIC = 0.0
 
     cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS = False
     cfg.DATALOADER.NUM_WORKERS = min(8, (os.cpu_count() or 2) // 2) if gpu else 0
 
     cfg.SOLVER.IMS_PER_BATCH = 8
-    # A process takes its share of the batch in passes of this many tiles, to save memory; the
-    # gradient is the same. 0 takes as many as fit.
+    # Gradient accumulation: a process runs its part of the batch in passes of this many tiles, to
+    # save memory. The gradient is the same. 0 takes as many as fit.
     cfg.SOLVER.IMS_PER_PASS = 0
     # "adamw"; "muon": Muon for the hidden matrices, and AdamW for the rest; "sgd": Detectron2's
     # optimiser; or "auto": "sgd" for Detectron2's own models, and otherwise "adamw".
@@ -147,25 +147,26 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     cfg.SOLVER.BACKBONE_LR_FACTOR = 1.0
     # Global gradient-norm clipping; 0 for none.
     cfg.SOLVER.CLIP_NORM = 1.0
-    # EPOCHS sizes the schedule unless MAX_ITER is set. The rate drops by GAMMA at the shares
-    # DECAY_AT of it unless STEPS is set. The warm-up takes at most a tenth of it.
+    # EPOCHS sets the schedule's length unless MAX_ITER is set. The learning rate drops by GAMMA at
+    # the fractions DECAY_AT of it unless STEPS is set. The warm-up takes at most a tenth of it.
     cfg.SOLVER.EPOCHS = 12.0
     cfg.SOLVER.MAX_ITER = 0
     cfg.SOLVER.DECAY_AT = (24 / 36, 33 / 36)
     cfg.SOLVER.STEPS = ()
     cfg.SOLVER.WARMUP_ITERS = 500
-    # Save an exponential moving average (EMA) over about this last share of the steps. 0 is none.
+    # Save an exponential moving average (EMA) of the weights, over about this last fraction of the
+    # steps; 0 for none.
     cfg.SOLVER.AVERAGE_OVER = 0.0
     cfg.SOLVER.CHECKPOINT_PERIOD = 500
 
     # False lets a query give one detection per class, as in the papers.
     cfg.TEST.BEST_CLASS_ONLY = True
-    # Round an oriented model's angles to upright, as suits one that has learnt from upright labels.
+    # Round an oriented model's angles to multiples of 90°, for one trained on horizontal boxes.
     cfg.TEST.UPRIGHT_BOXES = False
-    # Of two boxes of a tile and a class that overlap more than this, the less confident one goes.
+    # The IoU threshold of per-class NMS within a tile.
     # Real neighbours do not overlap so much. 1 keeps all, as the papers do.
     cfg.TEST.DUPLICATE_IOU = 0.7
-    # Predict a scene in tiles of up to this size, which repeat less ground than TILES.SIZE's do.
+    # Predict a scene in tiles of up to this size, so that less of it lies in overlaps.
     cfg.TEST.MAX_TILE = 0
     # IGOFormer predicts with MODEL.NUM_QUERIES for each square of this side, so a larger tile gets
     # queries in proportion to its area, up to DETECTIONS_PER_IMAGE. With 0, none gets more.
@@ -177,9 +178,9 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # order, and the 95% interval of the total count's relative error at those thresholds.
     cfg.TEST.THRESHOLDS = ()
     cfg.TEST.COUNT_ERROR = ()
-    # Each scene is looked at once per scale, and the results are merged.
+    # Each scene is predicted once per scale, and the results are merged.
     cfg.TEST.SCALES = (1.0,)
-    # Tiles per step; 0 suits it to the device.
+    # Tiles per step; 0 chooses a number for the device.
     cfg.TEST.BATCH = 0
     # Training on a folder fills this in: a digest of its train and val images together. If those
     # are what `evaluate` is given, as for a folder without splits, it scores the held-out ones.
@@ -198,12 +199,12 @@ def defaults() -> tuple[Mapping[str, Any], Mapping[str, Any]]:
 
 
 def warn_if_set(cfg: CfgNode, replacements: Mapping[str, str]) -> None:
-    """Report the unused keys that differ from their defaults, given by how they start."""
-    for start, replacement in replacements.items():
+    """Warn of unused keys, given by their prefixes, that differ from their defaults."""
+    for prefix, replacement in replacements.items():
         keys = [
             key
             for key, value in flatten(cfg)
-            if key.startswith(start) and all(value != known.get(key) for known in defaults())
+            if key.startswith(prefix) and all(value != known.get(key) for known in defaults())
         ]
         if keys:
             logger.warning("Setting %s has no effect here. Use %s.", ", ".join(keys), replacement)

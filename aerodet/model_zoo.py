@@ -106,7 +106,7 @@ def fine_tuning_config(file: ModelFile) -> CfgNode:
 def resuming_config(out: AnyPath, name: AnyPath | None, overrides: Sequence[Any]) -> CfgNode | None:
     """Return the config that the run in `out` began with, though its recipe may have changed.
 
-    Return None if no run is stopped there, or if `name` is a config file, which stands as it is.
+    Return None if no run is stopped there, or if `name` is a config file, which is used as it is.
     If `name` is another model than the run's, return its config, for the trainer to refuse.
     """
     path = RunFolder(Path(out)).checkpoint

@@ -22,7 +22,7 @@ def version(tensor: Tensor) -> int:
 
 
 def step_unless(skip: Tensor, optimizer: torch.optim.Optimizer) -> None:
-    """Step a fused optimiser unless `skip` is true, without the host waiting to know which."""
+    """Step a fused optimiser unless `skip` is true, without synchronising with the device."""
     optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
     optimizer.step()
 

@@ -58,11 +58,11 @@ def train(
 ) -> Report | None:
     """Train on a folder or a registered data set, and leave `out/model.safetensors`.
 
-    Return the score on the validation data, if there is any. Without `model`, train the one in
+    Return the metrics on the validation data, if there is any. Without `model`, train the one in
     `weights`, or else the one that suits the labels and the device.
 
     Args:
-        minutes: size the run to take about this long on this machine.
+        minutes: make the run take about this long on this machine.
         bands: the rasters' bands to learn from, counted from 1; by default red, green and blue.
         area: a file of polygons within which the labels are complete.
         heading: learn each object's front, which is its label's first side.
@@ -73,8 +73,8 @@ def train(
     overrides = [*(["INPUT.BANDS", tuple(bands)] if bands else []), *overrides]
     overrides = ["MODEL.HEADING", True, *overrides] if heading else overrides
     settings = _settings(out, epochs, weights, overrides)
-    asked = _asked_config(model, weights, out if resume else None, overrides)
-    cfg = asked or default_config()
+    requested = _requested_config(model, weights, out if resume else None, overrides)
+    cfg = requested or default_config()
     bands_before = tuple(cfg.INPUT.BANDS)
     merge_overrides(cfg, settings)
     given = {key: value for key, value in flatten(cfg) if key in settings[::2]}
@@ -82,7 +82,9 @@ def train(
         inherited = weights and model is None and "INPUT.VALUE_RANGE" not in given
         if inherited and bands_before != tuple(cfg.INPUT.BANDS):
             cfg.INPUT.VALUE_RANGE = ()
-        folder.spare([cfg.MODEL.WEIGHTS or None, None if isinstance(model, CfgNode) else model])
+        folder.protect_inputs(
+            [cfg.MODEL.WEIGHTS or None, None if isinstance(model, CfgNode) else model]
+        )
     if minutes is not None and given.keys() & {"SOLVER.EPOCHS", "SOLVER.MAX_ITER"}:
         raise AerodetError("Give the run's length once: in minutes, in epochs or in steps.")
 
@@ -90,13 +92,13 @@ def train(
         cfg.PLAN = checkpoint.config.get("PLAN", False) and bool(checkpoint.state)
     else:
         named = model is None or (isinstance(model, str) and model in plan.MODELS)
-        cfg.PLAN &= named and (asked is None or cfg.RECIPE in plan.MODELS)
-    if asked is not None:
+        cfg.PLAN &= named and (requested is None or cfg.RECIPE in plan.MODELS)
+    if requested is not None:
         check_heading(cfg)
     area_file = Path(area) if area else None
     options = LabelOptions(format, point_size, layer, class_field, area_file, cfg.MODEL.HEADING)
     splits = use_data(cfg, str(data), options, checkpoint, "DATASETS.TEST" in given)
-    if asked is None:
+    if requested is None:
         cfg = _default_model(cfg, splits, settings)
     if checkpoint:
         _continue_schedule(cfg, checkpoint, given, timed=minutes is not None)
@@ -108,8 +110,8 @@ def train(
             cfg.TEST.UPRIGHT_BOXES = not Measurements.of(splits.train).oriented
         cfg = sized(cfg, splits, given, deadline)
 
-    kind = CalibratingTrainer if cfg.PLAN else Trainer
-    trainer = kind(cfg, resume=resume, overwrite=overwrite, progress=progress)
+    trainer_class = CalibratingTrainer if cfg.PLAN else Trainer
+    trainer = trainer_class(cfg, resume=resume, overwrite=overwrite, progress=progress)
     if not checkpoint:
         period = cfg.TEST.EVAL_PERIOD  # no model file keeps this key
         trainer.state |= {"given": list(given), "earlier": splits.earlier, "eval_period": period}
@@ -129,7 +131,7 @@ def train(
 def _continue_schedule(
     cfg: CfgNode, checkpoint: ModelFile, given: Collection[str], timed: bool
 ) -> None:
-    """Restore what a stopped run worked out, and the same command would not give again."""
+    """Restore the settings that a stopped run computed and that this command would not repeat."""
     if cfg.PLAN and "TEST.EVAL_PERIOD" not in given:
         cfg.TEST.EVAL_PERIOD = checkpoint.state["eval_period"]
     if timed or (cfg.SOLVER.MAX_ITER <= 0 and checkpoint.state.get("background")):
@@ -152,13 +154,13 @@ def _settings(
     return ["OUTPUT_DIR", str(out), *length, *start, *overrides]
 
 
-def _asked_config(
+def _requested_config(
     model: AnyPath | CfgNode | None,
     weights: AnyPath | None,
     resumed: AnyPath | None,
     overrides: Sequence[Any],
 ) -> CfgNode | None:
-    """Return the config that the arguments settle, or None if the choice is left to us."""
+    """Return the config that the arguments specify, or None to choose the default model."""
     if isinstance(model, CfgNode):
         return model.clone()
     if resumed is not None and (cfg := resuming_config(resumed, model, overrides)):
@@ -168,15 +170,15 @@ def _asked_config(
     return fine_tuning_config(ModelFile.open(Path(weights))) if weights else None
 
 
-def _default_model(found: CfgNode, splits: TrainingData, settings: Sequence[Any]) -> CfgNode:
-    """Return the config of the model that suits the labels and the device, on `found`'s data."""
-    labels, device = Measurements.of(splits.train), found.MODEL.DEVICE
-    name = plan.default_model(labels, device, found.PLAN)
-    kind = "oriented" if labels.oriented else "upright"
+def _default_model(base: CfgNode, splits: TrainingData, settings: Sequence[Any]) -> CfgNode:
+    """Return the config of the model that suits the labels and the device, on `base`'s data."""
+    labels, device = Measurements.of(splits.train), base.MODEL.DEVICE
+    name = plan.default_model(labels, device, base.PLAN)
+    kind = "oriented" if labels.oriented else "horizontal"
     logger.info("For %s labels on %s the model is %s. --model chooses another.", kind, device, name)
     cfg = get_config(name)
     cfg.TEST.UPRIGHT_BOXES = cfg.MODEL.ORIENTED and not labels.oriented
     merge_overrides(cfg, settings)
-    cfg.DATASETS = found.DATASETS
-    cfg.TEST.HELD_OUT_FROM, cfg.TEST.PROVENANCE = found.TEST.HELD_OUT_FROM, found.TEST.PROVENANCE
+    cfg.DATASETS = base.DATASETS
+    cfg.TEST.HELD_OUT_FROM, cfg.TEST.PROVENANCE = base.TEST.HELD_OUT_FROM, base.TEST.PROVENANCE
     return cfg

@@ -44,10 +44,13 @@ class CalibratingTrainer(Trainer):
         reports = super().train()
         # Only now, since a stopped run resumes under the config that it began with.
         if self.calibration and comm.is_main_process() and is_unchanged(self.folder.config):
-            write_output(self.folder.config, portable_config(self._with(self.calibration)).dump())
+            write_output(
+                self.folder.config,
+                portable_config(self._calibrated_config(self.calibration)).dump(),
+            )
         return reports
 
-    def _with(self, fitted: Calibration) -> CfgNode:
+    def _calibrated_config(self, fitted: Calibration) -> CfgNode:
         cfg = self.cfg.clone()
         cfg.defrost()
         merge_overrides(cfg, [*fitted.settings(), "TEST.MAX_TILE", self._max_tile])
@@ -103,7 +106,7 @@ class CalibratingTrainer(Trainer):
         return plain
 
     def _record(self, report: Report, save: bool) -> bool:
-        """Add to the curve, and say whether this is the best model. Near ties go to the later."""
+        """Add to the curve, and return whether this is the best model. In a near tie it is."""
         ap50, ap = report.mean("ap50") or 0, report.mean("ap50_95") or 0
         model_made = rests_on_model(report)
         what = "agreement with the model-made labels:" if model_made else "held-out"
@@ -130,7 +133,7 @@ class CalibratingTrainer(Trainer):
             error = chained_error(fitted.count_error, self.state.get("earlier_error", ()))
             fitted = replace(fitted, count_error=error, model_made=True)
         self.calibration, self._max_tile = fitted, predictions.predictor.settings.max_tile
-        by_main(lambda: self._save_calibrated(self._with(fitted)))
+        by_main(lambda: self._save_calibrated(self._calibrated_config(fitted)))
 
         first, *others = self.evaluators.values()
         first.reset()

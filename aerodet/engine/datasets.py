@@ -1,4 +1,4 @@
-"""Making a folder or a registered name the data sets of a config."""
+"""Setting a config's data sets from a folder or a registered name."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ def label_kind(cfg: CfgNode) -> str:
 
 
 def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
-    """Make a folder's images, whole, the config's DATASETS.TRAIN and TEST."""
+    """Set DATASETS.TRAIN and TEST to a folder's whole images."""
     options = LabelOptions(format, heading=cfg.MODEL.HEADING)
     splits = _read_splits(cfg, folder, options)
     register_splits(cfg, folder.resolve().name, as_whole_scenes(*splits))
@@ -34,7 +34,7 @@ def use_folder(cfg: CfgNode, folder: Path, format: str | None = None) -> None:
 def use_data(
     cfg: CfgNode, data: str, options: LabelOptions, checkpoint: ModelFile | None, keep_test: bool
 ) -> TrainingData:
-    """Make a folder's labelled ground, or a registered name, the config's data sets.
+    """Set the config's data sets to a folder's labelled areas, or to a registered name.
 
     With `keep_test`, a benchmark's own test split does not replace DATASETS.TEST.
     """
@@ -57,7 +57,7 @@ def use_data(
         weights = Path(cfg.MODEL.WEIGHTS)
         ours = cfg.MODEL.WEIGHTS and (weights.is_dir() or weights.suffix == ".safetensors")
         earlier = ModelFile.open(weights).config.get("TEST.PROVENANCE", "") if ours else ""
-    if checkpoint and not state:  # its run began as `use_folder` begins one
+    if checkpoint and not state:  # the run was started through `use_folder`
         splits = as_whole_scenes(train, val)
     else:
         splits = prepare(

@@ -21,9 +21,9 @@ from aerodet.ops.accelerator import runs_triton
 
 logger = logging.getLogger(__name__)
 
-# On an H100, IGOFormer repays it after about 21,000 tiles of 1024 px in training, or 37,000 in
-# prediction.
-_PIXELS_THAT_REPAY_COMPILING = 3e10
+# On an H100, compiling IGOFormer breaks even after about 21,000 tiles of 1024 px in training, or
+# 37,000 in prediction.
+_BREAK_EVEN_PIXELS = 3e10
 
 
 def build_model(cfg: CfgNode) -> nn.Module:
@@ -51,7 +51,7 @@ def build_model(cfg: CfgNode) -> nn.Module:
         reuse_freed_memory()
     elif name != "cuda":
         if comm.get_world_size() > 1:
-            raise AerodetError("With several processes, use the device 'cuda': each takes its own.")
+            raise AerodetError("With several processes, use the device 'cuda': each gets a GPU.")
         torch.cuda.set_device(name)
     torch.backends.cudnn.benchmark |= cfg.CUDNN_BENCHMARK
     cfg = cfg.clone()
@@ -68,7 +68,7 @@ def build_model(cfg: CfgNode) -> nn.Module:
 def model_from_file(
     cfg: CfgNode, file: ModelFile, classes: Sequence[str], build: Callable[[CfgNode], nn.Module]
 ) -> nn.Module:
-    """Build a model with a file's weights. Those of `classes` that are new start afresh."""
+    """Build a model with a file's weights. The weights of new `classes` are initialised."""
     cfg = cfg.clone()
     cfg.defrost()
     cfg.MODEL.WEIGHTS = str(file.path)  # so that no backbone weights are fetched
@@ -77,16 +77,16 @@ def model_from_file(
     rows = {row: known[key] for row, key in enumerate(map(name_key, classes)) if key in known}
     reset = file.load_into(model, None if file.classes == list(classes) else rows, fine_tuning=True)
     if reset and (new := [name for row, name in enumerate(classes) if row not in rows]):
-        logger.info("For %s, these layers start afresh: %s.", ", ".join(new), ", ".join(reset))
+        logger.info("For %s, these layers are reinitialised: %s.", ", ".join(new), ", ".join(reset))
     return model
 
 
 def compiler_for(cfg: CfgNode, tiles: float) -> str | None:
-    """Return the backend to compile with for a job of so many tiles, or None.
+    """Return the backend to compile with for a job of this many tiles, or None.
 
     On a CPU the compiled regions are slower than oneDNN's operators.
     """
     when = choice("MODEL.COMPILE", cfg.MODEL.COMPILE, ("auto", "always", "never"))
-    repays = cfg.MODEL.FAST_PATH and tiles * cfg.TILES.SIZE**2 >= _PIXELS_THAT_REPAY_COMPILING
-    automatic = when == "auto" and repays and runs_triton(torch.device(cfg.MODEL.DEVICE))
+    worthwhile = cfg.MODEL.FAST_PATH and tiles * cfg.TILES.SIZE**2 >= _BREAK_EVEN_PIXELS
+    automatic = when == "auto" and worthwhile and runs_triton(torch.device(cfg.MODEL.DEVICE))
     return "inductor" if automatic or when == "always" else None

@@ -36,7 +36,7 @@ _NOISY_LOGGERS = "torch.onnx", "torch.fx.experimental.symbolic_shapes"
 
 
 class Agreement(NamedTuple):
-    """The largest differences between ONNX Runtime and PyTorch, over so many images."""
+    """The largest differences between ONNX Runtime and PyTorch, over `images` test images."""
 
     pixels: float
     score: float
@@ -138,7 +138,7 @@ def _trace(
             dynamo=True,
             verbose=False,
         )
-    # The exporter notes each node's stack trace, with the paths of this machine.
+    # The exporter stores each node's stack trace, with the paths of this machine.
     for node in graph.model.graph.all_nodes():
         node.metadata_props.clear()
     return graph
@@ -158,9 +158,9 @@ def _check(
             outputs = network(images)
         outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         expected = boxes_and_scores(*(part.numpy() for part in outputs))
-        found = boxes_and_scores(*exported.run(images.numpy()))
-        gaps += [_agreement(*image) for image in zip(*found, *expected, strict=True)]
-        finite &= all(np.isfinite(part).all() for part in found)
+        actual = boxes_and_scores(*exported.run(images.numpy()))
+        gaps += [_agreement(*image) for image in zip(*actual, *expected, strict=True)]
+        finite &= all(np.isfinite(part).all() for part in actual)
     close = [gap for gap in gaps if gap.pixels <= MAX_PIXEL_GAP and gap.score <= MAX_SCORE_GAP]
     # Where two proposals tie, as on a blank image, rounding decides which query gets which, and
     # neither runtime is wrong. That is rare, whereas a faulty graph shows on every image.
@@ -175,7 +175,7 @@ def _check(
 def _agreement(
     boxes: np.ndarray, scores: np.ndarray, true_boxes: np.ndarray, true_scores: np.ndarray
 ) -> Agreement:
-    """Compare each query of one image with its like, since their order may differ."""
+    """Compare each box of one image with the nearest expected one, as their order may differ."""
     if boxes.shape[1] == 5:
         boxes, true_boxes = (boxes_to_corners(b).reshape(-1, 8) for b in (boxes, true_boxes))
     distance = np.abs(boxes[:, None] - true_boxes).max(-1)

@@ -13,10 +13,11 @@ _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 class SaveOnInterrupt(HookBase):
-    """Holds a signal back until the step is over, calls `save` and then lets the signal act.
+    """Defers a signal until the step is over, calls `save` and then lets the signal act.
 
-    A signal to any one process stops them all after the same step. To a lone process, a second
-    signal acts at once; several often get two from their launcher, and so wait for the step.
+    A signal to any one process stops them all after the same step. With one process, a second
+    signal acts at once. Several processes always wait for the step, since their launcher often
+    sends two.
     """
 
     def __init__(self, save: Callable[[], None]) -> None:
@@ -26,7 +27,7 @@ class SaveOnInterrupt(HookBase):
 
     def before_train(self) -> None:
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {number: signal.signal(number, self._hold) for number in _SIGNALS}
+            self._handlers = {number: signal.signal(number, self._defer) for number in _SIGNALS}
 
     def after_step(self) -> None:
         if pending := max(comm.all_gather(self._pending)):
@@ -50,7 +51,7 @@ class SaveOnInterrupt(HookBase):
         if holding:
             self.before_train()
 
-    def _hold(self, number: int, _: object) -> None:
+    def _defer(self, number: int, _: object) -> None:
         self._pending = number
         if comm.get_world_size() == 1:
             self._restore()

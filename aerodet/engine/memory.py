@@ -1,4 +1,4 @@
-"""Fitting a batch into a device's memory, and running out of it."""
+"""Fitting a batch into a device's memory, and handling out-of-memory errors."""
 
 import gc
 import logging
@@ -16,16 +16,16 @@ from aerodet.modeling.replay import Replay
 logger = logging.getLogger(__name__)
 
 
-# How PyTorch, CUDA and Triton, the CPU's allocator, and cuDNN and cuBLAS say so.
+# The messages of PyTorch, CUDA and Triton; of the CPU's allocator; and of cuDNN and cuBLAS.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|ALLOC(ATION)?_FAILED")
-# A pass's peak over what its forward half keeps, with the allocator's waste.
+# The ratio of a pass's peak memory, fragmentation included, to its saved activations.
 _PEAK_FACTOR = 1.5
 # A weight's gradient, and the optimiser's one or two moments.
 _COPIES_PER_WEIGHT = 3
 
 
 class OutOfMemoryError(AerodetError):
-    """A device has no room for the work."""
+    """A device has too little memory for the work."""
 
 
 @contextmanager
@@ -48,22 +48,22 @@ def free_memory(device: torch.device) -> float:
 
 
 class Passes:
-    """Cuts a model's batches into passes that fit in memory.
+    """Splits a model's batches into passes (micro-batches) that fit in memory.
 
     Attributes:
-        limit: the most tiles in a pass, or 0 for any number. It only ever falls.
+        limit: the most tiles in a pass, or 0 for any number. It never increases.
     """
 
     def __init__(self, model: nn.Module, limit: int = 0) -> None:
         self.model, self.limit = model, limit
 
     def size(self, tiles: int) -> int:
-        """Return the tiles per pass that cut a batch into the fewest and most even passes."""
+        """Return the tiles per pass that split a batch into the fewest and most even passes."""
         return math.ceil(tiles / math.ceil(tiles / (self.limit or tiles)))
 
     def run[Result](self, work: Callable[[int], Result], tiles: int) -> Result:
         """Call `work(tiles per pass)`, and again with half as many while it runs out of memory."""
-        advice = "Even one tile does not fit: lower TILES.SIZE, or take a smaller model."
+        advice = "Even one tile does not fit: lower TILES.SIZE, or use a smaller model."
         while True:
             size = self.size(tiles)
             try:
@@ -72,7 +72,7 @@ class Passes:
             except OutOfMemoryError:
                 if size == 1:
                     raise
-            # Only here, past the handler, does the error no longer hold the failed pass's tensors.
+            # Outside the handler, the error no longer keeps the failed pass's tensors alive.
             self.limit = math.ceil(size / 2)
             logger.warning("Out of memory: tiles per pass go from %d to %d.", size, self.limit)
             for part in vars(self.model).values():
@@ -83,11 +83,11 @@ class Passes:
     def fit_training(self, forward: Callable[[int], object], tiles: int) -> None:
         """Lower the limit to what a GPU has room for, from a trial of `forward(tiles)`.
 
-        Waiting to run out is not enough: some drivers go over to the host's memory, very slowly.
+        Catching the error is not enough: some drivers fall back to host memory, which is very slow.
         """
         weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        device, wanted = weights[0].device, self.size(tiles)
-        if device.type != "cuda" or wanted == 1:
+        device, size = weights[0].device, self.size(tiles)
+        if device.type != "cuda" or size == 1:
             return
 
         def bytes_per_tile(count: int) -> float:
@@ -95,10 +95,10 @@ class Passes:
             return max(1, torch.cuda.memory_allocated(device) - before) / count
 
         gc.collect()
-        each = _PEAK_FACTOR * self.run(bytes_per_tile, 2)
+        per_tile = _PEAK_FACTOR * self.run(bytes_per_tile, 2)
         free = free_memory(device)
         room = free - _COPIES_PER_WEIGHT * sum(weight.nbytes for weight in weights)
-        if (fitting := max(1, int(room / each))) < self.size(tiles):
+        if (fitting := max(1, int(room / per_tile))) < self.size(tiles):
             self.limit = fitting
             logger.info(
                 "The GPU has %.1f GiB free, so a step's %d tiles go in passes of %d.",

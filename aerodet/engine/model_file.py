@@ -91,15 +91,15 @@ def save_model(
 ) -> None:
     """Write a model file or, with `training` and more groups of tensors, a checkpoint."""
     groups = {"model": model.state_dict(), **(state or {})}
-    tensors = {f"{group}/{k}": v for group, own in groups.items() for k, v in own.items()}
+    tensors = {f"{group}/{k}": v for group, members in groups.items() for k, v in members.items()}
     for name, value in tensors.items():
         if not value.isfinite().all():
             raise AerodetError(f"{path} was not written, because {name} is not finite.")
     header = _header(cfg, classes) | ({"training": training} if training else {})
     tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
     header["checksums"] = {
-        group: _checksum({name: tensors[f"{group}/{name}"] for name in own})
-        for group, own in groups.items()
+        group: _checksum({name: tensors[f"{group}/{name}"] for name in members})
+        for group, members in groups.items()
     }
     with replacing(path) as partial:
         partial.touch()
@@ -138,17 +138,17 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
     return crc
 
 
-def _ends_in_zeros(path: Path, share: float) -> bool:
-    """Whether the last `share` of a file was never written, as after a download that broke off."""
+def _ends_in_zeros(path: Path, fraction: float) -> bool:
+    """Whether the last `fraction` of a file is zeros, as after an interrupted download."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        file.seek(max(0, size - max(1 << 16, round(share * size))))
+        file.seek(max(0, size - max(1 << 16, round(fraction * size))))
         return not any(block.strip(b"\0") for block in iter(lambda: file.read(1 << 20), b""))
 
 
-def _fit_stem(weights: dict[str, Tensor], own: Mapping[str, Tensor], channels: int) -> None:
+def _fit_stem(weights: dict[str, Tensor], expected: Mapping[str, Tensor], channels: int) -> None:
     """For a model with more or fewer bands, add inputs with weights of 0, or drop the last."""
-    for name, value in own.items():
+    for name, value in expected.items():
         if value.ndim == 4 and name in weights and weights[name].shape[1:2] == (channels,):
             weights[name] = nn.functional.pad(
                 weights[name], (0,) * 5 + (value.shape[1] - channels,)
@@ -242,27 +242,31 @@ class ModelFile:
     def load_into(
         self, model: nn.Module, rows: Mapping[int, int] | None = None, fine_tuning: bool = False
     ) -> list[str]:
-        """Load the weights, all of which must fit, and return the class layers that were remade.
+        """Load the weights, all of which must fit, and return the class layers that were reset.
 
         For a model of other classes, `rows` maps its numbers of the classes that this file knows
-        to the file's. The other classes keep their fresh values. If the file names no classes,
-        `rows` is empty: a class layer is then kept whole if it fits, and otherwise starts afresh.
+        to the file's. The other classes keep their initial values. If the file names no classes,
+        `rows` is empty: a class layer is then kept whole if it fits, and otherwise reinitialised.
         With `fine_tuning`, the file or the model may lack the other's heading head.
         """
-        weights, own = self.tensors("model"), model.state_dict()
+        weights, expected = self.tensors("model"), model.state_dict()
         # A frozen norm counts no batches, and either kind of norm can take the other's weights.
-        for name in [n for n in own.keys() ^ weights.keys() if n.endswith(".num_batches_tracked")]:
+        for name in [
+            n for n in expected.keys() ^ weights.keys() if n.endswith(".num_batches_tracked")
+        ]:
             if weights.pop(name, None) is None:
-                weights[name] = own[name]
-        _fit_stem(weights, own, channel_count(self.config.get("INPUT.BANDS", ())))
+                weights[name] = expected[name]
+        _fit_stem(weights, expected, channel_count(self.config.get("INPUT.BANDS", ())))
         if fine_tuning:
-            weights = {n: v for n, v in own.items() if n.startswith(_HEADING_HEAD)} | {
-                n: v for n, v in weights.items() if n in own or not n.startswith(_HEADING_HEAD)
+            weights = {n: v for n, v in expected.items() if n.startswith(_HEADING_HEAD)} | {
+                n: v for n, v in weights.items() if n in expected or not n.startswith(_HEADING_HEAD)
             }
         layers = [name for name, part in model.named_modules() if isinstance(part, ClassLayer)]
         if rows is not None and not self.classes:
             layers += [name for name, _ in model.named_modules() if name.endswith(_STOCK_LAYERS)]
-            misfits = {n for n in own.keys() & weights.keys() if own[n].shape != weights[n].shape}
+            misfits = {
+                n for n in expected.keys() & weights.keys() if expected[n].shape != weights[n].shape
+            }
             layers = [name for name in layers if f"{name}.weight" in misfits]
         elif rows is not None and not layers:
             raise AerodetError(
@@ -270,16 +274,16 @@ class ModelFile:
                 f"{type(model).__name__} cannot be fine-tuned on others."
             )
         reset = [] if rows is None else layers
-        for name in own.keys() & weights.keys():
+        for name in expected.keys() & weights.keys():
             if rows is not None and name.rpartition(".")[0] in reset:
-                learnt, weights[name] = weights[name], own[name].cpu().clone()
-                if learnt.shape[1:] == own[name].shape[1:]:
+                learnt, weights[name] = weights[name], expected[name].cpu().clone()
+                if learnt.shape[1:] == expected[name].shape[1:]:
                     weights[name][list(rows)] = learnt[list(rows.values())]
-        faults = [f"{name} is missing" for name in own if name not in weights]
-        faults += [f"{name} is not in the model" for name in weights if name not in own]
+        faults = [f"{name} is missing" for name in expected if name not in weights]
+        faults += [f"{name} is not in the model" for name in weights if name not in expected]
         faults += [
             f"{name} is {tuple(weights[name].shape)} but should be {tuple(value.shape)}"
-            for name, value in own.items()
+            for name, value in expected.items()
             if name in weights and weights[name].shape != value.shape
         ]
         if faults:

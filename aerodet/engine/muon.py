@@ -1,7 +1,7 @@
 """Muon (Jordan et al. 2024): a matrix moves along its orthogonalised momentum.
 
 AdamW's steps are dominated by a few directions, such as that of the features' mean, which limits
-its rate. Muon gives all directions the same length.
+its learning rate. Muon gives all directions the same length.
 """
 
 from collections import defaultdict
@@ -15,16 +15,18 @@ from aerodet.modeling.precision import number_type
 from aerodet.torch_private import foreach_lerp, foreach_lerp_, foreach_mul_, foreach_sub_
 
 _MOMENTUM = 0.95
-# The root mean square of a typical AdamW step, in rates. With it, one rate suits both.
+# The root mean square of a typical AdamW step, divided by the learning rate. With it, one learning
+# rate suits both optimisers.
 _STEP_SIZE = 0.2
-# The root mean square of a freshly made layer's weights, roughly.
-_USUAL_SIZE = 0.08
-# Narrower matrices are last layers, whose rows have nothing to do with each other.
+# The root mean square of a newly initialised layer's weights, roughly.
+_INITIAL_RMS = 0.08
+# Narrower matrices are last layers, whose rows are independent.
 _MIN_SIDE = 32
 # The work per weight grows with the rows that are orthogonalised together.
 _BLOCK = 128
-# The authors' quintic, which in five rounds takes singular values to between about 0.7 and 1.2.
-_QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5
+# The authors' Newton-Schulz coefficients. Five iterations take singular values to between about 0.7
+# and 1.2.
+_COEFFICIENTS, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
 def suits_muon(parameter: Tensor) -> bool:
@@ -34,9 +36,9 @@ def suits_muon(parameter: Tensor) -> bool:
 def orthogonalised(matrices: Tensor) -> Tensor:
     """Return (B, m, n) matrices with the same singular vectors, and values near 1."""
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    x, (a, b, c) = matrices / (norms + 1e-20), _QUINTIC
+    x, (a, b, c) = matrices / (norms + 1e-20), _COEFFICIENTS
     tall = x.shape[1] > x.shape[2]
-    for _ in range(_ROUNDS):
+    for _ in range(_ITERATIONS):
         gram = x.mT @ x if tall else x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, *((x, polynomial) if tall else (polynomial, x)), beta=a)
@@ -57,11 +59,11 @@ class Muon(torch.optim.AdamW):
     """Muon for the matrices and convolutions that suit it, and fused AdamW for the rest.
 
     In a group marked `relative`, a matrix's steps are in proportion to its size at the start.
-    Pretrained backbones differ tenfold in that, so no one rate would suit them all. A group marked
-    `adamw` is left to that.
+    Pretrained backbones differ tenfold in that, so no single learning rate would suit them all. A
+    group marked `adamw` uses only AdamW.
 
     Attributes:
-        found_inf: as for fused AdamW, 1 skips the step, without the host waiting to know.
+        found_inf: as for fused AdamW, 1 skips the step, without synchronising with the device.
     """
 
     found_inf: Tensor | None = None
@@ -73,27 +75,27 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         if self.found_inf is not None and self.found_inf.is_cpu and self.found_inf:
             return
-        taken = {}  # hidden from AdamW for the moment
+        hidden = {}  # gradients that AdamW must not see
         for group in self.param_groups:
-            alike = defaultdict(list)
+            by_shape = defaultdict(list)
             for parameter in group["params"]:
                 if parameter.grad is not None and suits_muon(parameter) and not group.get("adamw"):
-                    alike[parameter.shape].append(parameter)
-                    taken[parameter] = parameter.grad
-            for parameters in alike.values():
-                # A GPU wants few launches, and a CPU what fits its cache.
-                for some in zip(parameters) if parameters[0].is_cpu else [parameters]:
-                    self._move(list(some), group)
-        for parameter in taken:
+                    by_shape[parameter.shape].append(parameter)
+                    hidden[parameter] = parameter.grad
+            for parameters in by_shape.values():
+                # Batch them on a GPU, for fewer launches. On a CPU, one fits the cache better.
+                for chunk in zip(parameters) if parameters[0].is_cpu else [parameters]:
+                    self._update(list(chunk), group)
+        for parameter in hidden:
             parameter.grad = None
         super().step()
-        for parameter, grad in taken.items():
+        for parameter, grad in hidden.items():
             parameter.grad = grad
 
-    def _move(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
+    def _update(self, parameters: list[Tensor], group: dict[str, Any]) -> None:
         for parameter in parameters:
             if not self.state[parameter]:
-                size = parameter.square().mean().sqrt() / _USUAL_SIZE
+                size = parameter.square().mean().sqrt() / _INITIAL_RMS
                 scale = size if group.get("relative") else torch.ones_like(size)
                 self.state[parameter] = {"momentum": torch.zeros_like(parameter), "scale": scale}
         # Channels last, as the fast path keeps its convolutions.
@@ -102,13 +104,13 @@ class Muon(torch.optim.AdamW):
         scales = torch.stack([self.state[parameter]["scale"] for parameter in parameters])
         decay: Any = group["lr"] * group["weight_decay"]
         if self.found_inf is not None and not self.found_inf.is_cpu:
-            taken = self.found_inf == 0
-            gradients = list(torch.stack(gradients).where(taken, torch.stack(momenta)))
-            scales, decay = scales * taken, decay * taken
+            finite = self.found_inf == 0
+            gradients = list(torch.stack(gradients).where(finite, torch.stack(momenta)))
+            scales, decay = scales * finite, decay * finite
         foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
-        wanted = torch.stack(foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov's
-        in_bf16 = number_type(wanted.device) == torch.bfloat16
-        steps = _direction(wanted.flatten(2).bfloat16() if in_bf16 else wanted.flatten(2))
-        steps = (steps * scales[:, None, None]).reshape(wanted.shape).movedim(-1, 2)
+        updates = torch.stack(foreach_lerp(gradients, momenta, _MOMENTUM))  # Nesterov momentum
+        in_bf16 = number_type(updates.device) == torch.bfloat16
+        steps = _direction(updates.flatten(2).bfloat16() if in_bf16 else updates.flatten(2))
+        steps = (steps * scales[:, None, None]).reshape(updates.shape).movedim(-1, 2)
         foreach_mul_(parameters, 1 - decay)
         foreach_sub_(parameters, steps.unbind(), alpha=group["lr"] * _STEP_SIZE)

@@ -1,4 +1,4 @@
-"""Several processes as one job: joining them, and what they exchange."""
+"""Distributed jobs: the process group, and what its processes exchange."""
 
 import gc
 import logging
@@ -29,7 +29,7 @@ def device_in(overrides: Sequence[str]) -> str | None:
 def torchrun_group(device: str | None = None) -> Iterator[None]:
     """Join the other processes if `torchrun` started this one; otherwise do nothing.
 
-    The job prints the main process's notes, each warning once, and only the first error.
+    The job prints the main process's info messages, each warning once, and only the first error.
     """
     if not dist.is_torchelastic_launched():
         yield
@@ -40,25 +40,25 @@ def torchrun_group(device: str | None = None) -> Iterator[None]:
         handler.addFilter(once)
     try:
         if on_gpu:
-            _take_own_gpu()
+            _select_local_gpu()
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=DEFAULT_TIMEOUT)
         yield
     except BaseException as error:
-        is_echo = isinstance(error, Exception | SystemExit) and not once.is_first("failure")
+        is_secondary = isinstance(error, Exception | SystemExit) and not once.is_first("failure")
         if not on_gpu:  # NCCL would wait for the others, which are waiting for this process
             leave_group()
-        if is_echo:
+        if is_secondary:
             time.sleep(_SECONDS_TO_EXPLAIN)
             raise SystemExit(1) from None
         raise
     leave_group()
 
 
-def _take_own_gpu() -> None:
-    wanted, present = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
-    if wanted > present:
+def _select_local_gpu() -> None:
+    needed, present = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if needed > present:
         raise AerodetError(
-            f"torchrun started {wanted} processes here, and each needs a GPU, but this machine has "
+            f"torchrun started {needed} processes here, and each needs a GPU, but this machine has "
             f"{present}. Lower --nproc-per-node."
         )
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
@@ -75,7 +75,7 @@ class _Once(logging.Filter):
 
     def is_first(self, text: str) -> bool:
         try:
-            # A forked loading process must not write to its parent's connection.
+            # A forked data loader worker must not write to its parent's connection.
             return os.getpid() != self._pid or self._store.add(text, 1) == 1
         except dist.DistError:  # the machine with the store has ended
             return True
@@ -127,7 +127,7 @@ def copy_main_weights(model: nn.Module) -> None:
 
 
 def average_gradients(model: nn.Module) -> None:
-    """Replace each gradient by its mean over the processes, in one exchange."""
+    """Replace each gradient by its mean over the processes, in one all-reduce."""
     if (processes := comm.get_world_size()) == 1:
         return
     gradients = []

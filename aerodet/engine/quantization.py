@@ -1,4 +1,4 @@
-"""Static int8 quantisation of an ONNX export, calibrated and scored on separate ground.
+"""Static int8 quantisation of an ONNX export, calibrated and scored on separate data.
 
 The backbone and the neck become int8, as QuantizeLinear and DequantizeLinear pairs. The decoder
 stays in fp32, since 8 bits cannot hold a box's coordinates. Nothing here needs PyTorch.
@@ -50,7 +50,7 @@ class Comparison:
         ]
         labels = sum(row.objects for row in self.fp32.classes.values())
         return (
-            f"Calibrated on {self.tiles} tiles, and scored on other ground with {labels} labels:\n"
+            f"Calibrated on {self.tiles} tiles, and scored on other data with {labels} labels:\n"
             f"{tabulate(rows, ['', 'AP50', 'AP75', 'Count'], 'plain', disable_numparse=True)}\n"
             f"int8 {'gains' if self.loss < 0 else 'loses'} {abs(self.loss):.1f} AP50. On this "
             f"CPU its network runs at {self.speed:.2f} times fp32's speed."
@@ -75,15 +75,15 @@ def export_int8(
     overwrite: bool = False,
 ) -> Comparison:
     """Write the fp32 export `source` as `path`. The splits are those of `divide`."""
-    exact = onnx_file.load_onnx(source, "cpu")
-    backend: Any = exact.backend
-    tiles = calibration_tiles(exact, calibration)
+    original = onnx_file.load_onnx(source, "cpu")
+    backend: Any = original.backend
+    tiles = calibration_tiles(original, calibration)
     inputs = [backend.as_input([tile], backend.input_shape(*tile.shape[:2])) for tile in tiles]
     with writing(path, overwrite=overwrite) as partial:
         quantize(source, partial, inputs)
-        rounded = onnx_file.load_onnx(partial, "cpu")
-        other: Any = rounded.backend
-        fp32, int8 = (predict_split(p, scored, progress).score() for p in (exact, rounded))
+        quantised = onnx_file.load_onnx(partial, "cpu")
+        other: Any = quantised.backend
+        fp32, int8 = (predict_split(p, scored, progress).score() for p in (original, quantised))
         speed = speed_ratio(other.network.run, backend.network.run, inputs[0], _TIMED_RUNS)
     return Comparison(fp32, int8, speed, len(tiles))
 

@@ -45,7 +45,7 @@ class RunFolder:
         return self.path / "inference" / re.sub(r"[^\w.-]+", "_", dataset)
 
     def starting_point(self, *, resume: bool, overwrite: bool) -> ModelFile | None:
-        """Return the checkpoint to continue from, or None to start. No run is lost unasked."""
+        """Return the checkpoint to continue from, or None. Only `overwrite` replaces a run."""
         if self.checkpoint.exists():
             if resume:
                 return ModelFile.open(self.checkpoint)
@@ -67,7 +67,7 @@ class RunFolder:
                 check_output(path, overwrite=overwrite)
         return None
 
-    def spare(self, inputs: Sequence[AnyPath | None]) -> None:
+    def protect_inputs(self, inputs: Sequence[AnyPath | None]) -> None:
         """Refuse to start a run that would replace one of its own inputs."""
         for path in self.checkpoint, self.config, *map(_previous, (self.model, self.best)):
             check_output(path, [i for i in inputs if i and Path(i).is_file()], overwrite=True)
@@ -101,14 +101,14 @@ class RunFolder:
             )
 
     def best_score(self) -> float:
-        """Return the best score so far, which the best model holds. Resuming needs no other."""
+        """Return the best score so far, which is stored in the best model's file."""
         training = ModelFile.open(self.best).training if self.best.exists() else None
         return (training or {}).get("score", -1)
 
     def begin(self, cfg: CfgNode, *, fresh: bool) -> None:
         """Write the config. A fresh run drops an earlier one's logs, which would mix with its own.
 
-        Earlier model files are set aside, so that they cannot pass for this run's.
+        Earlier model files are renamed, so that they cannot be mistaken for this run's.
         """
         if fresh:
             stale = "events.out.tfevents.*", "inference/*/Task[12]_*.txt", "inference/*/score.json"

@@ -19,8 +19,8 @@ from aerodet.planning.training_data import TrainingData
 
 logger = logging.getLogger(__name__)
 
-# This share of the time limit may go to timing a few steps.
-_TIMING_SHARE = 0.05
+# This fraction of the time limit may go to timing a few steps.
+_TIMING_FRACTION = 0.05
 
 
 def sized(
@@ -43,10 +43,10 @@ def sized(
     val = Measurements.of(splits.val) if splits.val else None
 
     def planned(length: dict[str, int]) -> tuple[Plan, CfgNode]:
-        plan, own = make_plan(cfg.RECIPE, train, val, {**given, **length}, inherited), cfg.clone()
+        plan, copy = make_plan(cfg.RECIPE, train, val, {**given, **length}, inherited), cfg.clone()
         for key, value in (plan.settings | length).items():
-            set_key(own, key, value)
-        return plan, own
+            set_key(copy, key, value)
+        return plan, copy
 
     plan, result = planned({})
     if deadline is not None:
@@ -59,7 +59,7 @@ def sized(
 
 
 def _inherit(cfg: CfgNode) -> dict[str, Any]:
-    """Return what a fine-tuned model keeps: it goes on seeing images as it has learnt to."""
+    """Return the settings that fine-tuning keeps: the scale, the tiles and the queries."""
     stored = ModelFile.open(Path(cfg.MODEL.WEIGHTS)).config
     keys = "INPUT.SCALE", "TILES.SIZE", "TILES.OVERLAP", "MODEL.NUM_QUERIES"
     return {key: stored.get(key, value) for key, value in flatten(cfg) if key in keys}
@@ -71,6 +71,6 @@ def _steps_until(deadline: float, cfg: CfgNode) -> tuple[int, float]:
     cfg.SOLVER.MAX_ITER, cfg.MODEL.COMPILE = 1000, "never"
     trainer = Trainer(cfg, overwrite=True)  # it writes nothing until `train`
     building = time.monotonic() - began
-    seconds = trainer.seconds_per_step(_TIMING_SHARE * (deadline - began))
+    seconds = trainer.seconds_per_step(_TIMING_FRACTION * (deadline - began))
     steps = max(1, int((deadline - time.monotonic() - building) / seconds))
     return min(comm.all_gather((steps, seconds)))  # all processes must take the same number

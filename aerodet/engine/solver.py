@@ -20,7 +20,7 @@ from aerodet.modeling.layers import ClassLayer
 
 
 def size_schedule(cfg: CfgNode, tiles: float) -> None:
-    """Fill in SOLVER.MAX_ITER, STEPS and WARMUP_ITERS for a data set of so many tiles."""
+    """Fill in SOLVER.MAX_ITER, STEPS and WARMUP_ITERS for a data set of this many tiles."""
     solver, processes = cfg.SOLVER, comm.get_world_size()
     if positive("SOLVER.IMS_PER_BATCH", solver.IMS_PER_BATCH) % processes:
         raise AerodetError(
@@ -30,7 +30,7 @@ def size_schedule(cfg: CfgNode, tiles: float) -> None:
     if solver.MAX_ITER <= 0:
         samples = positive("SOLVER.EPOCHS", solver.EPOCHS) * tiles
         solver.MAX_ITER = math.ceil(samples / solver.IMS_PER_BATCH)
-    steps = solver.STEPS or [round(share * solver.MAX_ITER) for share in solver.DECAY_AT]
+    steps = solver.STEPS or [round(fraction * solver.MAX_ITER) for fraction in solver.DECAY_AT]
     solver.STEPS = tuple(sorted({step for step in steps if 0 < step < solver.MAX_ITER}))
     solver.WARMUP_ITERS = min(solver.WARMUP_ITERS, solver.MAX_ITER // 10)
 
@@ -40,12 +40,12 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
     solver, pretrained = cfg.SOLVER, _backbone_parameters(model)
     algorithm = choice("SOLVER.ALGORITHM", solver.ALGORITHM, ("auto", "adamw", "muon", "sgd"))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    rate = positive("SOLVER.BASE_LR", solver.BASE_LR)
+    lr = positive("SOLVER.BASE_LR", solver.BASE_LR)
     if algorithm == "sgd":
         return _build_sgd(cfg, model, pretrained)
     groups: list[dict[str, Any]] = [
         {"params": [p for p in trained if p not in pretrained]},
-        {"params": [p for p in trained if p in pretrained], "lr": rate * solver.BACKBONE_LR_FACTOR},
+        {"params": [p for p in trained if p in pretrained], "lr": lr * solver.BACKBONE_LR_FACTOR},
     ]
     if algorithm == "muon":
         layers = [part for part in model.modules() if isinstance(part, ClassLayer)]
@@ -53,8 +53,8 @@ def build_optimizer(cfg: CfgNode, model: nn.Module) -> torch.optim.Optimizer:
         groups[0]["params"] = [p for p in groups[0]["params"] if p not in by_class]
         groups[1]["relative"] = True
         groups.append({"params": [p for p in trained if p in by_class], "adamw": True})
-        return Muon(groups, rate, solver.WEIGHT_DECAY)
-    return torch.optim.AdamW(groups, rate, weight_decay=solver.WEIGHT_DECAY, fused=True)
+        return Muon(groups, lr, solver.WEIGHT_DECAY)
+    return torch.optim.AdamW(groups, lr, weight_decay=solver.WEIGHT_DECAY, fused=True)
 
 
 def _backbone_parameters(model: nn.Module) -> set[Tensor]:
@@ -97,7 +97,7 @@ def build_scheduler(cfg: CfgNode, optimizer: torch.optim.Optimizer) -> LRMultipl
 
 
 def fast_forward(scheduler: Any, steps: int) -> None:
-    """Bring any of PyTorch's schedulers to where it was, so that a checkpoint need not hold it."""
+    """Advance any of PyTorch's schedulers by `steps`, so that a checkpoint need not hold it."""
     if isinstance(scheduler, torch.optim.lr_scheduler.LRScheduler):
         with warnings.catch_warnings(action="ignore"):  # that the optimiser has not stepped
             for _ in range(steps):
@@ -121,5 +121,5 @@ def load_optimizer_state(
         name, _, key = path.rpartition("/")
         parameter = parameters[name]
         # The fused step needs each moment laid out in memory as its parameter is.
-        place = torch.empty_like(parameter) if value.ndim else parameter.new_empty(())
-        optimizer.state[parameter][key] = place.copy_(value)
+        buffer = torch.empty_like(parameter) if value.ndim else parameter.new_empty(())
+        optimizer.state[parameter][key] = buffer.copy_(value)

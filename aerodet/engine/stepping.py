@@ -29,8 +29,8 @@ _MAX_BAD_STEPS = 10
 class Stepper:
     """Updates a model from batches. A step whose loss or gradient is not finite changes nothing.
 
-    Processes exchange nothing during the passes, as they would under `DistributedDataParallel`. So
-    one that runs out of memory can repeat its own share in smaller passes.
+    Unlike under `DistributedDataParallel`, processes exchange nothing during the passes. So
+    one that runs out of memory can repeat its part of the batch in smaller passes.
     """
 
     def __init__(self, cfg: CfgNode, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -38,10 +38,10 @@ class Stepper:
         self.passes, self._fitted = Passes(model, cfg.SOLVER.IMS_PER_PASS), False
         copy_main_weights(model)
         device = torch.device(cfg.MODEL.DEVICE)
-        # Small gradients would vanish in fp16. A low first scale wastes no steps on overflows.
-        narrow = number_type(device, read_precision(cfg)) == torch.float16
-        self.scaler = torch.amp.GradScaler(device.type, init_scale=128, enabled=narrow)
-        self._sums_up = isinstance(model, QueryDetector)  # other models average over their input
+        # Small gradients would vanish in fp16. A low initial loss scale avoids early overflows.
+        fp16 = number_type(device, read_precision(cfg)) == torch.float16
+        self.scaler = torch.amp.GradScaler(device.type, init_scale=128, enabled=fp16)
+        self._normalises_per_step = isinstance(model, QueryDetector)  # others do so per pass
         self._unlogged: list[Tensor] = []
         self._loss_names: list[str] = []
         self._bad_steps = 0
@@ -58,7 +58,7 @@ class Stepper:
                     self.passes.fit_training(partial(self._trial, batch, step), len(batch))
                 self._fitted = True
             losses = self.passes.run(partial(self._accumulate, batch, step), len(batch))
-        with enough_memory("The optimiser's state does not fit: take a smaller model."):
+        with enough_memory("The optimiser's state does not fit: use a smaller model."):
             average_gradients(self.model)
             self.scaler.unscale_(self.optimizer)
             limit = self.solver.CLIP_NORM or torch.inf
@@ -87,21 +87,21 @@ class Stepper:
             if self._bad_steps >= min(_MAX_BAD_STEPS, self.solver.MAX_ITER / 2):
                 raise self.diverged(f"{self._bad_steps} steps in a row were not finite")
 
-    def diverged(self, sign: str) -> AerodetError:
-        narrow = ", or fp16: try MODEL.PRECISION fp32" if self.scaler.is_enabled() else ""
+    def diverged(self, symptom: str) -> AerodetError:
+        fp16 = ", or fp16: try MODEL.PRECISION fp32" if self.scaler.is_enabled() else ""
         return AerodetError(
-            f"Training diverged: {sign}. The likely cause is too high a SOLVER.BASE_LR "
-            f"({self.solver.BASE_LR}){narrow}."
+            f"Training diverged: {symptom}. The likely cause is too high a SOLVER.BASE_LR "
+            f"({self.solver.BASE_LR}){fp16}."
         )
 
     def _accumulate(self, batch: list[Record], step: Step, size: int) -> Tensor:
-        """Add up the batch's gradient in passes of `size` tiles, and return its losses."""
+        """Accumulate the batch's gradient in passes of `size` tiles, and return its losses."""
         self.optimizer.zero_grad()
         passes = []
         for start in range(0, len(batch), size):
             part = batch[start : start + size]
-            share = 1 if self._sums_up else len(part) / len(batch)
-            losses = share * self._losses(part, step._replace(first=start))
+            weight = 1 if self._normalises_per_step else len(part) / len(batch)
+            losses = weight * self._losses(part, step._replace(first=start))
             total = self.scaler.scale(losses.sum())
             # Propagate NaN from a loss that is not finite, so that every rank skips the step.
             total.backward(1 + 0 * total.detach())
@@ -116,7 +116,7 @@ class Stepper:
     def _losses(self, part: list[Record], step: Step) -> Tensor:
         try:
             losses = self.model([item | {"step": step} for item in part])
-        except FloatingPointError as error:  # how Detectron2's own models say so
+        except FloatingPointError as error:  # how Detectron2's own models report divergence
             raise self.diverged(str(error).partition(".")[0]) from None
         self._loss_names = list(losses)
         return torch.stack(list(losses.values()))

@@ -53,7 +53,7 @@ def check_heading(cfg: CfgNode) -> None:
             "train without --heading and MODEL.HEADING."
         )
     if cfg.MODEL.HEADING and cfg.INPUT.TURNS == "round":
-        raise AerodetError("INPUT.TURNS round makes boxes upright, so it loses their headings.")
+        raise AerodetError("INPUT.TURNS round makes boxes horizontal, so it loses their headings.")
 
 
 def set_class_count(cfg: CfgNode, count: int) -> None:
@@ -77,7 +77,7 @@ def restore_stock_defaults(cfg: CfgNode, stored: Mapping[str, Any]) -> None:
     """Give a stock model its own box type, and any model the pixel format of its backbone.
 
     Detectron2's default format suits its Caffe-style ResNets, and aerodet's most of timm's.
-    `stored` is the config in the model's weights, if they have one. It goes before the defaults.
+    `stored` is the config in the model's weights, if they have one. It overrides the defaults.
     """
     set_box_type(cfg)
     (stock, ours), values, backbone = defaults(), dict(flatten(cfg)), cfg.MODEL.BACKBONE.NAME

@@ -1,4 +1,4 @@
-"""Looking at a raster's unlabelled ground during training: see `aerodet.planning.coverage`."""
+"""Checking a raster's unlabelled area during training: see `aerodet.planning.coverage`."""
 
 import logging
 from collections import defaultdict
@@ -19,12 +19,13 @@ from aerodet.planning.validation import HELD_OUT_SHARE
 
 logger = logging.getLogger(__name__)
 
-# By this share of the run the model knows the objects, and has time left to learn the background.
+# By this fraction of the run the model knows the objects, and has time left to learn the
+# background.
 _SURVEY_AT = 0.4
 
 
 class Survey(HookBase):
-    """Adds the ground outside the presumed areas to the data, if the model finds it empty.
+    """Adds the imagery outside the presumed areas to the data, if the model finds it empty.
 
     The trainer's `state["background"]` keeps the outcome, so that a resumed run has the same data.
     """
@@ -44,7 +45,7 @@ class Survey(HookBase):
             register_splits(cfg, name, self.data.with_background(background))
             cfg.freeze()
             trainer.reload_data()
-            if comm.is_main_process():  # its score was on other ground
+            if comm.is_main_process():  # its score was on other validation data
                 trainer.folder.best.unlink(missing_ok=True)
 
     def _find_background(self) -> Background:
@@ -53,7 +54,7 @@ class Survey(HookBase):
         hits = matcher.detections.scores[matcher.match(0.5).hit]
         if 2 * len(hits) < len(matcher.truth) or not len(hits):
             logger.info(
-                "The model is too weak to judge the ground away from the labels, so that ground "
+                "The model is too weak to judge the area away from the labels, so that area "
                 "is not trained on."
             )
             return {}
@@ -62,26 +63,28 @@ class Survey(HookBase):
         parts: dict[str, dict[str, list]] = {"train": defaultdict(list), "val": defaultdict(list)}
         confident, random = 0, np.random.default_rng(0)
         for number, image in enumerate(images):
-            own = [window for owner, window in windows if owner == number]
-            found = predictor.predict_windows(image.path, own, typical)
-            for window, objects in zip(own, found, strict=True):
-                objects = objects[~centred_in(objects.corners, image.area)]
-                confident += len(objects)
+            image_windows = [window for owner, window in windows if owner == number]
+            predictions = predictor.predict_windows(image.path, image_windows, typical)
+            for window, detections in zip(image_windows, predictions, strict=True):
+                detections = detections[~centred_in(detections.corners, image.area)]
+                confident += len(detections)
                 held_out = self.data.recorded and random.random() < HELD_OUT_SHARE
-                # On held-out ground they are kept, and count as false positives.
-                area = coverage.background(window, image.area, objects[:0] if held_out else objects)
+                # In held-out areas they are kept, and count as false positives.
+                area = coverage.background(
+                    window, image.area, detections[:0] if held_out else detections
+                )
                 parts["val" if held_out else "train"][image.id].append(area)
         labels = sum(len(image.objects) for image in images)
         if coverage.is_unlabelled(confident, labels):
             logger.info(
                 "The model finds %d clear objects away from the labels. So the imagery is taken "
-                "as partly labelled, and only the ground around the labels is trained on.",
+                "as partly labelled, and only the area around the labels is trained on.",
                 confident,
             )
             return {}
         logger.info(
             "Away from the %d labels the model finds %s clear objects. So the imagery is taken as "
-            "fully labelled, and its empty ground is added as background.",
+            "fully labelled, and its empty area is added as background.",
             *(labels, f"only {confident}" if confident else "no"),
         )
         return {

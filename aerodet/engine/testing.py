@@ -55,12 +55,12 @@ def build_evaluator(
 def run_evaluator(
     predictor: Predictor, evaluator: SceneEvaluator, progress: Progress = quietly
 ) -> dict[str, dict[str, float]]:
-    """Predict this process's share of the evaluator's images and return its metrics."""
+    """Predict this process's shard of the evaluator's images and return its metrics."""
     images = evaluator.truth.images
-    share = [images[row] for row in InferenceSampler(len(images))]
+    shard = [images[row] for row in InferenceSampler(len(images))]
     evaluator.reset()
     with together(), inference_context(TorchBackend.of(predictor).model):
-        for tile in tile_detections(predictor, share, progress):
+        for tile in tile_detections(predictor, shard, progress):
             evaluator.add(*tile)
     return evaluator.evaluate()
 
@@ -68,15 +68,15 @@ def run_evaluator(
 def run_any_evaluator(
     predictor: Predictor, evaluator: DatasetEvaluator, dataset: str, progress: Progress = quietly
 ) -> dict[str, Any]:
-    """Like `run_evaluator`. One that knows no tiles gets each image's merged `instances`."""
+    """Like `run_evaluator`. An evaluator without tile support gets merged `instances`."""
     if isinstance(evaluator, SceneEvaluator) and type(evaluator).process is SceneEvaluator.process:
         return run_evaluator(predictor, evaluator, progress)
     records = load_dataset(dataset)[0]
-    share = [records[row] for row in InferenceSampler(len(records))]
+    shard = [records[row] for row in InferenceSampler(len(records))]
     evaluator.reset()
     with inference_context(TorchBackend.of(predictor).model):
-        predictions = predictor.predict_many([r["file_name"] for r in share], 0, progress)
-        for record, objects in zip(share, predictions, strict=True):
+        predictions = predictor.predict_many([r["file_name"] for r in shard], 0, progress)
+        for record, objects in zip(shard, predictions, strict=True):
             size = record["height"], record["width"]
             kind = predictor.settings.oriented, predictor.settings.heading
             as_labels = to_instances(objects, predictor.classes, size, *kind)

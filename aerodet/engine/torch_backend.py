@@ -60,7 +60,7 @@ class TorchBackend(Backend):
 
         compiler = compiler_for(self.cfg, self._tiles_expected)
         mode = inference_context(self.model) if self.model.training else nullcontext()
-        with self._on_own_gpu(), mode, torch.no_grad(), compiled(compiler):
+        with self._on_model_gpu(), mode, torch.no_grad(), compiled(compiler):
             outputs = self._passes.run(run, len(inputs))
             done = None if self.on_cpu else torch.cuda.current_stream(self._gpu).record_event()
         return partial(self._fetch, outputs, done)
@@ -77,26 +77,26 @@ class TorchBackend(Backend):
         pixels = pixels[..., ::-1] if self.cfg.INPUT.FORMAT == "BGR" else pixels
         if self.on_cpu:
             return to_tensor(pixels)
-        with self._on_own_gpu():
+        with self._on_model_gpu():
             return to_tensor(pixels).pin_memory()
 
     def input_shape(self, height: int, width: int) -> tuple[int, int]:
         return padded(height), padded(width)
 
     def expect(self, tiles: int) -> None:
-        self._tiles_expected += tiles  # many short jobs repay compiling as one long job does
+        self._tiles_expected += tiles  # short jobs add up towards compiling
 
-    def _on_own_gpu(self) -> AbstractContextManager[Any]:
-        """Each thread starts on card 0, where even pinning memory would claim hundreds of MB."""
+    def _on_model_gpu(self) -> AbstractContextManager[Any]:
+        """Each thread starts on GPU 0, where even pinning memory would claim hundreds of MB."""
         return nullcontext() if self.on_cpu else torch.cuda.device(self._gpu)
 
     def _fetch(self, outputs: list[Instances], done: Any) -> list[RawDetections]:
         """Wait for one batch, but not for those behind it."""
         with ExitStack() as stack:
             if done is not None:
-                stack.enter_context(self._on_own_gpu())
-                (aside := torch.cuda.Stream(self._gpu)).wait_event(done)
-                stack.enter_context(torch.cuda.stream(aside))
+                stack.enter_context(self._on_model_gpu())
+                (side_stream := torch.cuda.Stream(self._gpu)).wait_event(done)
+                stack.enter_context(torch.cuda.stream(side_stream))
             on_host = [instances.to("cpu") for instances in outputs]
         return [
             RawDetections(

@@ -95,7 +95,7 @@ class Trainer(TrainerBase):
         if cfg.TEST.COUNT_ERROR:  # a finished run's config has what was fitted to that model
             cfg.TEST.THRESHOLDS = cfg.TEST.COUNT_ERROR = ()
         self._check_config()
-        # What a subclass or a hook must remember across a stop, as JSON values.
+        # What a subclass or a hook must remember when the run is resumed, as JSON values.
         self.state: dict[str, Any] = checkpoint.state if checkpoint else {}
         self.tiles, self.classes = training_tiles(cfg)
 
@@ -117,8 +117,8 @@ class Trainer(TrainerBase):
         else:
             self.model = self.build_model(cfg)
         self.optimizer = self.build_optimizer(cfg, self.model)
-        share = fraction("SOLVER.AVERAGE_OVER", cfg.SOLVER.AVERAGE_OVER)
-        self.average = build_ema(self.model, share) if share > 0 else None
+        ema_span = fraction("SOLVER.AVERAGE_OVER", cfg.SOLVER.AVERAGE_OVER)
+        self.average = build_ema(self.model, ema_span) if ema_span > 0 else None
         self.result = self.average.module if self.average else self.model
         self.stepper = Stepper(cfg, self.model, self.optimizer)
         self.max_iter = cfg.SOLVER.MAX_ITER
@@ -160,12 +160,12 @@ class Trainer(TrainerBase):
 
     @classmethod
     def build_train_loader(cls, cfg: CfgNode) -> Iterable[list[Record]]:
-        """Return batches of tiles. If this is overridden, a resumed run starts the loader anew."""
+        """Return batches of tiles. If this is overridden, a resumed run restarts the loader."""
         return cls._tile_batches(cfg, *training_tiles(cfg), 0)
 
     @classmethod
     def build_test_loader(cls, cfg: CfgNode, dataset_name: str) -> Iterable[list[Record]] | None:
-        """Return None to tile each image as prediction does, or a loader whose inputs go whole."""
+        """Return None to tile each image as prediction does, or a loader of untiled inputs."""
         return None
 
     @classmethod
@@ -198,7 +198,9 @@ class Trainer(TrainerBase):
     def resume_or_load(self, resume: bool = True) -> None:
         """For scripts written for `DefaultTrainer`. The constructor has loaded the weights."""
         if self.folder.checkpoint.exists() and resume != (self.start_iter > 0):
-            raise AerodetError(f"Say so when the trainer is built: Trainer(cfg, resume={resume}).")
+            raise AerodetError(
+                f"Set this when the trainer is built: Trainer(cfg, resume={resume})."
+            )
 
     def train(self) -> dict[str, Report]:
         """Train to the end, and return the score on each labelled test set."""
@@ -227,7 +229,7 @@ class Trainer(TrainerBase):
         self.evaluators = self._build_evaluators()
 
     def seconds_per_step(self, limit: float) -> float:
-        """Time a few steps, in about `limit` seconds at most. The trainer is of no use after."""
+        """Time a few steps, in about `limit` seconds at most. Discard the trainer afterwards."""
         times, began = [], time.perf_counter()
         with EventStorage() as self.storage, closing(self._batches):
             for _ in range(_TIMED_STEPS):
@@ -387,7 +389,7 @@ class Trainer(TrainerBase):
             self.folder.checkpoint.unlink(missing_ok=True)
 
     def _may_change_after_scoring(self) -> bool:
-        """Whether a run that is stopped in its last scoring has yet to settle its best model."""
+        """Whether a run that is stopped in its last scoring has yet to choose its best model."""
         return self.cfg.TEST.EVAL_PERIOD > 0
 
     def _save_to_stop(self) -> None:

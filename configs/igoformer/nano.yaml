@@ -6,9 +6,9 @@ MODEL:
     NAME: build_timm_light_fpn_backbone
   TIMM:
     NAME: mobilenetv4_conv_small.e2400_r224_in1k
-    # Of 17. The last ones, at stride 32, do little for small objects.
+    # The full network has 17. The last ones, at stride 32, do little for small objects.
     NUM_BLOCKS: 12
-    # Of 32. With all of them, the first two convolutions take a third of the time.
+    # The full stem has 32. With all of them, the first two convolutions take a third of the time.
     STEM_CHANNELS: 16
   FPN:
     IN_FEATURES: [res3, res4, res5]

@@ -1,4 +1,4 @@
-# Our training recipe. It is laid over a model: see plus.yaml and small.yaml.
+# Our training recipe. It is merged into a model's config: see plus.yaml and small.yaml.
 VERSION: 2
 MODEL:
   QODETR:

@@ -71,7 +71,7 @@ def test_relative_steps_follow_the_weights_size_and_a_zero_gradient_moves_nothin
 
 def test_the_average_by_hand():
     model = nn.Linear(1, 1, bias=False)
-    average = build_ema(model, share=0.5)
+    average = build_ema(model, fraction=0.5)
     for value in 3.0, 6.0, 9.0:
         nn.init.constant_(model.weight, value)
         average.update_parameters(model)
