@@ -31,7 +31,7 @@ def add_igoformer_config(cfg: CfgNode) -> None:
     model.BOX_WEIGHT = 5.0
     model.IOU_WEIGHT = 5.0
 
-    # Not in the paper: options that make short schedules learn.
+    # Not in the paper: options for short schedules.
     # Each object supervises this many positions of the proposal network, and only local maxima
     # become queries. 0 is the paper's Hungarian matching of the top N.
     model.DENSE_PROPOSALS = 0
@@ -41,7 +41,7 @@ def add_igoformer_config(cfg: CfgNode) -> None:
     model.BOX_POSITION = False
     # The box distance is relative to the object's size, not to the tile's.
     model.RELATIVE_BOX_LOSS = False
-    # Extra queries per image, in training only, that learn to repair jittered labels.
+    # Extra queries per image, in training only, that learn to denoise jittered labels.
     model.NOISY_QUERIES = 0
     # The weight of the loss on fronts, under MODEL.HEADING.
     model.HEADING_WEIGHT = 2.0

@@ -15,7 +15,7 @@ from aerodet.modeling.structures import Predictions, Targets
 from igoformer.boxes import relative_distance, tile_distance
 from igoformer.momentum import Momentum
 
-# Matching each stage by itself as well, only to log how unsteady that is, costs a second solve.
+# Matching each stage by itself as well, only to log how unstable that is, costs a second solve.
 _COMPARE_PERIOD = 10
 
 
@@ -45,8 +45,8 @@ class Criterion:
     ) -> dict[str, Tensor]:
         """Match the decoder's stages with momentum, and the (1, B, N) proposals, if given, without.
 
-        Logs `identity_shift`, the share of objects that change their query between two stages,
-        and beside it the share under stage-wise matching.
+        Logs `identity_shift`, the fraction of objects that change their query between two stages,
+        and the same under stage-wise matching.
         """
         storage, count = get_event_storage(), len(stages.boxes)
         costs = self.terms.costs(stages, targets)
@@ -62,11 +62,11 @@ class Criterion:
             }
         matches = match(torch.cat(problems), targets.counts)
         for name, part in logged.items():
-            if (rate := identity_shift(matches.stages(part))) is not None:
-                storage.put_scalar(name, rate)
+            if (shift := identity_shift(matches.stages(part))) is not None:
+                storage.put_scalar(name, shift)
 
         losses = self.terms.losses(stages, targets, matches.stages(slice(count)))
         if proposals is not None:
-            own = matches.stages(slice(count, count + 1))
-            losses |= self.terms.losses(proposals, targets, own, "loss_proposal")
+            proposal_matches = matches.stages(slice(count, count + 1))
+            losses |= self.terms.losses(proposals, targets, proposal_matches, "loss_proposal")
         return losses

@@ -90,8 +90,8 @@ class IGOFormer(QueryDetector):
         logits, boxes, *proposals = self.replayed(self._training_outputs, targets, *inputs)
         stages = Predictions(logits, boxes)
         if count:
-            repaired = stages.queries(slice(-count, None)).boxes
-            losses, _ = terms.box_losses(repaired, copies.boxes, copies.weights, "loss_noisy")
+            denoised = stages.queries(slice(-count, None)).boxes
+            losses, _ = terms.box_losses(denoised, copies.boxes, copies.weights, "loss_noisy")
             stages = stages.queries(slice(-count))
         if self.heading_head is not None:
             entropy = -proposals.pop().log_softmax(-1)[..., 0]
@@ -111,8 +111,9 @@ class IGOFormer(QueryDetector):
     def _training_outputs(self, images: Tensor, sizes: Tensor, *jittered: Tensor) -> list[Tensor]:
         """Return the stages' predictions, what the proposals' losses need, and any front logits.
 
-        `jittered` has the labels for the noisy queries and then those for the heading head, as far
-        as the model has these. Noisy queries are decoded after the proposals, unseen by them.
+        `jittered` has the labels for the noisy queries and then those for the heading head, if the
+        model has these. Noisy queries come after the proposals, and the two sets do not attend to
+        each other.
         """
         with self.autocast():
             pyramid, proposals = self._propose(images, sizes)

@@ -1,4 +1,4 @@
-"""IGOFormer's insides: matching trajectories (Fig. 2) and correlation maps (Fig. 3).
+"""IGOFormer's model figures: matching trajectories (Fig. 2) and correlation maps (Fig. 3).
 
 Shapes: S stages, N queries, G objects, K x K = T RoI positions.
 """
@@ -24,7 +24,7 @@ from igoformer.detector import IGOFormer
 from igoformer.interaction import GeometryAugmentation
 from igoformer.momentum import Momentum
 
-_ROWS, _TURNS, _CROP = 5, (0, 30, 60), 112
+_ROWS, _ROTATIONS, _CROP = 5, (0, 30, 60), 112
 _QUERY_COLOURS = ("#4fc3ff", "#ff9a3c", "#6be675", "#ff7ad9", "#ffe84a", "#b9a0ff", "#ff6b6b")
 _STARS = {"centre": "lime", "corner": "cyan"}
 _RATIOS = 0.01, 0.1, 1, 10
@@ -78,24 +78,24 @@ def draw_matching(model: IGOFormer, sample: Sample) -> Figure:
     for cells, row in zip(sheet.cells, chosen, strict=True):
         label, path = sample.objects.corners[[row]], queries[:, :, row].ravel()
         corners = boxes_to_corners(boxes[np.arange(len(path)) % len(boxes), path])
-        met = list(dict.fromkeys(path))
+        distinct = list(dict.fromkeys(path))
         for axes, query, box in zip(cells, path, corners, strict=True):
             sheet.show(axes, np.concatenate([label, corners[path >= 0]]))
             outline(axes, label, "white", 1, "--")
             if query < 0:
                 badge(axes, "no query left", "white")
                 continue
-            colour = _QUERY_COLOURS[met.index(query) % len(_QUERY_COLOURS)]
+            colour = _QUERY_COLOURS[distinct.index(query) % len(_QUERY_COLOURS)]
             outline(axes, box[None], colour, 1.8)
             badge(axes, f"query {query}", colour)
     return sheet.figure
 
 
-def turned_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Floats, Floats]:
-    """Repeat the last stage's interactions on the largest objects, with their boxes turned.
+def rotated_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Floats, Floats]:
+    """Repeat the last stage's interactions on the largest objects, with their boxes rotated.
 
-    Return the objects, their boxes (objects, turns, 5), and the correlations (objects, turns, T,
-    K, K) averaged over the groups.
+    Return the objects, their boxes (objects, rotations, 5), and the correlations (objects,
+    rotations, T, K, K) averaged over the groups.
     """
     decoder, stage, iga = model.decoder, model.decoder.stages[-1], _augmentations(model)[-1]
     attention: Any = stage.cross_attention
@@ -107,15 +107,15 @@ def turned_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Fl
         queries = matched_queries(model, sample, sample.run(model))[1, -1]
     largest = sample.instances.gt_boxes.area().argsort(descending=True, stable=True).tolist()
     chosen = [row for row in largest if queries[row] >= 0][:_ROWS]
-    repeated = queries[chosen].repeat(len(_TURNS)).tolist()
+    repeated = queries[chosen].repeat(len(_ROTATIONS)).tolist()
     boxes: Tensor = staged[1][:, repeated]
-    boxes[..., 4] += boxes.new_tensor(_TURNS * len(chosen))
+    boxes[..., 4] += boxes.new_tensor(_ROTATIONS * len(chosen))
     size = decoder.roi_size
     with model.autocast(), inputs_of(iga) as augmented:
         rois = decoder.pool(decoded[0], boxes, size)
         attention.interact(*attention.prepare(attended[0][:, repeated], rois))
         maps = iga.correlations(augmented[0]).float().mean(1)
-    shape = len(chosen), len(_TURNS)
+    shape = len(chosen), len(_ROTATIONS)
     return (
         chosen,
         boxes.view(*shape, 5).cpu().numpy(),
@@ -124,28 +124,31 @@ def turned_correlations(model: IGOFormer, sample: Sample) -> tuple[list[int], Fl
 
 
 def draw_correlations(model: IGOFormer, sample: Sample) -> Figure:
-    chosen, boxes, maps = turned_correlations(model, sample)
+    chosen, boxes, maps = rotated_correlations(model, sample)
     size = maps.shape[-1]
     marks = (size // 2, size // 2), (size // 6, size // 6)  # row and column
-    titles = ["inside the box", *(f"{place} star" for place in _STARS)]
+    titles = ["inside the box", *(f"{name} star" for name in _STARS)]
     sheet = Sheet(
         sample,
         "How the features inside a query's box correlate",
         f"The last stage reads a query's box as {size} x {size} features; the crop shows that box "
         "stretched to a square. Each map shows how strongly the starred feature correlates with "
-        "each of them, averaged over the groups. Turning the box off the object shows whether the "
+        "each of them, averaged over the groups. Rotating the box off the object shows whether the "
         "pattern follows the object or the box. The rows show the largest objects.",
         chosen,
-        {f"Box turned by {turn}°" if turn else "The query's own box": titles for turn in _TURNS},
+        {
+            f"Box rotated by {rotation}°" if rotation else "The query's own box": titles
+            for rotation in _ROTATIONS
+        },
     )
     scale = ScalarMappable(LogNorm(_RATIOS[0], _RATIOS[-1], clip=True), "magma")
     sheet.colour_bar(scale, "correlation, as a multiple of the map's mean", _RATIOS)
-    for row, turn in np.ndindex(boxes.shape[:2]):
-        crop, *cells = sheet.cells[row][turn * len(titles) : (turn + 1) * len(titles)]
+    for row, rotation in np.ndindex(boxes.shape[:2]):
+        crop, *cells = sheet.cells[row][rotation * len(titles) : (rotation + 1) * len(titles)]
         extent = -0.5, size - 0.5, size - 0.5, -0.5
-        crop.imshow(roi_crop(sample.pixels[..., :3], boxes[row, turn]), extent=extent)
+        crop.imshow(roi_crop(sample.pixels[..., :3], boxes[row, rotation]), extent=extent)
         for axes, (y, x), colour in zip(cells, marks, _STARS.values(), strict=True):
-            axes.imshow(scale.to_rgba(maps[row, turn, y * size + x] * size**2))
+            axes.imshow(scale.to_rgba(maps[row, rotation, y * size + x] * size**2))
             for marked in crop, axes:
                 marked.plot(
                     x, y, "*", color=colour, markersize=10, markeredgecolor="black", mew=0.5

@@ -25,10 +25,10 @@ def interactions(rois: Tensor, filters: Tensor, shared: Tensor) -> Tensor:
 def _gradients(rois: Tensor, filters: Tensor, shared: Tensor, grad: Tensor) -> list[Tensor]:
     from igoformer.interaction_triton import backward_kernel, launch
 
-    for_rois, for_filters = rois.new_empty(rois.shape), filters.new_empty(filters.shape)
+    d_rois, d_filters = rois.new_empty(rois.shape), filters.new_empty(filters.shape)
     parts = shared.new_empty(len(rois), len(shared) - rois.shape[1], shared.shape[1])
-    launch(backward_kernel, rois, filters, shared, grad, for_rois, for_filters, parts)
-    return [for_rois, for_filters, F.pad(parts.sum(0), (0, 0, 0, rois.shape[1]))]
+    launch(backward_kernel, rois, filters, shared, grad, d_rois, d_filters, parts)
+    return [d_rois, d_filters, F.pad(parts.sum(0), (0, 0, 0, rois.shape[1]))]
 
 
 interactions.register_fake(_result_like)

@@ -19,18 +19,18 @@ LABELS_PER_IMAGE = 64
 _ROI_SIZE, _WIDTH, _HIDDEN = 7, 32, 128
 # A RoI is this many times as long and wide as its box, so that the object's ends lie well inside.
 _CONTEXT = 1.25
-# In training, labels move about as far as a detection is off: as `apply_deltas`, and in degrees.
-_MAX_DELTA, _MAX_TURN = 0.2, 10
+# Training jitters labels by about a detection's error: in `apply_deltas`'s units, and in degrees.
+_MAX_DELTA, _MAX_DEGREES = 0.2, 10
 
 
 class HeadingHead(nn.Module):
     """Scores the four sides of finished boxes, so it takes no part in finding or placing them.
 
-    One network scores each side, on the RoI features turned so that the side is on top. What it
+    One network scores each side, on the RoI features rotated so that the side is on top. What it
     learns from an object that faces one way thus holds for the other three.
     """
 
-    turned: Tensor
+    rotated_order: Tensor
 
     def __init__(self, channels: int, fast_path: bool = True) -> None:
         super().__init__()
@@ -40,25 +40,25 @@ class HeadingHead(nn.Module):
             *mlp(_ROI_SIZE**2 * _WIDTH, _HIDDEN), nn.ReLU(), ExactLinear(_HIDDEN, 1, bias=False)
         )
         grid = torch.arange(_ROI_SIZE**2).view(_ROI_SIZE, _ROI_SIZE)
-        turned = torch.cat([grid.rot90(-turns).flatten() for turns in range(4)])
-        self.register_buffer("turned", turned, persistent=False)
+        rotated_order = torch.cat([grid.rot90(-count).flatten() for count in range(4)])
+        self.register_buffer("rotated_order", rotated_order, persistent=False)
 
     def forward(self, pyramid: Pyramid, boxes: Tensor) -> Tensor:
         """Return (B, N, 4) logits: that the front is on top after 0 to 3 more right angles."""
         around = torch.cat([boxes[..., :2], boxes[..., 2:4] * _CONTEXT, boxes[..., 4:]], -1)
         rois = self.reduce(self.pool(pyramid, around, _ROI_SIZE))
-        views = rois.index_select(2, self.turned).unflatten(2, (4, -1))
+        views = rois.index_select(2, self.rotated_order).unflatten(2, (4, -1))
         return self.score(views.flatten(3))[..., 0]
 
     def facing_front(self, pyramid: Pyramid, boxes: Tensor) -> Tensor:
         """Return the same (B, N, 5) rectangles, with angles within ±180° that give the front."""
-        turns = self(pyramid, boxes).argmax(-1, keepdim=True)
-        sides = torch.where(turns % 2 == 1, boxes[..., 2:4].flip(-1), boxes[..., 2:4])
-        return torch.cat([boxes[..., :2], sides, wrap(boxes[..., 4:] + 90 * turns, 360)], -1)
+        right_angles = self(pyramid, boxes).argmax(-1, keepdim=True)
+        sides = torch.where(right_angles % 2 == 1, boxes[..., 2:4].flip(-1), boxes[..., 2:4])
+        return torch.cat([boxes[..., :2], sides, wrap(boxes[..., 4:] + 90 * right_angles, 360)], -1)
 
 
 def as_if_detected(labels: Tensor, draws: Tensor) -> Tensor:
     """Jitter (..., 5) labels by uniform `draws` of their shape. The front stays on top."""
     noise = 2 * draws - 1
     moved = apply_deltas(labels, _MAX_DELTA * noise)[..., :4]
-    return torch.cat([moved, labels[..., 4:] + _MAX_TURN * noise[..., 4:]], -1)
+    return torch.cat([moved, labels[..., 4:] + _MAX_DEGREES * noise[..., 4:]], -1)

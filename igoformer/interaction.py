@@ -50,8 +50,8 @@ class GeometryAugmentation(nn.Module):
 
     def correlations(self, rois: Tensor) -> Tensor:
         """Eq. 6: (P, M, T, T), each row a distribution over the positions."""
-        placed = rois + self.position.to(rois.dtype)
-        a, b = self.project_a(placed), self.project_b(placed)
+        with_position = rois + self.position.to(rois.dtype)
+        a, b = self.project_a(with_position), self.project_b(with_position)
         return (a / math.sqrt(rois.shape[-1]) @ b.transpose(-1, -2)).softmax(-1)
 
     def forward(self, rois: Tensor, filters: Tensor) -> Tensor:
@@ -140,8 +140,10 @@ class CrossAttention(nn.Module):
     def interact(self, rois: Tensor, filters: Tensor) -> Tensor:
         """Map (P, T, M, d) RoI features to (P, M, T, d), under all the steps' filters."""
         groups = rois.transpose(1, 2)
-        for step, own_filters in zip(self.steps, filters.split(self.filter_sizes, -1), strict=True):
-            groups = step(groups, own_filters)
+        for step, step_filters in zip(
+            self.steps, filters.split(self.filter_sizes, -1), strict=True
+        ):
+            groups = step(groups, step_filters)
         return groups
 
     def interact_fused(self, rois: Tensor, filters: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ _EPSILON = tl.constexpr(1e-5)
 
 
 @triton.jit
-def times(a, b, like):
+def matmul(a, b, like):
     """Return a @ b, multiplied in the type of `like` and summed in fp32."""
     return tl.dot(a.to(like.dtype), b.to(like.dtype))
 
@@ -38,13 +38,13 @@ def normalised(x, D: tl.constexpr):
 
 
 @triton.jit
-def before_normalising(grad, unit, factor, D: tl.constexpr):
-    """Carry a gradient back through `normalised`, given what that returned."""
+def normalised_backward(grad, unit, factor, D: tl.constexpr):
+    """Backpropagate a gradient through `normalised`, given what that returned."""
     return factor * (grad - (tl.sum(grad, 1)[:, None] + unit * tl.sum(grad * unit, 1)[:, None]) / D)
 
 
 @triton.jit
-def places(T: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
+def offsets(T: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
     """Return the rows, the columns, a D x D matrix's offsets and where `shared` has its vectors."""
     t, d = tl.arange(0, ROWS)[:, None], tl.arange(0, D)[None, :]
     return t, d, tl.arange(0, D)[:, None] * D + d, (2 * D + T) * D + d
@@ -53,21 +53,21 @@ def places(T: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):
 @triton.jit
 def interact(rois, filters, shared, T: tl.constexpr, M: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr):  # fmt: skip  # noqa: E501
     """Return all that the forward pass of one group reads and computes, the result last."""
-    t, d, square, vector = places(T, D, ROWS)
+    t, d, square, vector = offsets(T, D, ROWS)
     x = tl.load(rois + t * M * D + d, t < T, 0)
     w1, w2 = tl.load(filters + square), tl.load(filters + M * D * D + square)
     wa, wb = tl.load(shared + square).to(x.dtype), tl.load(shared + D * D + square).to(x.dtype)
     we = tl.load(shared + (2 * D + t) * D + d, t < T, 0).to(x.dtype)
 
-    unit1, factor1 = normalised(times(x, w1, x), D)  # MDI
+    unit1, factor1 = normalised(matmul(x, w1, x), D)  # MDI
     r = tl.maximum(unit1 * tl.load(shared + vector) + tl.load(shared + vector + D), 0)
     p = (r + tl.load(shared + vector + (5 + t) * D, t < T, 0)).to(x.dtype)
-    a, b = (times(p, wa, x) * D**-0.5).to(x.dtype), times(p, wb, x).to(x.dtype)
-    scores = tl.where(tl.arange(0, ROWS)[None, :] < T, times(a, tl.trans(b), x), -float("inf"))
+    a, b = (matmul(p, wa, x) * D**-0.5).to(x.dtype), matmul(p, wb, x).to(x.dtype)
+    scores = tl.where(tl.arange(0, ROWS)[None, :] < T, matmul(a, tl.trans(b), x), -float("inf"))
     mix = tl.exp(scores - tl.max(scores, 1)[:, None])
     mix = (mix / tl.sum(mix, 1)[:, None]).to(x.dtype)  # Eq. 6
-    e = (times(mix, we, x) + tl.load(shared + vector + 2 * D)).to(x.dtype)  # Eq. 7
-    unit2, factor2 = normalised(r + times(e, w2, x), D)  # Eq. 8 and 9
+    e = (matmul(mix, we, x) + tl.load(shared + vector + 2 * D)).to(x.dtype)  # Eq. 7
+    unit2, factor2 = normalised(r + matmul(e, w2, x), D)  # Eq. 8 and 9
     y = tl.maximum(unit2 * tl.load(shared + vector + 3 * D) + tl.load(shared + vector + 4 * D), 0)
     return x, w1, w2, wa, wb, we, unit1, factor1, r, p, a, b, mix, e, unit2, factor2, y
 
@@ -78,65 +78,65 @@ def forward_kernel(
     T: tl.constexpr, M: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     query = tl.program_id(0).to(tl.int64)
-    t, d, _, _ = places(T, D, ROWS)
+    t, d, _, _ = offsets(T, D, ROWS)
     for m in range(M):
-        own_rois, own_filters = (query * T * M + m) * D, (query * 2 * M + m) * D * D
-        y = interact(rois + own_rois, filters + own_filters, shared, T, M, D, ROWS)[16]
+        roi_start, filter_start = (query * T * M + m) * D, (query * 2 * M + m) * D * D
+        y = interact(rois + roi_start, filters + filter_start, shared, T, M, D, ROWS)[16]
         tl.store(out + ((query * M + m) * T + t) * D + d, y.to(out.dtype.element_ty), t < T)
 
 
 @triton.jit
 def backward_kernel(
-    rois, filters, shared, grad, for_rois, for_filters, for_shared,
+    rois, filters, shared, grad, d_rois, d_filters, d_shared,
     T: tl.constexpr, M: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
-    """`for_shared` gets each query's own part of that gradient, without the positions' rows."""
+    """`d_shared` gets each query's own part of that gradient, without the positions' rows."""
     query = tl.program_id(0).to(tl.int64)
-    t, d, square, vector = places(T, D, ROWS)
+    t, d, square, vector = offsets(T, D, ROWS)
     dwa, dwb = tl.zeros((D, D), tl.float32), tl.zeros((D, D), tl.float32)
     dwe = tl.zeros((ROWS, D), tl.float32)
     dgain1, dbias1 = tl.zeros((1, D), tl.float32), tl.zeros((1, D), tl.float32)
     dgain2, dbias2 = tl.zeros((1, D), tl.float32), tl.zeros((1, D), tl.float32)
     dbias = tl.zeros((1, D), tl.float32)
     for m in range(M):
-        own_rois, own_filters = (query * T * M + m) * D, (query * 2 * M + m) * D * D
+        roi_start, filter_start = (query * T * M + m) * D, (query * 2 * M + m) * D * D
         x, w1, w2, wa, wb, we, unit1, factor1, r, p, a, b, mix, e, unit2, factor2, y = interact(
-            rois + own_rois, filters + own_filters, shared, T, M, D, ROWS
+            rois + roi_start, filters + filter_start, shared, T, M, D, ROWS
         )
         # The padding's rows get no gradient here, and so pass none on.
         dy = tl.load(grad + ((query * M + m) * T + t) * D + d, t < T, 0).to(tl.float32)
         dy = tl.where(y > 0, dy, 0)
         dgain2 += tl.sum(dy * unit2, 0)[None, :]
         dbias2 += tl.sum(dy, 0)[None, :]
-        dz = before_normalising(dy * tl.load(shared + vector + 3 * D), unit2, factor2, D)
-        dw2 = times(tl.trans(e), dz, x)
-        tl.store(for_filters + own_filters + M * D * D + square, dw2.to(x.dtype))
+        dz = normalised_backward(dy * tl.load(shared + vector + 3 * D), unit2, factor2, D)
+        dw2 = matmul(tl.trans(e), dz, x)
+        tl.store(d_filters + filter_start + M * D * D + square, dw2.to(x.dtype))
 
-        de = times(dz, tl.trans(w2), x)
+        de = matmul(dz, tl.trans(w2), x)
         dbias += tl.sum(de, 0)[None, :]
-        dwe += times(tl.trans(mix), de, x)
-        dmix = times(de, tl.trans(we), x)
+        dwe += matmul(tl.trans(mix), de, x)
+        dmix = matmul(de, tl.trans(we), x)
         dscores = (mix * (dmix - tl.sum(dmix * mix, 1)[:, None])).to(x.dtype)
-        da, db = times(dscores, b, x) * D**-0.5, times(tl.trans(dscores), a, x)
-        dwa += times(tl.trans(p), da, x)
-        dwb += times(tl.trans(p), db, x)
+        da, db = matmul(dscores, b, x) * D**-0.5, matmul(tl.trans(dscores), a, x)
+        dwa += matmul(tl.trans(p), da, x)
+        dwb += matmul(tl.trans(p), db, x)
 
-        dr = tl.where(r > 0, dz + times(da, tl.trans(wa), x) + times(db, tl.trans(wb), x), 0)
+        dr = tl.where(r > 0, dz + matmul(da, tl.trans(wa), x) + matmul(db, tl.trans(wb), x), 0)
         dgain1 += tl.sum(dr * unit1, 0)[None, :]
         dbias1 += tl.sum(dr, 0)[None, :]
-        dh = before_normalising(dr * tl.load(shared + vector), unit1, factor1, D)
-        tl.store(for_filters + own_filters + square, times(tl.trans(x), dh, x).to(x.dtype))
-        tl.store(for_rois + own_rois + t * M * D + d, times(dh, tl.trans(w1), x).to(x.dtype), t < T)
+        dh = normalised_backward(dr * tl.load(shared + vector), unit1, factor1, D)
+        tl.store(d_filters + filter_start + square, matmul(tl.trans(x), dh, x).to(x.dtype))
+        tl.store(d_rois + roi_start + t * M * D + d, matmul(dh, tl.trans(w1), x).to(x.dtype), t < T)
 
-    own = for_shared + query * (2 * D + T + 5) * D
-    tl.store(own + square, dwa)
-    tl.store(own + D * D + square, dwb)
-    tl.store(own + (2 * D + t) * D + d, dwe, t < T)
-    tl.store(own + vector, dgain1)
-    tl.store(own + vector + D, dbias1)
-    tl.store(own + vector + 2 * D, dbias)
-    tl.store(own + vector + 3 * D, dgain2)
-    tl.store(own + vector + 4 * D, dbias2)
+    query_part = d_shared + query * (2 * D + T + 5) * D
+    tl.store(query_part + square, dwa)
+    tl.store(query_part + D * D + square, dwb)
+    tl.store(query_part + (2 * D + t) * D + d, dwe, t < T)
+    tl.store(query_part + vector, dgain1)
+    tl.store(query_part + vector + D, dbias1)
+    tl.store(query_part + vector + 2 * D, dbias)
+    tl.store(query_part + vector + 3 * D, dgain2)
+    tl.store(query_part + vector + 4 * D, dbias2)
 
 
 def constants(positions: int, groups: int, width: int) -> dict[str, int]:

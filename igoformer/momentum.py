@@ -42,8 +42,8 @@ class Momentum:
         log_p = F.pad(stages.logits, (0, 1)).log_softmax(-1)
         divergence = (log_p[1:].exp() * (log_p[1:] - log_p[:-1])).sum(-1)
         for_class = 1 - torch.exp(-self.alpha * divergence)  # Eq. 14
-        for_place = 1 - iou(stages.boxes[1:], stages.boxes[:-1])  # Eq. 15
-        return torch.stack([for_class, for_place, for_place])
+        for_location = 1 - iou(stages.boxes[1:], stages.boxes[:-1])  # Eq. 15
+        return torch.stack([for_class, for_location, for_location])
 
     @region
     def __call__(self, costs: Tensor, stages: Predictions, images: Tensor) -> Tensor:

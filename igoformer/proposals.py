@@ -85,6 +85,6 @@ class ProposalNetwork(nn.Module):
 
 
 def _priors(layout: Layout, positions: Tensor) -> Tensor:
-    """A position's prior is an upright square of four strides."""
+    """A position's prior is a horizontal square of four strides."""
     side = STRIDES_PER_OBJECT * layout.strides[layout.levels[positions]][..., None].float()
     return torch.cat([layout.centres[positions], side, side, torch.zeros_like(side)], -1)

@@ -1,4 +1,4 @@
-"""QO-DETR, a query-based detector of upright objects.
+"""QO-DETR, a query-based detector with horizontal boxes.
 
 Importing it registers the model, its model names and the benchmarks.
 """

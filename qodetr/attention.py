@@ -18,7 +18,7 @@ class Memory(NamedTuple):
     """What attention reads: the (B, L, C) `tokens` of a `pyramid`.
 
     `inside` (B, L) is false for padding. `canvas` (B, 1, 2) is the width and height, in pixels,
-    that each image's coordinates are shares of.
+    that each image's coordinates are fractions of.
     """
 
     pyramid: Pyramid
@@ -28,7 +28,7 @@ class Memory(NamedTuple):
 
 
 class DeformableAttention(nn.Module):
-    """Each head reads a few points per level around the query's place. With residual and norm."""
+    """Each head reads a few points per level near the query's reference. With residual and norm."""
 
     @configurable
     def __init__(
@@ -44,12 +44,14 @@ class DeformableAttention(nn.Module):
         self.weights = zeroed(nn.Linear(channels, heads * levels * points))
         self.norm = LayerNorm(channels)
 
-        # Each head starts by looking its own way, with its points 1, 2, ... units out.
+        # Each head starts with its own direction, with its points 1, 2, ... units out.
         angles = torch.arange(heads) * (2 * math.pi / heads)
-        ways = torch.stack([angles.cos(), angles.sin()])
-        reach = torch.arange(1, points + 1).repeat(levels)
+        directions = torch.stack([angles.cos(), angles.sin()])
+        radii = torch.arange(1, points + 1).repeat(levels)
         with torch.no_grad():
-            self.offsets.bias.copy_(((ways / ways.abs().amax(0))[..., None] * reach).flatten())
+            self.offsets.bias.copy_(
+                ((directions / directions.abs().amax(0))[..., None] * radii).flatten()
+            )
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
@@ -62,21 +64,23 @@ class DeformableAttention(nn.Module):
             "fast_path": cfg.MODEL.FAST_PATH,
         }
 
-    def forward(self, queries: Tensor, position: Tensor, places: Tensor, memory: Memory) -> Tensor:
+    def forward(
+        self, queries: Tensor, position: Tensor, reference: Tensor, memory: Memory
+    ) -> Tensor:
         """Refine (B, Q, C) queries, whose `position` embedding helps to decide where they look.
 
-        `places` are in pixels: (..., Q, 2) points, around which offsets count in each level's
+        `reference` is in pixels: (..., Q, 2) points, around which offsets count in each level's
         cells, or (B, Q, 4) boxes, where the outermost points start on the box's edge.
         """
-        placed = queries + position
-        weights = self.weights(placed).unflatten(-1, (self.heads, -1)).float().softmax(-1)
-        offsets = self.offsets(placed).unflatten(-1, (2, self.heads, -1))
-        places = places[..., None, None]
-        if places.shape[-3] == 2:
+        with_position = queries + position
+        weights = self.weights(with_position).unflatten(-1, (self.heads, -1)).float().softmax(-1)
+        offsets = self.offsets(with_position).unflatten(-1, (2, self.heads, -1))
+        reference = reference[..., None, None]
+        if reference.shape[-3] == 2:
             unit = memory.pyramid.layout.strides.repeat_interleave(self.points).float()
         else:
-            unit = places[..., 2:, :, :] / (2 * self.points)
-        x, y = (places[..., :2, :, :] + offsets * unit).unbind(2)
+            unit = reference[..., 2:, :, :] / (2 * self.points)
+        x, y = (reference[..., :2, :, :] + offsets * unit).unbind(2)
         values = (self.value(memory.tokens) * memory.inside[..., None]).unflatten(
             -1, (self.heads, -1)
         )

@@ -1,4 +1,4 @@
-"""Anchor boxes: (cx, cy, w, h) as shares of the canvas."""
+"""Anchor boxes: (cx, cy, w, h) as fractions of the canvas."""
 
 import torch
 from torch import Tensor
@@ -32,7 +32,7 @@ def generalised_iou(boxes: Tensor, truth: Tensor) -> Tensor:
     def area(sides: Tensor) -> Tensor:
         return sides[..., 0] * sides[..., 1]
 
-    shared = area((low[..., 2:] - high[..., :2]).clamp(min=0))
-    union = (area(boxes[..., 2:]) + area(truth[..., 2:]) - shared).clamp(min=1e-12)
+    intersection = area((low[..., 2:] - high[..., :2]).clamp(min=0))
+    union = (area(boxes[..., 2:]) + area(truth[..., 2:]) - intersection).clamp(min=1e-12)
     hull = area(high[..., 2:] - low[..., :2]).clamp(min=1e-12)
-    return shared / union - (hull - union) / hull
+    return intersection / union - (hull - union) / hull

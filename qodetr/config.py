@@ -20,8 +20,8 @@ def add_qodetr_config(cfg: CfgNode) -> None:
     model.NUM_HEADS = 8
     model.NUM_POINTS = 4  # per head and level
     model.FFN_DIM = 2048
-    # Coordinates are shares of this many pixels, or of an image's side where that is longer. So an
-    # object has the same anchor and the same loss in a small image as in a full tile.
+    # Coordinates are fractions of this many pixels, or of an image's side where that is longer. So
+    # an object has the same anchor and the same loss in a small image as in a full tile.
     model.CANVAS = 800
 
     # Table 5. With all three off, this is two-stage Deformable DETR with box refinement.
@@ -34,7 +34,7 @@ def add_qodetr_config(cfg: CfgNode) -> None:
     model.DENOISING.BUDGET = 100
     model.DENOISING.POSITIVE_NOISE = 1.0  # λ1
     model.DENOISING.NEGATIVE_NOISE = 2.0  # λ2
-    # The chance that a query's class is drawn at random.
+    # The probability that a query's class is drawn at random.
     model.DENOISING.CLASS_NOISE = 0.25
 
     model.CLASS_WEIGHT = 1.0
@@ -43,7 +43,7 @@ def add_qodetr_config(cfg: CfgNode) -> None:
     # In matching, the class term has this weight instead.
     model.CLASS_COST = 2.0
 
-    # Not in the paper: options that make short schedules learn.
+    # Not in the paper: options for short schedules.
     # Each object supervises this many of the encoder's positions, and only local maxima become
     # queries. 0 is the paper's Hungarian matching of the top N.
     model.DENSE_PROPOSALS = 0

@@ -15,7 +15,7 @@ from qodetr.boxes import generalised_iou, l1_distance
 from qodetr.denoising import NoisyQueries
 
 
-def as_seen_by(logits: Tensor, targets: Targets) -> Targets:
+def targets_for_head(logits: Tensor, targets: Targets) -> Targets:
     """Return the targets for a head: to one with a single logit, every object is foreground."""
     return targets if logits.shape[-1] > 1 else replace(targets, classes=0 * targets.classes)
 
@@ -45,18 +45,23 @@ class Criterion:
         """Match each decoder layer by itself, and the (1, B, N) proposals if they are given."""
         heads = [("loss", layers, targets)]
         if proposals is not None:
-            heads.append(("loss_proposal", proposals, as_seen_by(proposals.logits, targets)))
-        costs = torch.cat([self.terms.costs(found, wanted).sum(0) for _, found, wanted in heads])
+            heads.append(("loss_proposal", proposals, targets_for_head(proposals.logits, targets)))
+        costs = torch.cat(
+            [
+                self.terms.costs(predictions, head_targets).sum(0)
+                for _, predictions, head_targets in heads
+            ]
+        )
         matches, count = match(costs, targets.counts), len(layers.boxes)
         losses: dict[str, Tensor] = {}
-        for (prefix, found, wanted), own in zip(
+        for (prefix, predictions, head_targets), stages in zip(
             heads, (slice(count), slice(count, None)), strict=False
         ):
-            losses |= self.terms.losses(found, wanted, matches.stages(own), prefix)
+            losses |= self.terms.losses(predictions, head_targets, matches.stages(stages), prefix)
         return losses
 
     def denoising_losses(self, layers: Predictions, noisy: NoisyQueries) -> dict[str, Tensor]:
-        """Positives are to give back their object's box and class, negatives no class at all."""
+        """Positives must reconstruct their object's box and class, and negatives predict none."""
         truth = noisy.truth
         losses, overlap = self.terms.box_losses(
             layers.boxes, truth.boxes, truth.weights * noisy.positive, "loss_denoising"
@@ -68,5 +73,5 @@ class Criterion:
         truth = noisy.truth
         quality = (overlap if self.terms.iou_aware else 1.0) * noisy.positive
         is_class = truth.classes[..., None] == torch.arange(logits.shape[-1], device=logits.device)
-        wanted = (is_class * quality[..., None]).expand_as(logits)
-        return (self.terms.class_losses(logits, wanted).sum(-1) * truth.weights).sum()
+        class_targets = (is_class * quality[..., None]).expand_as(logits)
+        return (self.terms.class_losses(logits, class_targets).sum(-1) * truth.weights).sum()

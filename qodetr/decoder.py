@@ -1,6 +1,6 @@
 """The decoder, with Query Cascade Refinement (Section 3.3, Eq. 2 and 3).
 
-Shapes: S layers, B images, N queries, C channels. Anchors travel as logits, where Eq. 3 is a sum.
+Shapes: S layers, B images, N queries, C channels. Anchors are kept as logits, so Eq. 3 is a sum.
 """
 
 from collections.abc import Sequence
@@ -64,7 +64,7 @@ class Decoder(nn.Module):
     """S layers that share their heads.
 
     Args:
-        cascade: QCR. A layer's box is scored as its offset added to the layer before's undetached
+        cascade: QCR. A layer's box is scored as its offset added to the previous layer's undetached
             box, so each offset also learns from the next layer's loss.
     """
 

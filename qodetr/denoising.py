@@ -43,7 +43,7 @@ class NoisyQueries(NamedTuple):
 
 
 def attention_mask(groups: Tensor, matching_queries: int) -> Tensor:
-    """Return who may see whom, (n + N, n + N): the opposite of Eq. 1's mask."""
+    """Return which queries may attend to which, (n + N, n + N): the opposite of Eq. 1's mask."""
     groups = F.pad(groups, (0, matching_queries), value=-1)
     return (groups[:, None] == groups) | (groups < 0)
 
@@ -51,7 +51,7 @@ def attention_mask(groups: Tensor, matching_queries: int) -> Tensor:
 class GroupDenoising(nn.Module):
     """Makes at most 2 * `budget` queries per image, however many objects it has.
 
-    The step's fullest image sets M, and so how many groups the budget pays for. An image with more
+    The step's image with the most objects sets M, and so the number of groups. An image with more
     objects than the budget gives a random sample of them.
     """
 

@@ -16,7 +16,7 @@ from aerodet.modeling.structures import Predictions, Targets
 from aerodet.ops.pyramid import Layout
 from qodetr.attention import Memory
 from qodetr.boxes import from_corners, to_corners
-from qodetr.criterion import Criterion, as_seen_by
+from qodetr.criterion import Criterion, targets_for_head
 from qodetr.decoder import Decoder
 from qodetr.denoising import GroupDenoising, attention_mask
 from qodetr.encoder import Encoder
@@ -82,26 +82,28 @@ class QODETR(QueryDetector):
         logits, boxes, *proposals = self.replayed(self._training_outputs, targets, *inputs)
         layers = Predictions(logits, boxes)
         if self.denoising:
-            repaired = layers.queries(slice(len(noisy.groups)))
-            losses = self.criterion.denoising_losses(repaired, noisy)
+            denoised = layers.queries(slice(len(noisy.groups)))
+            losses = self.criterion.denoising_losses(denoised, noisy)
             layers = layers.queries(slice(count, None))
         if self.dense_proposals <= 0:
             first = Predictions.stack([Predictions(*proposals)])
             return losses | self.criterion.matched_losses(layers, first, targets)
 
         logits, tokens, layout = proposals[0], proposals[1], Layout(*proposals[2:])
-        places, distances = nearest_positions(layout, pixels, self.dense_proposals)
+        positions, distances = nearest_positions(layout, pixels, self.dense_proposals)
         with self.autocast():
-            own = tokens[targets.images[:, None], places]
-            boxes = self.query_proposals.boxes_at(layout, canvas[targets.images], own, places)
-        terms, seen = self.criterion.terms, as_seen_by(logits, targets)
-        losses |= dense_losses(terms, logits, boxes, places, distances, seen)
+            features = tokens[targets.images[:, None], positions]
+            boxes = self.query_proposals.boxes_at(
+                layout, canvas[targets.images], features, positions
+            )
+        terms, head_targets = self.criterion.terms, targets_for_head(logits, targets)
+        losses |= dense_losses(terms, logits, boxes, positions, distances, head_targets)
         return losses | self.criterion.matched_losses(layers, None, targets)
 
     def _training_outputs(self, images: Tensor, sizes: Tensor, *noisy: Tensor) -> list[Tensor]:
         """Return the layers' predictions, and then what the proposals' losses need.
 
-        `noisy` has the denoising queries' content, anchors and groups. They are decoded first.
+        `noisy` has the denoising queries' content, anchors and groups. These queries come first.
         """
         with self.autocast():
             memory, proposals = self._propose(images, sizes)

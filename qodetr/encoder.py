@@ -1,6 +1,6 @@
 """From the backbone's maps to levels of encoded tokens.
 
-Shapes: B images, L positions, C channels. Padding reaches no real token, not even by a norm.
+Shapes: B images, L positions, C channels. Padding affects no real token, not even via a norm.
 """
 
 from collections.abc import Sequence
@@ -29,10 +29,10 @@ class MaskedGroupNorm(nn.GroupNorm):
 
     @region
     def forward(self, tokens: Tensor, inside: Tensor) -> Tensor:  # type: ignore[override]
-        share = (inside / inside.sum(1, keepdim=True))[..., None]
+        weight = (inside / inside.sum(1, keepdim=True))[..., None]
 
         def group_means(values: Tensor) -> Tensor:
-            means = (values * share).sum(1, keepdim=True).unflatten(-1, (self.num_groups, -1))
+            means = (values * weight).sum(1, keepdim=True).unflatten(-1, (self.num_groups, -1))
             return means.mean(-1, keepdim=True).expand_as(means).flatten(2)
 
         centred = tokens - group_means(tokens)
@@ -93,7 +93,7 @@ class Encoder(nn.Module):
         return sizes.clamp(min=self.canvas)[:, None]
 
     def forward(self, features: dict[str, Tensor], sizes: Tensor) -> Memory:
-        """Encode the backbone's maps of images whose own `sizes` are (B, 2) widths and heights."""
+        """Encode the backbone's maps of images with (B, 2) unpadded widths and heights `sizes`."""
         maps = [features[name] for name in self.in_features]
         top = Pyramid(maps[-1:], self.strides[-2:-1])
         (real,) = top.split(top.inside(sizes)[..., None])
@@ -107,7 +107,7 @@ class Encoder(nn.Module):
         parts = zip(
             self.norms, pyramid.table.split(counts, 1), inside.split(counts, 1), strict=True
         )
-        tokens = torch.cat([norm(level, own) for norm, level, own in parts], 1)
+        tokens = torch.cat([norm(level, mask) for norm, level, mask in parts], 1)
         tokens = tokens.to(pyramid.table.dtype)
         memory = Memory(pyramid, tokens, inside, self.canvas_of(sizes))
 

@@ -1,4 +1,4 @@
-"""QO-DETR's insides: the anchor boxes, layer by layer.
+"""QO-DETR's model figures: the anchor boxes, layer by layer.
 
 Shapes: S layers, N queries, K classes.
 """
@@ -51,7 +51,7 @@ def draw_anchors(model: QODETR, sample: Sample) -> Figure:
         sample,
         "How the decoder refines its anchor boxes",
         "Each query starts from an anchor that the encoder proposes, and every layer moves it. The "
-        "top row shows all anchors; the higher a query's final score, the more solid its box. Each "
+        "top row shows all anchors; the higher a query's confidence, the more solid its box. Each "
         f"row below follows the query that finds one object, whose {sample.outline} is dashed, and "
         "gives the overlap (IoU) of the two. These are the objects whose overlap changes most.",
         chosen,

@@ -25,7 +25,7 @@ from aerodet.ops.pyramid import Layout
 from qodetr.attention import Memory
 from qodetr.boxes import to_logits
 
-# An anchor at stride 8 is this share of the canvas wide, and twice that on the next level.
+# An anchor at stride 8 is this fraction of the canvas wide, and twice that on the next level.
 _ANCHOR_SIZE = 0.05
 
 

@@ -1,4 +1,4 @@
-# Our own backbone, box loss and data. train.py lays this over the demo's model and schedule.
+# Our own backbone, box loss and data. train.py merges this into the demo's model and schedule.
 VERSION: 2
 MODEL:
   BACKBONE:

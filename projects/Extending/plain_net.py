@@ -1,4 +1,4 @@
-"""A backbone of one's own. Importing this file registers it."""
+"""A backbone of your own. Importing this file registers it."""
 
 from itertools import pairwise
 
@@ -16,7 +16,7 @@ def _convolution(inputs: int, outputs: int, stride: int) -> nn.Sequential:
 
 
 class PlainNet(Backbone):
-    """Gives `res2` to `res5` at strides 4 to 32, which is all that either model asks."""
+    """Gives `res2` to `res5` at strides 4 to 32, which is all that either model needs."""
 
     def __init__(self) -> None:
         super().__init__()

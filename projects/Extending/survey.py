@@ -1,4 +1,4 @@
-"""A data set of one's own: a folder of images with one table, `objects.csv`."""
+"""A data set of your own: a folder of images with one table, `objects.csv`."""
 
 import csv
 from pathlib import Path

@@ -15,7 +15,7 @@ from aerodet.modeling.structures import Matches
 from aerodet.ops.pyramid import Pyramid
 from aerodet.ops.roi_align import roi_align_plain
 from aerodet.visualization.model_figures import Drawer, FigureView, Sample, inputs_of
-from igoformer.figures import matched_queries, roi_crop, turned_correlations
+from igoformer.figures import matched_queries, roi_crop, rotated_correlations
 from qodetr.figures import anchors_by_layer
 from tests.models import tiny_config, tiny_model
 
@@ -100,7 +100,7 @@ def test_the_unturned_correlations_are_the_models_own():
     iga = model.decoder.stages[-1].cross_attention.steps[-1]
     with inputs_of(iga) as given:
         queries = matched_queries(model, tile, tile.run(model))[1, -1]
-    chosen, _, maps = turned_correlations(model, tile)
+    chosen, _, maps = rotated_correlations(model, tile)
     own = iga.correlations(given[0])[queries[chosen]].mean(1)
     np.testing.assert_allclose(maps[:, 0].reshape(own.shape), own, atol=1e-5)
     assert np.abs(maps[:, 1] - maps[:, 0]).max() > 1e-4
