@@ -1,11 +1,11 @@
 #!/usr/bin/env python
-"""Time a model's fast path, its plain path and the installed peers in one run.
+"""Time a model's fast path, its plain path and the installed competitors in one run.
 
 python tools/benchmark.py igoformer qodetr --out docs/speed/gpu.md
 python tools/benchmark.py igoformer --size 512 --infer 1 --train --only fast
 
-Each row runs in a process of its own, one after the other. Its rate is from the median step, and
-its warm-up is what the first steps took beyond that. YOLO26x-obb has rows if `ultralytics` is
+Each row runs in a process of its own, one after the other. Its throughput is from the median step,
+and its warm-up is what the first steps took beyond that. YOLO26x-obb has rows if `ultralytics` is
 installed, and Deformable DETR if `transformers` is. The exit status is 1 if a row fails.
 """
 
@@ -38,24 +38,24 @@ _FAILED = "(failed)"
 _FORMATS = "", ".2f", ".2f", ".1f", ".1f", ".1f", ".0f"
 
 
-class Measures(NamedTuple):
-    rate: float
+class Measurements(NamedTuple):
+    throughput: float
     memory: float
     warm_up: float
     parameters: float
     gmacs: float | None
 
 
-def measure(job: Job, name: str, steps: int | None) -> Measures:
+def measure(job: Job, name: str, steps: int | None) -> Measurements:
     on_gpu = job.device.type == "cuda"
-    # CUDA graphs are recorded, and compiled regions generalised, within the first few steps.
+    # CUDA graphs are captured, and compiled regions generalised, within the first few steps.
     first, steps = (8, steps or 20) if on_gpu else (1, steps or 3)
     allow_tuning()
-    reuse_freed_memory()  # for the peers too
+    reuse_freed_memory()  # for the competitors too
     torch.manual_seed(0)
     network, step = contenders(job)[name](job)
     times, gmacs = [], None
-    # At step 0, a model would log what it otherwise works out only now and then.
+    # At step 0, a model would log statistics that it computes only periodically.
     with EventStorage(1), torch.set_grad_enabled(job.train):
         for _ in range(first + steps):
             began = time.perf_counter()
@@ -65,16 +65,16 @@ def measure(job: Job, name: str, steps: int | None) -> Measures:
             times.append(time.perf_counter() - began)
         kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         memory = torch.cuda.max_memory_reserved() / 2**30 if on_gpu else kib / 2**20
-        # Compiled regions, graphs and fused kernels hide their products from the counter.
+        # Compiled regions, graphs and fused kernels hide their FLOPs from the counter.
         if not job.train and not name.startswith("fast") and "graph" not in name:
             network.requires_grad_(False)  # or the counter fails on views of parameters
             with FlopCounterMode(display=False) as counter:
                 step()
             gmacs = counter.get_total_flops() / 2e9 / job.batch
-    usual = statistics.median(times[first:])
+    median = statistics.median(times[first:])
     parameters = sum(parameter.numel() for parameter in network.parameters()) / 1e6
-    warm_up = max(0, sum(times[:first]) - first * usual)
-    return Measures(job.batch / usual, memory, warm_up, parameters, gmacs)
+    warm_up = max(0, sum(times[:first]) - first * median)
+    return Measurements(job.batch / median, memory, warm_up, parameters, gmacs)
 
 
 def rows_to_time(jobs: list[Job], only: list[str]) -> dict[Job, list[str]]:
@@ -93,13 +93,13 @@ def table(job: Job, names: list[str], steps: int | None) -> str:
     for name in names:
         with ProcessPoolExecutor(1, get_context("forkserver")) as process:
             try:
-                rate, *others = process.submit(measure, job, name, steps).result()
-            except Exception as error:  # a peer's fault must not cost the other rows
+                throughput, *others = process.submit(measure, job, name, steps).result()
+            except Exception as error:  # if one row fails, the others still run
                 print(f"{name} failed: {error!r}", file=sys.stderr)
                 rows.append([f"{name} {_FAILED}", *[None] * 6])
                 continue
-        plain = rate if name == PLAIN else plain
-        rows.append([name, rate, plain and rate / plain, *others])
+        plain = throughput if name == PLAIN else plain
+        rows.append([name, throughput, plain and throughput / plain, *others])
     task = "training" if job.train else "inference"
     heading = f"## `{job.model}`, {task}, {job.size} px, batch {job.batch}"
     return f"{heading}\n\n{tabulate(rows, _TITLES, 'github', floatfmt=_FORMATS)}"

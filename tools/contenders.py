@@ -1,4 +1,4 @@
-"""What `benchmark.py` times: our two paths, and the peers, which are never dependencies of ours.
+"""What `benchmark.py` times: our two paths, and the competitors, which are never our dependencies.
 
 Every network has random weights and sees the same generated scene with 30 objects.
 """
@@ -84,7 +84,7 @@ def _training(network: nn.Module, job: Job, loss: Callable[[], Tensor]) -> Entry
 
 
 def _on_device(job: Job) -> Tensor:
-    """The peers' networks get their images ready, as floats on the device."""
+    """The competitors' networks get their images as floats that are already on the device."""
     batch = to_tensor(job.scene()[0]).to(job.device).expand(job.batch, -1, -1, -1) / 255
     return batch.contiguous(memory_format=torch.channels_last)
 
@@ -105,8 +105,10 @@ def yolo_network(job: Job, graph: bool = False) -> Entry:
         network.args = get_cfg()
         boxes = torch.tensor(job.scene()[1].boxes, dtype=torch.float32, device=job.device)
         boxes = torch.cat([boxes[:, :4] / job.size, -boxes[:, 4:].deg2rad()], 1)
-        owners = torch.arange(job.batch, device=job.device).repeat_interleave(len(boxes)).float()
-        batch = {"img": images, "batch_idx": owners, "cls": 0 * owners[:, None]}
+        image_index = (
+            torch.arange(job.batch, device=job.device).repeat_interleave(len(boxes)).float()
+        )
+        batch = {"img": images, "batch_idx": image_index, "cls": 0 * image_index[:, None]}
         batch["bboxes"] = boxes.repeat(job.batch, 1)
         network.to(memory_format=torch.channels_last)
         return _training(network, job, lambda: network.loss(batch)[0].sum())
@@ -120,7 +122,7 @@ def yolo_network(job: Job, graph: bool = False) -> Entry:
     return Entry(network, partial(Replay(), run, inputs, None) if graph else partial(run, *inputs))
 
 
-def yolo_as_used(job: Job) -> Entry:
+def yolo_predict(job: Job) -> Entry:
     model, images = _yolo(), [job.scene()[0]] * job.batch
     options = {"imgsz": job.size, "device": str(job.device), "verbose": False}
     return Entry(model.model, partial(model.predict, images, **options))
@@ -142,33 +144,33 @@ def deformable_detr(job: Job) -> Entry:
     return Entry(network, autocast(job.device, "auto")(partial(network.eval(), images)))
 
 
-def number_name(device: torch.device) -> str:
+def precision_name(device: torch.device) -> str:
     return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(number_type(device), "fp32")
 
 
 def contenders(job: Job) -> dict[str, Callable[[Job], Entry]]:
-    """Return the ways to do a job, by name: the plain path, ours by default, and the peers."""
-    found: dict[str, Callable[[Job], Entry]] = {PLAIN: partial(ours, FAST_PATH=False), "fast": ours}
+    """Return the ways to do a job, by name: the plain path, ours by default, and competitors."""
+    rows: dict[str, Callable[[Job], Entry]] = {PLAIN: partial(ours, FAST_PATH=False), "fast": ours}
     on_gpu = job.device.type == "cuda"
     if on_gpu:
-        found["fast, compiled"] = partial(ours, COMPILE="always")
+        rows["fast, compiled"] = partial(ours, COMPILE="always")
     if on_gpu and not job.train:
-        found["fast, without CUDA graphs"] = partial(ours, COMPILE="never")
+        rows["fast, without CUDA graphs"] = partial(ours, COMPILE="never")
     if not api.get_config(job.model).MODEL.ORIENTED:
-        return found | ({"Deformable DETR": deformable_detr} if find_spec("transformers") else {})
+        return rows | ({"Deformable DETR": deformable_detr} if find_spec("transformers") else {})
     # On a CPU, Detectron2's own rotated operators take most of a minute for one image.
     # With random weights, every proposal would reach the last NMS in every class.
-    peer: dict[str, Any] = {
+    baseline: dict[str, Any] = {
         "config": "baselines/rotated_faster_rcnn.yaml",
         "ROI_HEADS.SCORE_THRESH_TEST": 0.5,
     }
-    found["Rotated Faster R-CNN"] = partial(
-        ours, FAST_PATH=not on_gpu, PRECISION=number_name(job.device), **peer
+    rows["Rotated Faster R-CNN"] = partial(
+        ours, FAST_PATH=not on_gpu, PRECISION=precision_name(job.device), **baseline
     )
     if find_spec("ultralytics"):
-        found["YOLO26x-obb, network only"] = yolo_network
+        rows["YOLO26x-obb, network only"] = yolo_network
         if not job.train:
-            found["YOLO26x-obb, predict()"] = yolo_as_used
+            rows["YOLO26x-obb, predict()"] = yolo_predict
         if on_gpu and not job.train:
-            found["YOLO26x-obb, CUDA graph"] = partial(yolo_network, graph=True)
-    return found
+            rows["YOLO26x-obb, CUDA graph"] = partial(yolo_network, graph=True)
+    return rows

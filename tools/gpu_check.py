@@ -92,17 +92,17 @@ def whole_job(model: str, mode: Mode, args: argparse.Namespace, log: Path) -> st
         raise CheckError("no checkpoint: " + read_text(log).strip().rpartition("\n")[2])
     run([*train, "--resume"], log, env)
 
-    found, scores = folder.path / "found", folder.path / "scores.json"
-    predict = [*_AERODET, "predict", folder.path, scenes / "val/images", "--out", found]
+    detections, scores = folder.path / "detections", folder.path / "scores.json"
+    predict = [*_AERODET, "predict", folder.path, scenes / "val/images", "--out", detections]
     predict += [part for pair in mode.settings.items() for part in ("--set", *pair)]
     run([*predict, "--device", args.device, "--batch", 1], log, env)
-    run([*_AERODET, "score", scenes / "val", found, "--json", scores], log, env)
+    run([*_AERODET, "score", scenes / "val", detections, "--json", scores], log, env)
 
     for line in read_text(log).splitlines():
         if any(text in line for text in _FALLBACKS):
             raise CheckError(line.strip())
-    if (ap50 := json.loads(read_text(scores))["AP50"]) < args.least_ap50:
-        raise CheckError(f"AP50 is {ap50:.1f}, under {args.least_ap50:g}")
+    if (ap50 := json.loads(read_text(scores))["AP50"]) < args.min_ap50:
+        raise CheckError(f"AP50 is {ap50:.1f}, under {args.min_ap50:g}")
     return f"AP50 {ap50:.1f}"
 
 
@@ -121,10 +121,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--device", default="cuda", help="cpu rehearses the check")
+    parser.add_argument("--device", default="cuda", help="use cpu for a dry run")
     parser.add_argument("--models", nargs="+", default=["qodetr-plus", "igoformer-plus"])
-    parser.add_argument("--steps", type=int, default=200, help="of each training run")
-    parser.add_argument("--least-ap50", type=float, default=30, help="that a run must reach")
+    parser.add_argument("--steps", type=int, default=200, help="steps of each training run")
+    parser.add_argument("--min-ap50", type=float, default=30, help="the AP50 that a run must reach")
     args = parser.parse_args()
     device, at_once = torch.device(args.device), 1
     if device.type == "cuda":

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if args.eval_only:
         folder = RunFolder(Path(cfg.OUTPUT_DIR))
         file = ModelFile.open(Path(cfg.MODEL.WEIGHTS or folder.model))
-        # How the model saw its rasters is in its file, and seldom in the config.
+        # The raster settings of training are in the model file, and seldom in the config.
         for name in "BANDS", "VALUE_RANGE", "RESOLUTION", "SCALE":
             key = f"INPUT.{name}"
             if key in file.config and key not in overrides and cfg.INPUT[name] in ((), 1):
