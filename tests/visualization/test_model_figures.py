@@ -95,7 +95,7 @@ def test_the_trajectories_are_those_that_training_matches(events):
 
 
 @torch.no_grad()
-def test_the_unturned_correlations_are_the_models_own():
+def test_the_unrotated_correlations_are_the_models_own():
     model, tile = tiny_model("igoformer", True).eval(), sample()
     iga = model.decoder.stages[-1].cross_attention.steps[-1]
     with inputs_of(iga) as given:
