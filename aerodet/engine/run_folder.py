@@ -1,6 +1,5 @@
 """The folder of a training run: what is in it, and whether training may write there."""
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,8 +12,6 @@ from aerodet.checksums import is_unchanged
 from aerodet.engine.model_file import ModelFile, stored_config, with_defaults
 from aerodet.errors import AerodetError
 from aerodet.outputs import AnyPath, check_output, write_output
-
-logger = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -59,8 +56,6 @@ class RunFolder:
                 f"{self.path} holds a finished run. Replace it with --overwrite, or choose "
                 "another folder."
             )
-        elif resume:
-            logger.info("%s holds no checkpoint, so training starts from the beginning.", self.path)
         check_output(self.config, overwrite=overwrite or self._holds_a_model())
         if not is_unchanged(self.config) and not self._holds_a_model():
             for path in self.metrics, self.best, self.curve:

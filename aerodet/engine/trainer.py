@@ -87,6 +87,8 @@ class Trainer(TrainerBase):
         self.folder, self.progress = RunFolder(Path(cfg.OUTPUT_DIR)), progress
         self._start = partial(self._starting_point, given, resume, overwrite)
         checkpoint = self._start()
+        if resume and not checkpoint:
+            logger.info("%s holds no checkpoint, so training starts from step 0.", cfg.OUTPUT_DIR)
         weights = checkpoint or (cfg.MODEL.WEIGHTS and ModelFile.open(Path(cfg.MODEL.WEIGHTS)))
         stock.restore_stock_defaults(cfg, weights.config if weights else {})
         stock.set_channel_count(cfg, cfg.INPUT.BANDS)

@@ -10,6 +10,9 @@ from torch.autograd.function import once_differentiable
 from aerodet.modeling.replay import Function, Replay
 from aerodet.torch_private import foreach_mul
 
+# Atomic sums come in any order, and 16-bit layers magnify that difference.
+_GRADIENT_TOLERANCE = 0.05
+
 
 class _GraphPair(NamedTuple):
     """Two graphs and their static tensors. `grads` are of the inputs and then of the parameters."""
@@ -52,7 +55,14 @@ class TrainingReplay(Replay):
         grads = pair.grads[len(static) :]
         used = [p for p, grad in zip(trained.values(), grads, strict=True) if grad is not None]
         pair.grads[len(static) :] = [grad for grad in grads if grad is not None]
-        return lambda *given: list(_Replayed.apply(pair, *given, *used))
+
+        def graphed(*given: Tensor) -> list[Tensor]:
+            return list(_Replayed.apply(pair, *given, *used))
+
+        replayed, expected = (_gradient(run(*inputs), used) for run in (graphed, function))
+        if not (replayed - expected).norm() <= _GRADIENT_TOLERANCE * expected.norm():
+            raise RuntimeError("its gradient differs from an ordinary backward pass's.")
+        return graphed
 
     def _capture_pair(
         self, function: Function, inputs: list[Tensor], parameters: list[nn.Parameter]
@@ -69,6 +79,12 @@ class TrainingReplay(Replay):
         grads = [next(results) if leaf.requires_grad else None for leaf in leaves]
         detached = [output.detach() for output in outputs]
         return _GraphPair(forward, backward, inputs, detached, output_grads, grads)
+
+
+def _gradient(outputs: Sequence[Tensor], parameters: list[nn.Parameter]) -> Tensor:
+    """Return the flat gradient of an arbitrary function of all the outputs."""
+    total = torch.stack([part.float().sin().mean() for part in outputs]).sum()
+    return torch.cat([grad.flatten() for grad in torch.autograd.grad(total, parameters)])
 
 
 class _Holder(nn.Module):

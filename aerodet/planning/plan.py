@@ -24,7 +24,7 @@ class Model(NamedTuple):
     queries: int
     batch: int
     seconds: tuple[float, float, float]
-    machine: str = "2 CPU cores with bf16"
+    machine: str = "2 CPU cores with bf16, or about 4 times as long without"
 
 
 MODELS = {

@@ -60,8 +60,8 @@ def check_accumulated_gradients(model, plain):
     assert model.training_replay._graphs
 
 
-@pytest.mark.parametrize("name", ["igoformer", "qodetr-small"])
-def test_replayed_passes_add_up_to_the_plain_gradient(name, monkeypatch):
+@pytest.fixture
+def listed_graphs(monkeypatch):
     @contextmanager
     def capture(self, graph, device):
         with graph:
@@ -76,10 +76,32 @@ def test_replayed_passes_add_up_to_the_plain_gradient(name, monkeypatch):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", ListedGraph)
     monkeypatch.setattr(torch.cuda, "device_of", nullcontext)
     monkeypatch.setattr(TrainingReplay, "_has_memory", lambda _: True)
+
+
+@pytest.mark.parametrize("name", ["igoformer", "qodetr-small"])
+def test_replayed_passes_add_up_to_the_plain_gradient(name, listed_graphs):
     model = tiny_model(name, shaken=True, MODEL__PRECISION="fp32")
     plain = copy.deepcopy(model)
     model.replays = lambda _: True
     check_accumulated_gradients(model, plain)
+
+
+def test_a_graph_with_a_wrong_gradient_is_not_used(listed_graphs, caplog):
+    class Counting(torch.nn.Linear):
+        calls = 0
+
+        def outputs(self, x):
+            self.calls += 1
+            y = self(x)
+            y.register_hook(lambda grad, factor=self.calls: factor * grad)
+            return [y]
+
+    layer, replay = Counting(2, 1), TrainingReplay()
+    for _ in range(6):
+        layer.zero_grad()
+        replay(layer.outputs, [torch.ones(2)], None)[0].backward()
+    assert layer.bias.grad == layer.calls
+    assert "its gradient differs" in caplog.text
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
