@@ -3,9 +3,8 @@
 Input `images`: (batch, channels, height, width) float32 from 0 to 255: RGB, then any extra bands.
 Outputs `boxes` (batch, N, 5 or 4) and `scores` (batch, N, K), for all N queries and K classes. The
 metadata has `classes`, a JSON list; `boxes`, their layout in words; and `aerodet`, a JSON object
-with `format_version`, `config` (the dotted keys of `Settings`), `size` (the file's bytes before
-its checksum, as digits) and `int32` (the graph's integers fit 32 bits, as OpenVINO needs). Files
-from 0.4 lack `int32`. Older ones lack `aerodet`, and take square images of one size.
+with `format_version`, `config` (the dotted keys of `Settings`) and `size` (the file's bytes before
+its checksum, as digits). Files from 0.3 lack `aerodet`, and take square images of one size.
 """
 
 import json
@@ -33,7 +32,7 @@ _CHECKSUM_BYTES = 38
 
 def metadata(settings: Settings, classes: Sequence[str]) -> dict[str, str]:
     """Return an export's metadata, without the file's size."""
-    header = {"format_version": FORMAT_VERSION, "config": settings.stored(), "int32": True}
+    header = {"format_version": FORMAT_VERSION, "config": settings.stored()}
     layout = "cx, cy, w, h, degrees counter-clockwise" if settings.oriented else "x0, y0, x1, y1"
     return {"classes": json.dumps(list(classes)), "boxes": layout, "aerodet": json.dumps(header)}
 
@@ -105,7 +104,8 @@ class QueryBackend(OnnxBackend):
     padding = 124, 116, 104
 
     def suits_openvino(self) -> bool:
-        return "int32" in json.loads(self.network.metadata.get("aerodet", "{}"))
+        """Files from 0.3 rank their proposals in 64-bit integers, which OpenVINO lacks."""
+        return "aerodet" in self.network.metadata
 
     def decode(self, *outputs: NDArray) -> RawDetections:
         """Take the best pairs of a query and a class, as `QueryDetector.select` does."""
