@@ -178,6 +178,8 @@ def add_aerodet_config(cfg: CfgNode) -> None:
     # order, and the 95% interval of the total count's relative error at those thresholds.
     cfg.TEST.THRESHOLDS = ()
     cfg.TEST.COUNT_ERROR = ()
+    # The lowest and highest factor on the thresholds that keep the held-out count in that interval.
+    cfg.TEST.THRESHOLD_RANGE = (1.0, 1.0)
     # Each scene is predicted once per scale, and the results are merged.
     cfg.TEST.SCALES = (1.0,)
     # Tiles per step; 0 chooses a number for the device.

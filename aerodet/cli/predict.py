@@ -129,7 +129,7 @@ def _counts(counts: dict[str, int], basis: str, likely: tuple[float, float] | No
         low, high = likely
         span = f"between {low:,} and {high:,}" if high < math.inf else f"at least {low:,}"
         lines.append(
-            f"The true total is probably {span} (95% interval, from the model's error on "
-            "held-out labels; it holds for imagery like the training data)."
+            f"The true total is probably {span} (95% interval, from the held-out error "
+            "and from the detections near the thresholds)."
         )
     return "\n".join(lines)

@@ -20,6 +20,7 @@ from aerodet.formats import maps
 from aerodet.formats.detection_set import DEFAULT_THRESHOLD
 from aerodet.formats.detections import check_destination, is_folder, is_map, write_detections
 from aerodet.geometry.objects import Objects
+from aerodet.inference.count_interval import CountInterval
 from aerodet.inference.group import SINGLE_PROCESS, Group
 from aerodet.inference.journal import Journal
 from aerodet.inference.predictor import Predictor, Result
@@ -100,12 +101,6 @@ def predict_files(
     return None
 
 
-def likely_total(detected: int, low: float, high: float) -> tuple[float, float]:
-    """Return the range of the true total, given the range of (detected - true) / true."""
-    lowest = math.floor(detected / (1 + high)) if high > -1 else 0
-    return lowest, math.ceil(detected / (1 + low)) if low > -1 else math.inf
-
-
 class _Job:
     def __init__(
         self,
@@ -138,7 +133,8 @@ class _Job:
         if labels:  # the ranking also needs the detections just under the thresholds
             self.written = {name: label_next.LOWEST * value for name, value in self.counted.items()}
         calibrated = min_score is None and predictor.settings.thresholds
-        self.count_error = predictor.settings.count_error if calibrated else ()
+        self.has_interval = bool(calibrated and predictor.settings.count_error)
+        self.interval = CountInterval(predictor.settings, self.counted)
         self.counts: Counter[str] = Counter()
         # The area in each raster's pixels, and in each scene's.
         self.raster_areas: dict[str, Any] = {}
@@ -217,7 +213,7 @@ class _Job:
                 overwrite=self.overwrite,
             )
         counts = {name: self.counts[name] for name in classes}
-        likely = likely_total(self.counts.total(), *self.count_error) if self.count_error else None
+        likely = self.interval.ends() if self.has_interval else None
         return Outcome(path, count, self.failures, counts, likely, tuple(c.image for c in ranked))
 
     def _write_prelabels(
@@ -333,14 +329,17 @@ class _Job:
         self, results: Iterator[Result], whole_or_nothing: bool
     ) -> Iterator[tuple[str, Objects]]:
         self.counts.clear()
+        self.interval = CountInterval(self.predictor.settings, self.counted)
+        lowest = {
+            name: min(low, self.written[name]) for name, low in self.interval.thresholds[0].items()
+        }
         for name, group in groupby(results, lambda result: result.image_id):
-            merged = self.predictor.merge(
-                self._recording_failures(group), self.written, self.areas[name]
-            )
+            merged = self.predictor.merge(self._recording_failures(group), lowest, self.areas[name])
             for member, detections in self.scenes[name].split(merged).items():
                 if member not in self.failures:
                     self.counts.update(detections.confident(self.counted).classes.tolist())
-                    yield member, detections
+                    self.interval.add(detections)
+                    yield member, detections.confident(self.written)
         self._stop_if_all_failed()
         if self.failures and whole_or_nothing:
             raise _IncompleteError

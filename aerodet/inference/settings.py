@@ -53,6 +53,7 @@ class Settings:
     min_score: float = _key("TEST.MIN_SCORE", 0.01)
     thresholds: tuple[float, ...] = _key("TEST.THRESHOLDS", ())
     count_error: tuple[float, ...] = _key("TEST.COUNT_ERROR", ())
+    threshold_range: tuple[float, ...] = _key("TEST.THRESHOLD_RANGE", (1.0, 1.0))
 
     held_out_from: str = _key("TEST.HELD_OUT_FROM", "")
     provenance: str = _key("TEST.PROVENANCE", "")
@@ -78,6 +79,8 @@ class Settings:
         check_bands(self.bands, self.value_range)
         if (ends := self.count_error) and (len(ends) != 2 or ends[0] > ends[1]):
             raise AerodetError(f"TEST.COUNT_ERROR must be a low and a high value, not {ends}.")
+        if len(ends := self.threshold_range) != 2 or not 0 < ends[0] <= 1 <= ends[1]:
+            raise AerodetError(f"TEST.THRESHOLD_RANGE must be two factors around 1, not {ends}.")
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Self:

@@ -12,6 +12,7 @@ from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import polygon_iou, touching_pairs
 from aerodet.inference.settings import DEFAULT_THRESHOLD
+from aerodet.scenes.merge import CREDIBLE
 
 _DUPLICATE_IOUS = (0.7, 0.5, 0.4, 0.3, 0.2)
 # The threshold of all classes together weighs as much as this many labels of one class.
@@ -31,6 +32,8 @@ class Calibration:
         thresholds: the minimum confidence of each class.
         count_error: the 95% interval of (detected - true) / true on new data of the same kind.
             It is empty if it is unknown.
+        threshold_range: the lowest and highest factor on the thresholds under which the held-out
+            count stays in that interval. The held-out labels cannot tell those thresholds apart.
         model_made: whether a model drew the held-out labels.
     """
 
@@ -41,6 +44,7 @@ class Calibration:
     misses: int
     count_error: tuple[float, ...]
     difficult: int = 0
+    threshold_range: tuple[float, float] = (1.0, 1.0)
     model_made: bool = False
 
     @property
@@ -59,6 +63,7 @@ class Calibration:
             *("TEST.THRESHOLDS", tuple(self.thresholds.values())),
             *("TEST.DUPLICATE_IOU", self.duplicate_iou),
             *("TEST.COUNT_ERROR", self.count_error),
+            *("TEST.THRESHOLD_RANGE", self.threshold_range),
         ]
 
     def __str__(self) -> str:
@@ -135,14 +140,17 @@ def calibrate(
         np.array(given) if given else (np.floor(thresholds / _STEP + 1e-9) * _STEP).round(3)
     )
     verdicts = Verdicts.of(matcher, outcome, thresholds[matcher.detection_classes])
+    count_error = _count_error(matcher, verdicts)
+    margins = (scores / thresholds.clip(_STEP)[matcher.detection_classes])[outcome.counted]
     return Calibration(
         dict(zip(reports[iou].classes, thresholds.tolist(), strict=True)),
         iou,
         len(verdicts.hits),
         len(verdicts.false_positives),
         len(verdicts.misses),
-        _count_error(matcher, verdicts),
+        count_error,
         int((~matcher.wanted()).sum()),
+        _threshold_range(margins, *count_error),
     )
 
 
@@ -174,6 +182,19 @@ def _towards_prior(threshold: float, scores: Floats, is_hit: Flags, objects: int
     ranks = np.clip([kept.sum() + slack, kept.sum() - slack - 1], 0, len(scores))
     lowest, highest = ranked[ranks] + [_STEP, 0]
     return float(np.clip(moved, min(lowest, threshold), max(highest, threshold)))
+
+
+def _threshold_range(margins: Floats, low: float, high: float) -> tuple[float, float]:
+    """Return `Calibration.threshold_range`, from each confidence over its class's threshold."""
+    if not (detected := (margins >= 1).sum()):
+        return 1.0, 1.0
+    ranked = np.append(np.sort(margins)[::-1], 0)
+    most, fewest = np.floor(detected / max(1 + low, _STEP)), np.ceil(detected / (1 + high))
+    lowest, highest = ranked[np.clip([most, fewest - 1], 0, len(margins)).astype(int)]
+    # Prediction keeps no detection under CREDIBLE times its threshold.
+    return round(float(np.clip(lowest + _STEP, CREDIBLE, 1)), 3), round(
+        max(1.0, float(highest) - _STEP), 3
+    )
 
 
 def _count_error(matcher: Matcher, verdicts: Verdicts) -> tuple[float, float]:

@@ -71,6 +71,19 @@ def test_each_class_has_its_own_threshold(tmp_path, aerodet_command, monkeypatch
     )
 
 
+def test_detections_near_the_threshold_widen_the_counts_interval(tmp_path):
+    settings = Settings(thresholds=(0.4,), count_error=(-0.1, 0.1), threshold_range=(0.5, 1.5))
+    scene, out = write_scene(tmp_path / "a.tif"), tmp_path / "found.gpkg"
+    for scores, expected in (
+        ([0.9, 0.9, 0.9, 0.1, 0.1], (2, 4)),
+        ([0.9, 0.5, 0.5, 0.3, 0.3], (1, 5)),
+    ):
+        backend = Fixed(*((10 + 20 * n, score, 0) for n, score in enumerate(scores)))
+        outcome = api.predict(Predictor(backend, settings, "a"), [scene], out)
+        assert outcome.likely_total == expected
+        assert outcome.detections == len(read_with_gdal(out)[0]) == 3
+
+
 def test_a_model_with_low_scores_still_subdivides_its_full_tiles(tmp_path):
     backend, scene = (
         Fixed((10, 0.2, 0), (30, 0.2, 0), (50, 0.2, 0)),

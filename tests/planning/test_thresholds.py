@@ -36,6 +36,8 @@ def test_a_threshold_lands_between_the_middle_of_a_gap_and_the_usual_one():
     assert (result.hits, result.false_positives, result.misses) == (50, 0, 0)
     # One false positive and one miss are assumed: 1.96 * sqrt(2) / 50 on a log scale.
     assert result.count_error == pytest.approx(np.exp([-0.0554, 0.0554]) - 1, abs=1e-3)
+    # Any threshold above the false positives and up to the hits gives that count.
+    assert result.threshold_range == pytest.approx((0.5, 0.8 / 0.45), abs=2e-3)
 
 
 @pytest.mark.parametrize(("right", "wrong"), [(0.1, 0.02), (0.95, 0.85)])
