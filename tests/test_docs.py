@@ -62,6 +62,12 @@ def files(tmp_path_factory, scenes):
     return root
 
 
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """Several pages have the same slow export, which is run once."""
+    return tmp_path_factory.mktemp("exported") / "model.onnx"
+
+
 @pytest.fixture
 def desk(files, tmp_path, monkeypatch):
     shutil.copytree(files, tmp_path, dirs_exist_ok=True)
@@ -88,7 +94,7 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_a_pages_examples_run(page, desk, aerodet_command, monkeypatch):
+def test_a_pages_examples_run(page, desk, exported, aerodet_command, monkeypatch):
     if any("--out runs/first" in text for _, text in blocks(page)):
         shutil.rmtree("runs/first")
     for language, text in blocks(page):
@@ -100,7 +106,12 @@ def test_a_pages_examples_run(page, desk, aerodet_command, monkeypatch):
         elif language != "text":
             for line in text.replace("\\\n", "").replace("--num-gpus 2", "").splitlines():
                 program, *arguments = shlex.split(line, comments=True)
-                if program == "aerodet":
+                if arguments == ["export", "runs/first", "--out", "model.onnx"]:
+                    if not exported.exists():
+                        aerodet_command(*arguments)
+                        shutil.move("model.onnx", exported)
+                    shutil.copy(exported, "model.onnx")
+                elif program == "aerodet":
                     aerodet_command(*arguments)
                 elif program == "python":
                     script = Path(arguments[0])
