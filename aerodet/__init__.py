@@ -11,9 +11,9 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def __getattr__(name: str) -> Any:
-    """Resolve `load`, `train` and `geometry` on first use, so importing stays cheap."""
+    """Resolve `load`, `train`, `geometry` and `errors` on first use, so importing stays cheap."""
     if name in ("load", "train"):
         return getattr(import_module("aerodet.api"), name)
-    if name == "geometry":
-        return import_module("aerodet.geometry")
+    if name in ("geometry", "errors"):
+        return import_module(f"aerodet.{name}")
     raise AttributeError(f"module 'aerodet' has no attribute {name!r}")

@@ -41,7 +41,7 @@ def locate(cfg: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
 def unknown_key(cfg: dict[str, Any], key: str) -> AerodetError:
     close = difflib.get_close_matches(key[:200].upper(), [name for name, _ in flatten(cfg)], 1)
     hint = f" Did you mean {close[0]}?" if close else ""
-    hint = " Nor is it an option: see --help." if key.startswith("-") else hint
+    hint = " Options (see --help) go before the KEY VALUE pairs." if key.startswith("-") else hint
     return AerodetError(f"{key[:200]!r} is not a config key.{hint}")
 
 

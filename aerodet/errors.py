@@ -15,7 +15,7 @@ def missing_extra(error: ImportError) -> str | None:
         return None
     return (
         f"Training, exporting and .safetensors models need PyTorch and Detectron2 ({error}). "
-        "Detectron2 is not on PyPI: run `conda install -c conda-forge detectron2` and then "
-        "`pip install 'aerodet[train]'`, or run `make env` in aerodet's source folder. An ONNX "
-        "model needs neither."
+        "Run `make env` in a clone of aerodet's repository. For a conda environment of your own, "
+        "run `conda install -c conda-forge detectron2`, and in that clone `pip install '.[train]'` "
+        "or, to export too, `pip install '.[export]'`. An ONNX model needs neither."
     )

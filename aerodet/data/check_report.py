@@ -92,11 +92,11 @@ class Findings:
         rows.append(["(images)", *(s["images"] for s in splits), ""])
         titles = ["class", *self.splits, "median size"]
         align = ["left"] + ["right"] * (len(titles) - 1)
-        bands = ", ".join(f"{count} {band}" for band, count in summary["size_bands"].items())
+        bands = "; ".join(f"{band}: {count}" for band, count in summary["size_bands"].items())
         lines = [
             tabulate(rows, titles, colalign=align, disable_numparse=True),
             "",
-            f"Objects by size in pixels: {bands}.",
+            f"Objects by size in pixels, {bands}.",
             f"Fullest {tiling.size} px tile: {self.fullest[0]} objects, "
             f"for {tiling.queries} queries.",
             f"Longer than the {tiling.overlap} px overlap, so a tile may show only a piece: "

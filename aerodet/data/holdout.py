@@ -38,8 +38,8 @@ def hold_out(split: Split) -> tuple[Split, Split | None]:
     held = _choose(classes_in)
     if not held:
         logger.warning(
-            "There is no val split and no scene to spare, so all is trained on and the model is "
-            "not scored."
+            "There is no val split, and there are too few scenes to hold some out. So all are used "
+            "for training, and the model is not scored."
         )
         return split, None
     train = [image for image in split.images if scene_of(image) not in held]

@@ -63,6 +63,8 @@ class Survey(HookBase):
         parts: dict[str, dict[str, list]] = {"train": defaultdict(list), "val": defaultdict(list)}
         confident, random = 0, np.random.default_rng(0)
         for number, image in enumerate(images):
+            # A detection that a corrected map lacks was deleted from it, so it is background.
+            corrected = 2 * (image.objects.scores < 1).sum() > len(image.objects)
             image_windows = [window for owner, window in windows if owner == number]
             predictions = predictor.predict_windows(image.path, image_windows, typical)
             for window, detections in zip(image_windows, predictions, strict=True):
@@ -71,7 +73,7 @@ class Survey(HookBase):
                 held_out = self.data.recorded and random.random() < HELD_OUT_SHARE
                 # In held-out areas they are kept, and count as false positives.
                 area = coverage.background(
-                    window, image.area, detections[:0] if held_out else detections
+                    window, image.area, detections[:0] if held_out or corrected else detections
                 )
                 parts["val" if held_out else "train"][image.id].append(area)
         labels = sum(len(image.objects) for image in images)

@@ -208,7 +208,7 @@ class _Planner:
         crowding, default = self.data.crowding(side), self.model.queries
         min_queries = min(_MIN_QUERIES, default) if scarce and self.model.batch < 8 else default
         queries = min(max(_round_up(2 * crowding, 10), min_queries), max(default, 300))
-        reason = f"objects in a crowded tile: {crowding}"
+        reason = f"objects per tile, outliers aside: up to {crowding}"
         if self.name.startswith("igoformer"):  # its weights suit any number
             self.inherited.pop("MODEL.NUM_QUERIES", None)
         queries = self._choose("MODEL.NUM_QUERIES", queries, "queries", reason)

@@ -86,9 +86,9 @@ class Calibration:
         if self.model_made:
             return fitted + (
                 "The held-out labels are a model's own boxes, so they cannot measure accuracy. The "
-                f"thresholds make it count as they do: {detected} for {true}. {error}\n"
+                f"model counts {detected} objects where they have {true}. {error}\n"
                 "To measure it, check every box in a plot of 100 objects or more that the starting "
-                "weights were not trained on, empty their `score`, and train again."
+                "weights were not trained on, clear their `score`, and train again."
             )
         return fitted + (
             f"On held-out data it finds {self.hits} of {true} objects (recall "

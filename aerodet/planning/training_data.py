@@ -124,8 +124,8 @@ def prepare(
         train = replace(train, images=images)
     if presumed:
         logger.info(
-            "No --area says where the labels are complete, so training starts on the area "
-            "around them. The rest is added as background only if the model finds it empty."
+            "You gave no --area, so training starts with the area around the labels. The rest is "
+            "added as background only if the model finds it empty."
         )
         if val:
             whole_val, val = val, replace(val, images=list(map(around_labels, val.images)))

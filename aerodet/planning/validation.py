@@ -75,7 +75,7 @@ def set_aside(split: Split, earlier: str = "") -> tuple[Split, Split | None]:
     if (model_made := (used_labels(val).scores < 1).sum()) > TOLERATED_SHARE * counts[0]:
         logger.warning(
             "A model drew %d of the held-out labels, so they can measure agreement with it, but "
-            "not accuracy. For that, check all the boxes of a plot and empty their `score`.",
+            "not accuracy. For that, check all the boxes of a plot and clear their `score`.",
             model_made,
         )
     return replace(split, images=train), replace(split, images=val)

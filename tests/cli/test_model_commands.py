@@ -140,7 +140,7 @@ def test_without_detectron2_help_works_and_the_rest_says_how_to_get_it(tmp_path)
     [
         (["SOLVER.AVERAGE_OVER", "-1"], "SOLVER.AVERAGE_OVER must be from 0 to 1"),
         (["INPUT.MOSAIC", "5"], "INPUT.MOSAIC must be from 0 to 1"),
-        (["--epoch", "3"], "'--epoch' is not a config key. Nor is it an option"),
+        (["--epoch", "3"], "'--epoch' is not a config key. Options (see --help)"),
     ],
 )
 def test_a_wrong_setting_is_named(scenes, tmp_path, aerodet_command, settings, message):

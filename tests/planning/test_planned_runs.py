@@ -16,7 +16,7 @@ from aerodet.engine.run_folder import RunFolder
 from aerodet.errors import AerodetError
 from aerodet.geometry import Objects
 from tests.models import Blobs, stand_in, tiny_settings
-from tests.planning.ground import lattice, write_area, write_site
+from tests.planning.ground import by_model, lattice, write_area, write_site
 
 SMALL = {"TILES__SIZE": 128, "SOLVER__IMS_PER_BATCH": 1, "MODEL__IGOFORMER__ROI_SIZE": 2}
 BRIEF = tiny_settings(SOLVER__MAX_ITER=10, SOLVER__CHECKPOINT_PERIOD=2, **SMALL)
@@ -76,6 +76,13 @@ def test_empty_ground_becomes_background_and_the_run_resumes_exactly(tmp_path, s
     train(site, tmp_path / "run", resume=True)
     first, second = (tmp_path / name / "model.safetensors" for name in ("whole", "run"))
     assert first.read_bytes() == second.read_bytes()
+
+
+def test_a_box_that_was_deleted_from_a_map_becomes_background(tmp_path, seeing):
+    deleted = Objects.from_boxes([(600, 600, 24, 16, 0)], "ship")
+    shown = Objects.concatenate([LABELS, deleted])
+    train(write_site(tmp_path / "site", 700, by_model(LABELS), shown), tmp_path / "run")
+    assert trained_area(tmp_path / "run").contains(shapely.Polygon(deleted.corners[0]))
 
 
 def test_a_run_in_epochs_keeps_its_length_and_curve_past_the_survey(tmp_path, seeing, caplog):
