@@ -112,9 +112,6 @@ def predict(
     if min_score is None and predictor.settings.thresholds:
         basis += " (the model's thresholds)"
     click.echo(_counts(outcome.counts, basis, outcome.likely_total))
-    if listed := len(outcome.label_next):
-        where = "areas in the layer label_next" if to == "gpkg" else "images in label_next.csv"
-        click.echo(f"The model is least sure of the {where} ({listed}). Correct those first.")
     if outcome.failures:
         raise click.ClickException(
             f"Images left out: {len(outcome.failures)}. After fixing them, run the command again; "

@@ -6,7 +6,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from aerodet.conversion import label_next, to_dota, to_gpkg
+from aerodet.conversion import to_dota, to_gpkg
 from aerodet.conversion.dataset import Dataset, Item
 from aerodet.conversion.image_links import ImageLinker, output_names
 from aerodet.errors import AerodetError
@@ -108,12 +108,8 @@ class LabelOutput:
         classes: Sequence[str],
         oriented: bool,
         progress: Progress = quietly,
-        ranked: Sequence[label_next.Candidate] = (),
     ) -> int:
-        """Write the splits, or the one called `all`, and return the number of objects.
-
-        `ranked` lists the parts of `all` to label next.
-        """
+        """Write the splits, or the one called `all`, and return the number of objects."""
         items = {
             split: [Item(name, *images[key]) for key, name in output_names(images).items()]
             for split, images in splits.items()
@@ -126,7 +122,6 @@ class LabelOutput:
         if self.is_file:
             with writing(self.path, overwrite=self.overwrite, kind="labels") as partial:
                 to_gpkg.write_file(partial, next(iter(items.values())), self.predicted)
-                self._write_ranking(partial, ranked, splits, classes)
         else:
             total = sum(map(len, items.values()))
             images = ImageLinker(
@@ -136,22 +131,5 @@ class LabelOutput:
             with writing_folder(self.path, overwrite=self.overwrite) as folder:
                 targets = folder, self.path, images, self.raster_options
                 writer.write(Dataset(items, classes, oriented, self.predicted, *targets))
-                self._write_ranking(folder, ranked, splits, classes)
             images.report()
         return sum(len(item.objects) for part in items.values() for item in part)
-
-    def _write_ranking(
-        self,
-        path: Path,
-        ranked: Sequence[label_next.Candidate],
-        splits: Mapping[str, Images],
-        classes: Sequence[str],
-    ) -> None:
-        if not ranked:
-            return
-        table = label_next.columns(ranked, output_names(images := splits["all"]), classes)
-        if self.format == "gpkg":
-            areas = [(images[entry.image][0], entry.window) for entry in ranked]
-            to_gpkg.add_label_next(path if self.is_file else path / "labels.gpkg", areas, table)
-        else:
-            label_next.write_table(path, table)

@@ -4,7 +4,7 @@ The layer `labels` has the polygons, in the first raster's coordinate system. Th
 `background` lists the rasters without objects, which would otherwise count as unlabelled.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +14,11 @@ from rasterio.crs import CRS
 from aerodet.conversion.dataset import Dataset, Item
 from aerodet.errors import AerodetError
 from aerodet.formats.features import Shapes, projected
-from aerodet.formats.layers import LABEL_NEXT
 from aerodet.formats.maps import front_headings, write_layer
 from aerodet.formats.vector import BACKGROUND
-from aerodet.geometry.boxes import Floats, envelopes_to_corners
 from aerodet.geometry.objects import Objects
 from aerodet.geometry.polygons import overlapping_pairs
 from aerodet.scenes.neighbours import group_scenes
-from aerodet.scenes.scene import Header
-from aerodet.scenes.tiles import Window
 
 # Two rasters' labels of one object overlap by more than this IoU.
 _SAME_OBJECT = 0.7
@@ -38,7 +34,7 @@ def write(data: Dataset) -> None:
 def write_file(path: Path, items: Sequence[Item], predicted: bool) -> None:
     background = np.array([item.name for item in items if not len(item.objects)], object)
     items = items if predicted else _each_object_once(items)
-    parts, crs = _on_map([(item.header, item.objects.corners) for item in items])
+    parts, crs = _on_map(items)
     objects = Objects.concatenate(item.objects for item in items)
     columns = {
         "class": objects.classes.astype(object),
@@ -53,17 +49,11 @@ def write_file(path: Path, items: Sequence[Item], predicted: bool) -> None:
         write_layer(path, BACKGROUND, None, None, {"image": background})
 
 
-def add_label_next(
-    path: Path, areas: Sequence[tuple[Header, Window]], table: Mapping[str, np.ndarray]
-) -> None:
-    parts, crs = _on_map([(header, envelopes_to_corners(window)) for header, window in areas])
-    write_layer(path, LABEL_NEXT, np.concatenate(parts), crs, dict(table))
-
-
-def _on_map(boxes: Sequence[tuple[Header, Floats]]) -> tuple[list[Shapes], CRS | None]:
+def _on_map(items: Sequence[Item]) -> tuple[list[Shapes], CRS | None]:
     """Return each raster's boxes as polygons in the first raster's CRS, and that CRS."""
     parts, crs = [], None
-    for header, corners in boxes:
+    for item in items:
+        header, corners = item.header, item.objects.corners
         georeference = header.georeference
         assert georeference is not None
         crs = crs or georeference.crs
@@ -73,7 +63,7 @@ def _on_map(boxes: Sequence[tuple[Header, Floats]]) -> tuple[list[Shapes], CRS |
         )
         if shapely.is_missing(parts[-1]).any():
             raise AerodetError(
-                f"{header.path}: cannot be projected to the CRS of {boxes[0][0].path}. "
+                f"{header.path}: cannot be projected to the CRS of {items[0].header.path}. "
                 "Choose a format in pixels, such as dota."
             )
     return parts, crs

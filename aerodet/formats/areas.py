@@ -8,7 +8,7 @@ import shapely
 
 from aerodet.errors import AerodetError
 from aerodet.formats.features import SUFFIXES, Features, is_vector_file, projected, read_layers
-from aerodet.formats.layers import LABEL_NEXT, area_likeness
+from aerodet.formats.layers import area_likeness
 from aerodet.scenes.raster import ArrayRaster, Raster
 
 
@@ -39,7 +39,7 @@ def _read(path: Path) -> list[Features]:
     layers = read_layers(path, ())
     # One GeoPackage often holds both the labels and the area.
     used = [layer for name, layer in layers.items() if area_likeness(name)]
-    used = used or ([layers[LABEL_NEXT]] if LABEL_NEXT in layers else list(layers.values()))
+    used = used or list(layers.values())
     if not any((shapely.area(layer.shapes) > 0).any() for layer in used):
         raise AerodetError(f"{path}: holds no polygon, so it marks no area.")
     return used

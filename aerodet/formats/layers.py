@@ -22,9 +22,6 @@ from aerodet.formats.records import Row
 
 logger = logging.getLogger(__name__)
 
-LABEL_NEXT = "label_next"
-"""The name of the list that comes with pre-labels. As a layer it holds areas, not objects."""
-
 _CLASS_ATTRIBUTES = ("class", "class_name", "classname", "label", "category")
 # These hold the class only if every feature has a value and the values are few or repeat.
 _LIKELY_ATTRIBUTES = ("type", "name", "species", "class_id", "category_id", "type_id")
@@ -108,13 +105,12 @@ def _label_layers(file: Path, layers: dict[str, Features]) -> dict[str, Features
     if wanted and folded(wanted) != folded(file.stem):
         raise AerodetError(f"{file}: has no layer '{wanted}'. Its layers are: {names}.")
     doubts = {name: area_likeness(name) if any(f.shapes) else 2 for name, f in layers.items()}
-    doubts |= {LABEL_NEXT: 4}
     likely = {name: f for name, f in layers.items() if doubts[name] == min(doubts.values())}
     if len(likely) > 1 and not all(map(_OUR_LAYER.fullmatch, likely)):
         raise AerodetError(
             f"{file}: has {len(layers)} layers ({names}). Name the one with the labels: --layer."
         )
-    if len(likely) < len(layers.keys() - {LABEL_NEXT}):
+    if len(likely) < len(layers):
         logger.info("%s: using the layer %s. --layer chooses another.", file, ", ".join(likely))
     return likely
 

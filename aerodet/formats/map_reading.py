@@ -20,7 +20,6 @@ from aerodet.formats.class_names import checked_name, distinct_names, name_key
 from aerodet.formats.detection_set import Detections
 from aerodet.formats.features import Features, Shapes, projected, read_layers
 from aerodet.formats.headings import HeadingAttribute
-from aerodet.formats.layers import LABEL_NEXT
 from aerodet.formats.outlines import rectangles
 from aerodet.geometry.boxes import Floats
 from aerodet.geometry.objects import Objects
@@ -66,7 +65,6 @@ def read_objects(path: Path) -> tuple[list[MapLayer], shapely.Geometry | None]:
         layers = [_layer(path, *_read_csv(path))]
     else:
         named = read_layers(path, _ATTRIBUTES, points=True, empty=True)
-        named.pop(LABEL_NEXT, None)
         stored = max((layer.footprint for layer in named.values()), default="")
         ours = [layer for name, layer in named.items() if maps.LAYER_NAME.fullmatch(name)]
         layers = [

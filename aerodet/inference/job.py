@@ -1,7 +1,6 @@
 """A prediction job, from image files to one output. It skips bad images and can be resumed."""
 
 import logging
-import math
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
@@ -13,7 +12,6 @@ from typing import Any, NamedTuple
 
 import shapely
 
-from aerodet.conversion import label_next
 from aerodet.conversion.label_output import LabelOutput
 from aerodet.errors import AerodetError
 from aerodet.formats import maps
@@ -37,8 +35,6 @@ logger = logging.getLogger(__name__)
 
 # Inference may run this many views ahead while a finished scene is merged and written.
 _VIEWS_AHEAD = 256
-# An area to label next is about this many of the model's tiles wide.
-_AREA_TILES = 2
 
 
 class Outcome(NamedTuple):
@@ -49,7 +45,6 @@ class Outcome(NamedTuple):
         counts: the detections of each class that reach `min_score`, or else the model's thresholds.
         likely_total: the 95% interval of the true number of objects, if the model has one for
             those thresholds. Its upper end may be infinite.
-        label_next: with pre-labels, the id of each image or area on the list of what to label next.
     """
 
     path: Path
@@ -57,7 +52,6 @@ class Outcome(NamedTuple):
     failures: dict[str, str]
     counts: dict[str, int]
     likely_total: tuple[float, float] | None
-    label_next: tuple[str, ...] = ()
 
     def __fspath__(self) -> str:
         """Stand for `path`, so that `count` takes what `predict` returns."""
@@ -130,8 +124,6 @@ class _Job:
         everything = min_score is None and not (labels or is_map(out))
         self.written = predictor.thresholds(0) if everything else self.counted
         self.min_score = min(self.written.values())
-        if labels:  # the ranking also needs the detections just under the thresholds
-            self.written = {name: label_next.LOWEST * value for name, value in self.counted.items()}
         calibrated = min_score is None and predictor.settings.thresholds
         self.has_interval = bool(calibrated and predictor.settings.count_error)
         self.interval = CountInterval(predictor.settings, self.counted)
@@ -192,9 +184,11 @@ class _Job:
         occupied = any(path.glob(files)) if self.is_folder else path.exists()
         scenes = self._scenes(results, whole_or_nothing=occupied and path == self.out)
         classes, upright = self.predictor.classes, self.predictor.settings.upright
-        ranked: list[label_next.Candidate] = []
         if self.labels:
-            count, ranked = self._write_prelabels(replace(self.labels, path=path), scenes)
+            headers = {m: h for scene in self.scenes.values() for m, h in scene.members.items()}
+            images = {name: (headers[name], detections) for name, detections in scenes}
+            output = replace(self.labels, path=path)
+            count = output.write({"all": images}, classes, not upright, self.progress)
         else:
             joined = {name: scene for name, scene in self.scenes.items() if len(scene.members) > 1}
             count = write_detections(
@@ -214,23 +208,7 @@ class _Job:
             )
         counts = {name: self.counts[name] for name in classes}
         likely = self.interval.ends() if self.has_interval else None
-        return Outcome(path, count, self.failures, counts, likely, tuple(c.image for c in ranked))
-
-    def _write_prelabels(
-        self, output: LabelOutput, scenes: Iterator[tuple[str, Objects]]
-    ) -> tuple[int, list[label_next.Candidate]]:
-        headers = {m: h for scene in self.scenes.values() for m, h in scene.members.items()}
-        predictor, images, candidates = self.predictor, {}, []
-        for name, detections in scenes:
-            header, side = headers[name], math.inf
-            images[name] = header, detections.confident(self.counted)
-            if output.format == "gpkg":
-                side = _AREA_TILES * predictor.settings.tile / predictor.reader.scale(header)
-            size = header.width, header.height
-            candidates += label_next.candidates(name, size, detections, self.counted, side)
-        ranked, oriented = label_next.shortlist(candidates), not predictor.settings.upright
-        count = output.write({"all": images}, predictor.classes, oriented, self.progress, ranked)
-        return count, ranked
+        return Outcome(path, count, self.failures, counts, likely)
 
     def _footprints(self) -> Iterator[shapely.Geometry]:
         bands = self.predictor.settings.bands

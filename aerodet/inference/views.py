@@ -22,7 +22,7 @@ from aerodet.inference.backend import Backend
 from aerodet.inference.prefetch import in_order
 from aerodet.inference.settings import Settings
 from aerodet.scenes.raster import ArrayRaster, Pixels, Raster, open_raster
-from aerodet.scenes.scene import Header, Reader, Scene
+from aerodet.scenes.scene import Reader, Scene
 from aerodet.scenes.tiles import Window, cheapest_tile, tile_grid
 
 logger = logging.getLogger(__name__)
@@ -134,7 +134,7 @@ class TileReader:
     def scene(self, image: Image) -> Scene:
         return Scene.of(image, bands=self.settings.bands)
 
-    def scale(self, raster: Raster | ArrayRaster | Scene | Header) -> float:
+    def scale(self, raster: Raster | ArrayRaster | Scene) -> float:
         """Return how many times as large the model sees a raster, before TEST.SCALES."""
         return self.settings.scale * self._enlargement(raster)
 
@@ -203,7 +203,7 @@ class TileReader:
         settings = self.settings
         return cheapest_tile(width, height, settings.tile, settings.max_tile, settings.overlap)
 
-    def _enlargement(self, raster: Raster | ArrayRaster | Scene | Header) -> float:
+    def _enlargement(self, raster: Raster | ArrayRaster | Scene) -> float:
         """Return the factor that brings a raster to a resolution that the model was trained on."""
         resolutions = self.settings.resolution
         if not (resolutions and (actual := raster.resolution)):

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import rasterio
 
 from aerodet import api
 from aerodet.conversion.label_output import LabelOutput
@@ -83,3 +84,18 @@ def test_label_studio_gets_no_prediction_that_it_would_refuse(images, tmp_path):
     cut, whole = (region["value"] for region in task["predictions"][0]["result"])
     assert cut["points"] == [[100, 55], [94, 55], [94, 45], [100, 45]]
     assert (whole["x"], whole["rotation"]) == (55, 180)
+
+
+def test_a_prediction_saves_what_the_command_writes(tmp_path):
+    model = Predictor(Fixed((10, 0.7, 0), (30, 0.3, 0)), Settings(thresholds=(0.4,)), ["=1+1"])
+    image = write_geotiff(tmp_path / "new/a.tif")
+    for to, name in ("cvat", "annotations.xml"), ("coco", "annotations/instances_default.json"):
+        whole = api.predict(model, image, tmp_path / f"all_{to}", to=to).path
+        with rasterio.open(image) as file:
+            one = model.predict(file).save(tmp_path / to, to=to)
+        assert (one / name).read_text() == (whole / name).read_text()
+    with pytest.raises(AerodetError, match="only in memory"):
+        model.predict(np.full((99, 99), 9, np.uint8)).save(tmp_path / "array", to="dota")
+    (tmp_path / "cvat/annotations.xml").write_text("corrected")
+    with pytest.raises(AerodetError, match="--overwrite"):
+        model.predict(image).save(tmp_path / "cvat", to="cvat")
