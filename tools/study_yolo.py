@@ -17,7 +17,7 @@ from aerodet.evaluation.report import Report
 
 _SIZE = 640  # Ultralytics' default
 # `amp` would fetch a model to check itself with, and is off on a CPU anyway.
-_OPTIONS = {"val": False, "amp": False, "plots": False, "exist_ok": True}
+_OPTIONS: dict[str, Any] = {"val": False, "amp": False, "plots": False, "exist_ok": True}
 
 
 def is_yolo(model: str) -> bool:

@@ -39,7 +39,7 @@ class LightFPN(Backbone):
         super().__init__()
         self.bottom_up, self.in_features = bottom_up, list(in_features)
         shapes = [bottom_up.output_shape()[name] for name in in_features]
-        self.laterals = nn.ModuleList(nn.Conv2d(shape.channels, channels, 1) for shape in shapes)
+        self.laterals = nn.ModuleList(_normalised(shape.channels, channels) for shape in shapes)
         self.blocks = nn.ModuleList(_separable(channels) for _ in shapes)
         self._out_feature_strides = {f"p{s.stride.bit_length() - 1}": s.stride for s in shapes}
         self._out_features = list(self._out_feature_strides)
@@ -60,10 +60,15 @@ class LightFPN(Backbone):
         return self.bottom_up.size_divisibility
 
 
+def _normalised(inputs: int, outputs: int) -> nn.Sequential:
+    """A MobileNet's stages differ tenfold in magnitude. Without norms, one drowns the others."""
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, bias=False), nn.BatchNorm2d(outputs))
+
+
 def _separable(channels: int) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(channels, channels, 5, padding=2, groups=channels),
-        nn.Conv2d(channels, channels, 1),
+        _normalised(channels, channels),
         nn.ReLU(True),
         nn.Conv2d(channels, channels, 1),
     )

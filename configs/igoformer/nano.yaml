@@ -10,6 +10,7 @@ MODEL:
     NUM_BLOCKS: 12
     # The full stem has 32. With all of them, the first two convolutions take a third of the time.
     STEM_CHANNELS: 16
+    FREEZE_NORMS: False
   FPN:
     IN_FEATURES: [res3, res4, res5]
     OUT_CHANNELS: 64

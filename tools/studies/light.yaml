@@ -4,7 +4,7 @@ short: &short {SOLVER.MAX_ITER: 500}
 rows:
   - &nano {name: nano as it is, model: igoformer-nano, data: hit_uav/train, set: *short}
   - {<<: *nano, name: nano with the whole stem, set: {<<: *short, MODEL.TIMM.STEM_CHANNELS: 0}}
-  - {<<: *nano, name: nano with nothing frozen, set: {<<: *short, MODEL.BACKBONE.FREEZE_AT: 0, MODEL.TIMM.FREEZE_NORMS: False}}
+  - {<<: *nano, name: nano with frozen norms, set: {<<: *short, MODEL.TIMM.FREEZE_NORMS: True}}
   - {<<: *nano, name: nano at twice the rate, set: {<<: *short, SOLVER.BASE_LR: 0.002}}
   - {<<: *nano, name: nano with 3 x 3 RoIs, set: {<<: *short, MODEL.IGOFORMER.ROI_SIZE: 3}}
   - {<<: *nano, name: nano with one stage, set: {<<: *short, MODEL.IGOFORMER.NUM_STAGES: 1}}
