@@ -60,7 +60,7 @@ def _inference(model: str, size: int, folder: Path) -> Step:
     if not (path := folder / f"{Path(model).stem}.onnx").exists():
         keys = {"DEVICE": "cpu", "PRECISION": "fp32", "ROI_HEADS.NUM_CLASSES": _CLASSES}
         cfg = api.get_config(model, [x for key in keys for x in (f"MODEL.{key}", keys[key])])
-        network = build_model(cfg).eval()
+        network: Any = build_model(cfg).eval()
         if not isinstance(network, QueryDetector):
             # With random weights, every proposal would reach the last NMS in every class.
             network.roi_heads.box_predictor.test_score_thresh = 0.5
