@@ -13,6 +13,7 @@ import pyogrio.raw
 import pytest
 import rasterio
 import shapely
+from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from aerodet import api
 from aerodet.config import flatten, merge_overrides
@@ -86,6 +87,9 @@ def desk(files, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Trainer, "__init__", build_shrunk)
     monkeypatch.setattr(api, "get_config", lambda name, more=(): get_config(name, [*more, *SHRUNK]))
+    monkeypatch.setattr("aerodet.training._fail", lambda *_: None)  # one step learns nothing
+    for catalog in DatasetCatalog, MetadataCatalog:  # two pages register the same data
+        monkeypatch.setattr(catalog, "data", dict(catalog.data))
     monkeypatch.setattr("detectron2.utils.logger.setup_logger", lambda *_, **__: None)
 
 
