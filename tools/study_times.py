@@ -91,7 +91,7 @@ def draw(points: Mapping[str, Mapping[str, tuple[float, float]]], path: Path) ->
     """Draw a panel for each data set, from its rows' milliseconds and AP50."""
     names = list(dict.fromkeys(name for rows in points.values() for name in rows))
     with plain_style():
-        figure = Figure((8, 3.8), layout="constrained")
+        figure = Figure((3 + 3 * len(points), 3.4), layout="constrained")
         panels = figure.subplots(1, len(points), sharey=True, squeeze=False)[0]
         marks = {}
         for axes, (data, rows) in zip(panels, points.items(), strict=True):
@@ -99,11 +99,14 @@ def draw(points: Mapping[str, Mapping[str, tuple[float, float]]], path: Path) ->
                 number = names.index(name)
                 style = {"marker": "osD^vP*X"[number % 8], "color": f"C{number}", "ls": ""}
                 (marks[name],) = axes.plot(milliseconds, 100 * score, **style)
-            axes.set(title=data, xscale="log", ylim=(0, 100))
+            axes.margins(x=0.25)
+            axes.set(title=data, xscale="log", ylim=(-4, 100))
             axes.set_xlabel(f"Milliseconds per tile of {SIZES[0]} px, on one CPU thread")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter(lambda x, _: f"{x:g}" * (f"{x:g}"[0] in "25"))
             axes.grid(which="both", alpha=0.2)
         panels[0].set_ylabel("AP50")
-        figure.legend(marks.values(), marks, loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(
+            marks.values(), marks, loc="outside lower center", ncols=2 * len(points), frameon=False
+        )
         figure.savefig(path, metadata={"Date": None})

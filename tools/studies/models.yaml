@@ -1,6 +1,6 @@
 # One hour of training on two CPU cores for each model, scored on val. A row's length is twice the
 # samples per core-hour that `--time steps` gave; YOLO's is rounded up to whole epochs. Only nano
-# was timed on both data sets; the others have their HIT-UAV time on both.
+# was timed on both data sets, from its random start; the others have their HIT-UAV time on both.
 nwpu: &nwpu {INPUT.SCALE: 0.6}  # as planned, and about what YOLO's resizing comes to
 random: &random {MODEL.TIMM.WEIGHTS: "", MODEL.BACKBONE.FREEZE_AT: 0}
 recipe: &recipe {INPUT.MOSAIC: 1.0, SOLVER.ALGORITHM: muon, SOLVER.BASE_LR: 0.001}

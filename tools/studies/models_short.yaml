@@ -2,6 +2,6 @@
 random: &random {MODEL.TIMM.WEIGHTS: "", MODEL.BACKBONE.FREEZE_AT: 0}
 
 rows:
-  - &nano {name: igoformer-nano, model: igoformer-nano, data: hit_uav, set: {SOLVER.MAX_ITER: 550}}
-  - {<<: *nano, name: "igoformer-nano, random start", set: {<<: *random, SOLVER.MAX_ITER: 250}}
-  - {name: YOLO26n-obb, model: yolo26n-obb, data: hit_uav, set: {epochs: 1}}
+  - &nano {name: "nano, pretrained, 550 steps", model: igoformer-nano, data: hit_uav, set: {SOLVER.MAX_ITER: 550}}
+  - {<<: *nano, name: "nano, random, 160 steps", set: {<<: *random, SOLVER.MAX_ITER: 160}}
+  - {name: "YOLO26n-obb, random, 1 epoch", model: yolo26n-obb, data: hit_uav, set: {epochs: 1}}
