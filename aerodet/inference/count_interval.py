@@ -8,27 +8,31 @@ from aerodet.inference.settings import Settings
 
 
 class CountInterval:
-    """Counts detections at a model's thresholds, and at both ends of their range.
+    """Counts detections at both ends of the range of a model's thresholds.
 
     On imagery like the held-out data, those ends give about the held-out error. On other imagery
     more detections lie near the thresholds, and the interval widens.
     """
 
     def __init__(self, settings: Settings, thresholds: Mapping[str, float]) -> None:
-        self._error, (lowest, highest) = settings.count_error, settings.threshold_range
-        self.thresholds = [
+        self._error = settings.count_error
+        self.lowest, self._highest = (
             {name: factor * value for name, value in thresholds.items()}
-            for factor in (lowest, 1, highest)
-        ]
-        self._counts = [0, 0, 0]
+            for factor in settings.threshold_range
+        )
+        self.clear()
+
+    def clear(self) -> None:
+        self._most = self._fewest = 0
 
     def add(self, detections: Objects) -> None:
-        """Count detections, which must include all that reach the lowest thresholds."""
-        for number, thresholds in enumerate(self.thresholds):
-            self._counts[number] += len(detections.confident(thresholds))
+        """Count detections, which must include all that reach the `lowest` thresholds."""
+        self._most += len(detections.confident(self.lowest))
+        self._fewest += len(detections.confident(self._highest))
 
-    def ends(self) -> tuple[float, float]:
-        (most, detected, fewest), (low, high) = self._counts, self._error
+    def around(self, detected: int) -> tuple[float, float]:
+        """Return the interval, given the count at the thresholds themselves."""
+        low, high = self._error
         lower = math.floor(detected / (1 + high)) if high > -1 else 0
         upper = math.ceil(detected / (1 + low)) if low > -1 else math.inf
-        return min(lower, fewest), max(upper, most)
+        return min(lower, self._fewest), max(upper, self._most)

@@ -124,9 +124,9 @@ class _Job:
         everything = min_score is None and not (labels or is_map(out))
         self.written = predictor.thresholds(0) if everything else self.counted
         self.min_score = min(self.written.values())
-        calibrated = min_score is None and predictor.settings.thresholds
-        self.has_interval = bool(calibrated and predictor.settings.count_error)
-        self.interval = CountInterval(predictor.settings, self.counted)
+        settings = predictor.settings
+        calibrated = min_score is None and settings.thresholds and settings.count_error
+        self.interval = CountInterval(settings, self.counted) if calibrated else None
         self.counts: Counter[str] = Counter()
         # The area in each raster's pixels, and in each scene's.
         self.raster_areas: dict[str, Any] = {}
@@ -207,7 +207,7 @@ class _Job:
                 overwrite=self.overwrite,
             )
         counts = {name: self.counts[name] for name in classes}
-        likely = self.interval.ends() if self.has_interval else None
+        likely = self.interval.around(self.counts.total()) if self.interval else None
         return Outcome(path, count, self.failures, counts, likely)
 
     def _footprints(self) -> Iterator[shapely.Geometry]:
@@ -307,16 +307,17 @@ class _Job:
         self, results: Iterator[Result], whole_or_nothing: bool
     ) -> Iterator[tuple[str, Objects]]:
         self.counts.clear()
-        self.interval = CountInterval(self.predictor.settings, self.counted)
-        lowest = {
-            name: min(low, self.written[name]) for name, low in self.interval.thresholds[0].items()
-        }
+        lowest = self.written
+        if self.interval:
+            self.interval.clear()
+            lowest = {name: min(low, lowest[name]) for name, low in self.interval.lowest.items()}
         for name, group in groupby(results, lambda result: result.image_id):
             merged = self.predictor.merge(self._recording_failures(group), lowest, self.areas[name])
             for member, detections in self.scenes[name].split(merged).items():
                 if member not in self.failures:
                     self.counts.update(detections.confident(self.counted).classes.tolist())
-                    self.interval.add(detections)
+                    if self.interval:
+                        self.interval.add(detections)
                     yield member, detections.confident(self.written)
         self._stop_if_all_failed()
         if self.failures and whole_or_nothing:

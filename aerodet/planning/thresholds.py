@@ -192,9 +192,8 @@ def _threshold_range(margins: Floats, low: float, high: float) -> tuple[float, f
     most, fewest = np.floor(detected / max(1 + low, _STEP)), np.ceil(detected / (1 + high))
     lowest, highest = ranked[np.clip([most, fewest - 1], 0, len(margins)).astype(int)]
     # Prediction keeps no detection under CREDIBLE times its threshold.
-    return round(float(np.clip(lowest + _STEP, CREDIBLE, 1)), 3), round(
-        max(1.0, float(highest) - _STEP), 3
-    )
+    lowest, highest = np.clip(lowest + _STEP, CREDIBLE, 1), max(1.0, highest - _STEP)
+    return round(float(lowest), 3), round(float(highest), 3)
 
 
 def _count_error(matcher: Matcher, verdicts: Verdicts) -> tuple[float, float]:
