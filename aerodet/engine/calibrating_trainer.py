@@ -38,23 +38,14 @@ class CalibratingTrainer(Trainer):
     """
 
     calibration: Calibration | None = None
-    _max_tile = 0
+    _calibrated_cfg: CfgNode
 
     def train(self) -> dict[str, Report]:
         reports = super().train()
         # Only now, since a stopped run resumes under the config that it began with.
         if self.calibration and comm.is_main_process() and is_unchanged(self.folder.config):
-            write_output(
-                self.folder.config,
-                portable_config(self._calibrated_config(self.calibration)).dump(),
-            )
+            write_output(self.folder.config, portable_config(self._calibrated_cfg).dump())
         return reports
-
-    def _calibrated_config(self, fitted: Calibration) -> CfgNode:
-        cfg = self.cfg.clone()
-        cfg.defrost()
-        merge_overrides(cfg, [*fitted.settings(), "TEST.MAX_TILE", self._max_tile])
-        return cfg
 
     def _score(self) -> dict[str, Any]:
         evaluator = next(iter(self.evaluators.values()), None)
@@ -132,8 +123,11 @@ class CalibratingTrainer(Trainer):
         if model_made:
             error = chained_error(fitted.count_error, self.state.get("earlier_error", ()))
             fitted = replace(fitted, count_error=error, model_made=True)
-        self.calibration, self._max_tile = fitted, predictions.predictor.settings.max_tile
-        by_main(lambda: self._save_calibrated(self._calibrated_config(fitted)))
+        cfg, max_tile = self.cfg.clone(), predictions.predictor.settings.max_tile
+        cfg.defrost()
+        merge_overrides(cfg, [*fitted.settings(), "TEST.MAX_TILE", max_tile])
+        self.calibration, self._calibrated_cfg = fitted, cfg
+        by_main(lambda: self._save_calibrated(cfg))
 
         first, *others = self.evaluators.values()
         first.reset()
@@ -141,7 +135,7 @@ class CalibratingTrainer(Trainer):
             first.thresholds = fitted.thresholds
         for image, window, detections in predictions.tiles if comm.is_main_process() else ():
             first.add(image, window, without_duplicates(detections, fitted.duplicate_iou))
-        predictor = self.predictor.with_settings(max_tile=self._max_tile)
+        predictor = self.predictor.with_settings(max_tile=max_tile)
         for evaluator in others:
             run_evaluator(predictor, evaluator, self.progress)
         return first.evaluate()
