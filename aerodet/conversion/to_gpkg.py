@@ -40,7 +40,7 @@ def write_file(path: Path, items: Sequence[Item], predicted: bool) -> None:
         "class": objects.classes.astype(object),
         "difficult": objects.difficult.astype(np.int32),
         "image": np.array([item.name for item in items], object).repeat(list(map(len, parts))),
-    } | ({"score": objects.scores.round(6)} if predicted or (objects.scores < 1).any() else {})
+    } | ({"score": objects.scores.round(6)} if predicted or objects.model_made.any() else {})
     if objects.has_front.any():
         pairs = ((item.objects, item.header.georeference) for item in items)
         columns["heading"] = np.concatenate([front_headings(o, at) for o, at in pairs if at])

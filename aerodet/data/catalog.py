@@ -104,7 +104,7 @@ def _to_record(image: LabelledImage, numbers: dict[str, int]) -> Record:
     ]
     for row in np.flatnonzero(np.isfinite(objects.stated_areas)):
         annotations[row]["area"] = float(objects.stated_areas[row])
-    for row in np.flatnonzero(objects.scores < 1):
+    for row in np.flatnonzero(objects.model_made):
         annotations[row]["score"] = float(objects.scores[row])
     return {"file_name": str(image.path), "image_id": image.id, **size, "annotations": annotations}
 

@@ -64,7 +64,7 @@ class Survey(HookBase):
         confident, random = 0, np.random.default_rng(0)
         for number, image in enumerate(images):
             # A detection that a corrected map lacks was deleted from it, so it is background.
-            corrected = 2 * (image.objects.scores < 1).sum() > len(image.objects)
+            corrected = 2 * image.objects.model_made.sum() > len(image.objects)
             image_windows = [window for owner, window in windows if owner == number]
             predictions = predictor.predict_windows(image.path, image_windows, typical)
             for window, detections in zip(image_windows, predictions, strict=True):

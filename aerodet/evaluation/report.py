@@ -83,7 +83,7 @@ class Report:
     @property
     def model_made(self) -> int:
         """The number of labels that a model made."""
-        return int((self.matcher.truth.scores < 1).sum())
+        return int(self.matcher.truth.model_made.sum())
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -38,7 +38,7 @@ class HeadingAttribute:
     def apply(self, objects: Objects, headings: Floats, georeference: Georeference) -> Objects:
         """Start each box at the side that faces nearest to its heading, unless that is NaN."""
         gaps = angle_between(georeference.side_headings(objects.corners), headings[:, None])
-        predicted = (objects.scores < 1) & (headings % 1 > 0)
+        predicted = objects.model_made & (headings % 1 > 0)
         given = np.isfinite(gaps).all(1) & ~(predicted & (gaps.min(1) > _OUTDATED))
         sides = np.where(given, gaps.argmin(1), 0)
         self._given += int(given.sum())

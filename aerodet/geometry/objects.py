@@ -89,6 +89,11 @@ class Objects:
     def with_corners(self, corners: Floats) -> "Objects":
         return replace(self, corners=corners)
 
+    @property
+    def model_made(self) -> NDArray[np.bool_]:
+        """Which of them a model drew. A person's label has a confidence of 1."""
+        return self.scores < 1
+
     def confident(self, thresholds: Mapping[str, float]) -> "Objects":
         """Return those whose confidence reaches their class's threshold."""
         names, which = np.unique(self.classes, return_inverse=True)

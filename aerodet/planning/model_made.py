@@ -28,7 +28,7 @@ def hand_drawn_plots(scene: Sequence[LabelledImage], min_labels: int) -> list[La
     Boxes that were added between a model's are only what it missed, so they are not a plot.
     """
     points, labels, frame = scene_labels(scene)
-    by_model = labels.scores < 1
+    by_model = labels.model_made
     if (~by_model).sum() < min_labels:
         return []
     # Overlapping rasters repeat a label, and two cells cannot have one centre.

@@ -72,7 +72,7 @@ def set_aside(split: Split, earlier: str = "") -> tuple[Split, Split | None]:
             )
     counts = len(used_labels(val)), len(used_labels(split.images))
     logger.info("No val split: holding out %s, with %d of %d labels.", what, *counts)
-    if (model_made := (used_labels(val).scores < 1).sum()) > TOLERATED_SHARE * counts[0]:
+    if (model_made := used_labels(val).model_made.sum()) > TOLERATED_SHARE * counts[0]:
         logger.warning(
             "A model drew %d of the held-out labels, so they can measure agreement with it, but "
             "not accuracy. For that, check all the boxes of a plot and clear their `score`.",
@@ -111,7 +111,7 @@ def _hand_drawn(images: Images) -> Images | None:
     """Return the areas without model-made labels, or None if no label is model-made."""
 
     def by_model(part: Images) -> bool:
-        return bool((used_labels(part).scores < 1).any())
+        return bool(used_labels(part).model_made.any())
 
     if not by_model(images):
         return None
